@@ -1,0 +1,87 @@
+use std::{fmt, str::FromStr};
+
+/// An operating system and processor, such as `linux/arm/v7`. A bare architecture means Linux.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+/// Text that is not a platform.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a platform is ARCH, OS/ARCH or OS/ARCH/VARIANT, such as amd64 or linux/arm/v7")]
+pub struct InvalidPlatform;
+
+impl Platform {
+    /// A platform from the fields of an index or a node, with the usual aliases resolved.
+    pub fn new(os: &str, architecture: &str, variant: Option<&str>) -> Self {
+        let architecture = match architecture {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        let variant = variant.filter(|variant| !variant.is_empty());
+        Self { os: os.into(), architecture: architecture.into(), variant: variant.map(Into::into) }
+    }
+
+    /// Whether an image built for `offered` serves this platform.
+    ///
+    /// Nodes do not report a variant, so a platform without one takes every variant.
+    pub fn accepts(&self, offered: &Self) -> bool {
+        let baseline = match offered.architecture.as_str() {
+            "amd64" => Some("v1"),
+            "arm64" => Some("v8"),
+            "arm" => Some("v7"),
+            _ => None,
+        };
+        (&self.os, &self.architecture) == (&offered.os, &offered.architecture)
+            && (self.variant.is_none() || self.variant.as_deref() == offered.variant.as_deref().or(baseline))
+    }
+}
+
+impl FromStr for Platform {
+    type Err = InvalidPlatform;
+
+    fn from_str(text: &str) -> Result<Self, InvalidPlatform> {
+        let is_word = |part: &str| {
+            (1..=32).contains(&part.len()) && part.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'.'))
+        };
+        match text.split('/').collect::<Vec<_>>()[..] {
+            ref parts if !parts.iter().copied().all(is_word) => Err(InvalidPlatform),
+            [architecture] => Ok(Self::new("linux", architecture, None)),
+            [os, architecture] => Ok(Self::new(os, architecture, None)),
+            [os, architecture, variant] => Ok(Self::new(os, architecture, Some(variant))),
+            _ => Err(InvalidPlatform),
+        }
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.os, self.architecture)?;
+        self.variant.as_ref().map_or(Ok(()), |variant| write!(f, "/{variant}"))
+    }
+}
+
+crate::serde_as_text!(Platform);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn variants_matter_only_when_asked_for() {
+        for (wanted, offered, accepted) in [
+            ("arm64", "linux/arm64/v8", true),
+            ("linux/arm64/v8", "linux/aarch64", true),
+            ("linux/arm/v7", "linux/arm/v6", false),
+            ("amd64", "windows/amd64", false),
+            ("amd64", "unknown/unknown", false),
+        ] {
+            let wanted: Platform = wanted.parse().unwrap();
+            assert_eq!(wanted.accepts(&offered.parse().unwrap()), accepted, "{wanted} and {offered}");
+        }
+        assert_eq!("linux/".parse::<Platform>(), Err(InvalidPlatform));
+    }
+}

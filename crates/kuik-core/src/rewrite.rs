@@ -1,0 +1,134 @@
+//! How the image cache points a pod's images at the node proxy, and how the originals are read back.
+
+use crate::{ImageRef, Repo, image::split_registry, names};
+
+/// The port that the node proxy listens on unless told otherwise.
+pub const DEFAULT_PROXY_PORT: u16 = 7439;
+/// The label on pods that the webhook has seen.
+pub const MANAGED_LABEL: &str = "kuik.enix.io/managed";
+/// The annotation that is `"true"` on pods whose images are rewritten.
+pub const REWRITE_ANNOTATION: &str = "kuik.enix.io/rewrite-images";
+/// The label that, with the value `ignore`, keeps a pod away from the cache.
+pub const POLICY_LABEL: &str = "kube-image-keeper.enix.io/image-caching-policy";
+
+/// Which of a pod's lists a container is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ContainerKind {
+    /// `initContainers`, sidecars included.
+    Init,
+    /// `containers`.
+    Main,
+    /// `ephemeralContainers`.
+    Ephemeral,
+}
+
+impl ContainerKind {
+    /// The list's name in the pod spec.
+    pub fn field(self) -> &'static str {
+        match self {
+            Self::Init => "initContainers",
+            Self::Main => "containers",
+            Self::Ephemeral => "ephemeralContainers",
+        }
+    }
+
+    /// The annotation that holds a container's image as its author wrote it.
+    pub fn original_key(self, container: &str) -> String {
+        names::container_key(if self == Self::Init { "original-init-image-" } else { "original-image-" }, container)
+    }
+}
+
+/// The node proxy's address as it appears in image names.
+#[derive(Clone, Debug)]
+pub struct Proxy {
+    prefix: String,
+}
+
+impl Proxy {
+    /// The proxy on `localhost:<port>`.
+    pub fn new(port: u16) -> Self {
+        Self { prefix: format!("localhost:{port}/") }
+    }
+
+    /// `image` as it is pulled through the proxy, unless a runtime would refuse that name.
+    pub fn rewrite(&self, image: &str) -> Option<String> {
+        let rewritten = match split_registry(image) {
+            (Some(registry), path) => format!("{}{}/{path}", self.prefix, registry.replace(':', "-")),
+            (None, _) => format!("{}{image}", self.prefix),
+        };
+        rewritten.parse::<ImageRef>().is_ok().then_some(rewritten)
+    }
+
+    /// What follows the proxy's address, if `image` is pulled through it.
+    pub fn strip<'a>(&self, image: &'a str) -> Option<&'a str> {
+        image.strip_prefix(&self.prefix)
+    }
+
+    /// Whether a runtime's error says that nothing listens at the proxy's address.
+    pub fn is_unreachable(&self, message: &str) -> bool {
+        let port = self.prefix.trim_start_matches("localhost").trim_end_matches('/');
+        message.contains(&format!("{port}: connect: ")) || message.contains(&format!("{port}: i/o timeout"))
+    }
+
+    /// The image that the author of a container wrote.
+    ///
+    /// The annotation is believed only if it rewrites to `image`, since pod specs get copied and edited. Without
+    /// it, `is_known` settles whether a dash stood for a port.
+    pub fn original(&self, image: &str, annotation: Option<&str>, is_known: impl Fn(&ImageRef) -> bool) -> String {
+        let Some(rest) = self.strip(image) else { return image.into() };
+        if let Some(annotation) = annotation.filter(|written| self.rewrite(written).as_deref() == Some(image)) {
+            return annotation.into();
+        }
+        let mut readings = readings(rest);
+        let known = readings.iter().position(|text| text.parse().is_ok_and(|image| is_known(&image)));
+        readings.swap_remove(known.unwrap_or(0))
+    }
+}
+
+/// The repositories that a path under the proxy can stand for, the likelier first.
+pub fn repositories(path: &str) -> Vec<Repo> {
+    readings(path).iter().filter_map(|text| text.parse().ok()).collect()
+}
+
+/// One or two readings: a first segment that ends in `-5000` may have ended in `:5000`.
+fn readings(rest: &str) -> Vec<String> {
+    let with_port = rest.split_once('/').and_then(|(first, path)| {
+        let (host, port) = first.rsplit_once('-').filter(|(_, port)| port.parse::<u16>().is_ok())?;
+        Some((host == "localhost" || host.contains('.'), format!("{host}:{port}/{path}")))
+    });
+    match with_port {
+        Some((true, with_port)) => vec![with_port, rest.into()],
+        Some((false, with_port)) => vec![rest.into(), with_port],
+        None => vec![rest.into()],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_image_is_kept_as_written() {
+        let proxy = Proxy::new(7439);
+        assert_eq!(proxy.rewrite("nginx:1.27").unwrap(), "localhost:7439/nginx:1.27");
+        assert_eq!(proxy.rewrite("reg.example:5000/app").unwrap(), "localhost:7439/reg.example-5000/app");
+    }
+
+    #[test]
+    fn names_that_would_be_invalid_are_not_rewritten() {
+        for image in ["[::1]:5000/app", "Reg.Example/app", &format!("r.example/{}", "a".repeat(240))] {
+            assert!(image.parse::<ImageRef>().is_ok());
+            assert_eq!(Proxy::new(7439).rewrite(image), None, "{image}");
+        }
+    }
+
+    #[test]
+    fn a_dash_is_settled_by_the_annotation_then_by_what_is_known() {
+        let (proxy, image) = (Proxy::new(7439), "localhost:7439/registry-5000/app:1");
+        assert_eq!(proxy.original(image, Some("registry:5000/app:1"), |_| false), "registry:5000/app:1");
+        assert_eq!(proxy.original(image, None, |known| !known.repo().is_docker_hub()), "registry:5000/app:1");
+        assert_eq!(proxy.original(image, Some("stale:2"), |_| false), "registry-5000/app:1");
+        assert_eq!(proxy.original("localhost:7439/r.example-5000/app", None, |_| false), "r.example:5000/app");
+        assert_eq!(proxy.original("localhost:5001/app:1", Some("nginx"), |_| true), "localhost:5001/app:1");
+    }
+}
