@@ -1,0 +1,155 @@
+//! Blob downloads that resume, and that cannot end well with the wrong bytes.
+
+use bytes::Bytes;
+use futures::Stream;
+use kuik_core::{Digest, Hasher};
+use reqwest::{
+    Method, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, RANGE},
+};
+
+use crate::{
+    Error, Remote,
+    client::{authority, header},
+    retry::Pauses,
+};
+
+/// However much each attempt brings, a download is resumed at most this often.
+const MAX_RESUMES: u32 = 100;
+
+/// A blob being downloaded.
+///
+/// The last chunk is held back until the digest has been checked, so whoever has received every byte has the right
+/// ones.
+pub struct Blob {
+    remote: Remote,
+    digest: Digest,
+    size: Option<u64>,
+    reply: Option<Response>,
+    hasher: Hasher,
+    received: u64,
+    /// Bytes to discard, when a server answers a range with the whole blob.
+    skip: u64,
+    held: Option<Bytes>,
+    pauses: Pauses,
+    resumes: u32,
+}
+
+impl Remote {
+    /// Starts a download. With a `size`, any other length is an error.
+    #[tracing::instrument(name = "registry.blob", skip_all, fields(repository = %self.repo, %digest))]
+    pub async fn blob(&self, digest: &Digest, size: Option<u64>) -> Result<Blob, Error> {
+        let request = self.request(Method::GET, &format!("blobs/{digest}"))?;
+        let reply = self.retrying(|| self.send(&request)).await?;
+        Ok(Blob {
+            remote: self.clone(),
+            digest: digest.clone(),
+            size: size.or(reply.content_length()),
+            reply: Some(reply),
+            hasher: digest.hasher(),
+            received: 0,
+            skip: 0,
+            held: None,
+            pauses: self.retry.start(),
+            resumes: 0,
+        })
+    }
+
+    /// The length of a blob, if the registry tells it.
+    #[tracing::instrument(name = "registry.blob_size", skip_all, fields(repository = %self.repo, %digest))]
+    pub async fn blob_size(&self, digest: &Digest) -> Result<Option<u64>, Error> {
+        let request = self.request(Method::HEAD, &format!("blobs/{digest}"))?;
+        match self.retrying(|| self.send(&request)).await {
+            Ok(reply) => Ok(header(&reply, CONTENT_LENGTH).and_then(|length| length.parse().ok())),
+            Err(error) if error.is_transient() => Err(error),
+            Err(_) => Ok(self.blob(digest, None).await?.size),
+        }
+    }
+}
+
+impl Blob {
+    /// The length, where the caller or the registry gave it.
+    pub fn size(&self) -> Option<u64> {
+        self.size
+    }
+
+    /// The next bytes, or `None` once all have been given and found right.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        while let Some(reply) = &mut self.reply {
+            let broken = match reply.chunk().await {
+                Ok(Some(chunk)) => match self.accept(chunk)? {
+                    Some(earlier) => return Ok(Some(earlier)),
+                    None => continue,
+                },
+                Ok(None) if self.size.is_some_and(|size| self.received < size) => {
+                    Error::Interrupted { host: authority(reply.url()).into(), cause: "the blob ended early".into() }
+                }
+                Ok(None) => {
+                    let actual = self.hasher.clone().finish();
+                    if actual != self.digest {
+                        return Err(self.corrupt(format!("its digest is {actual}")));
+                    }
+                    self.reply = None;
+                    break;
+                }
+                Err(error) => Error::transport(authority(reply.url()), error),
+            };
+            self.resume(broken).await?;
+        }
+        Ok(self.held.take())
+    }
+
+    /// The chunks as a stream.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Bytes, Error>> + Send {
+        futures::stream::try_unfold(self, |mut blob| async { Ok(blob.chunk().await?.map(|chunk| (chunk, blob))) })
+    }
+
+    /// Takes in a chunk, and releases the one before it.
+    fn accept(&mut self, mut chunk: Bytes) -> Result<Option<Bytes>, Error> {
+        let skipped = self.skip.min(chunk.len() as u64);
+        self.skip -= skipped;
+        let chunk = chunk.split_off(skipped as usize);
+        if chunk.is_empty() {
+            return Ok(None);
+        }
+        self.received += chunk.len() as u64;
+        if let Some(size) = self.size.filter(|size| self.received > *size) {
+            return Err(self.corrupt(format!("it is longer than {size} bytes")));
+        }
+        self.hasher.update(&chunk);
+        self.pauses = self.remote.retry.start();
+        Ok(self.held.replace(chunk))
+    }
+
+    async fn resume(&mut self, mut broken: Error) -> Result<(), Error> {
+        self.resumes += 1;
+        if self.resumes > MAX_RESUMES {
+            return Err(broken);
+        }
+        let mut request = self.remote.request(Method::GET, &format!("blobs/{}", self.digest))?;
+        // A range that starts at the end would be refused, so at least one byte is asked for again.
+        let from = self.received.saturating_sub(1);
+        request.headers.extend(HeaderValue::try_from(format!("bytes={from}-")).ok().map(|range| (RANGE, range)));
+        let reply = loop {
+            self.pauses.after(broken).await?;
+            match self.remote.send(&request).await {
+                Ok(reply) => break reply,
+                Err(error) => broken = error,
+            }
+        };
+        let start = if reply.status() == StatusCode::PARTIAL_CONTENT {
+            header(&reply, CONTENT_RANGE)
+                .and_then(|range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok())
+        } else {
+            Some(0)
+        };
+        let skip = start.and_then(|start| self.received.checked_sub(start));
+        self.skip = skip.ok_or_else(|| self.corrupt("it was resumed at the wrong place".into()))?;
+        self.reply = Some(reply);
+        Ok(())
+    }
+
+    fn corrupt(&self, cause: String) -> Error {
+        Error::Corrupt { expected: self.digest.clone(), cause }
+    }
+}

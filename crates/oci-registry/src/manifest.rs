@@ -1,0 +1,230 @@
+//! Manifests and indexes, in OCI and Docker v2 form. Their bytes are kept exactly as they came.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use kuik_core::{Digest, Platform, Reference, text::shorten};
+use oci_spec::image as oci;
+use reqwest::{
+    Method, Response,
+    header::{ACCEPT, CONTENT_TYPE, HeaderName, HeaderValue},
+};
+use serde::Deserialize;
+
+use crate::{
+    Error, Remote,
+    client::{Request, header, read_body},
+};
+
+/// The largest manifest or index that is read.
+pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
+/// How many indexes may lie above an image's manifest.
+pub const MAX_NESTING: usize = 4;
+
+const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
+const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+const DOCKER_LIST: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
+const MEDIA_TYPES: [&str; 4] = [OCI_INDEX, OCI_MANIFEST, DOCKER_LIST, DOCKER_MANIFEST];
+const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
+
+/// A manifest or an index, checked against its digest.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    /// Its address.
+    pub digest: Digest,
+    /// One of the four OCI and Docker media types.
+    pub media_type: &'static str,
+    /// What the registry sent.
+    pub bytes: Bytes,
+    /// What it refers to.
+    pub content: Content,
+}
+
+/// What a manifest refers to.
+#[derive(Clone, Debug)]
+pub enum Content {
+    /// Other manifests.
+    Index(Vec<Child>),
+    /// Blobs.
+    Image {
+        /// The image's configuration.
+        config: Descriptor,
+        /// Its layers, the lowest first.
+        layers: Vec<Descriptor>,
+    },
+}
+
+/// A pointer to content.
+#[derive(Clone, Debug)]
+pub struct Descriptor {
+    /// What it is.
+    pub media_type: String,
+    /// Its address.
+    pub digest: Digest,
+    /// Its length.
+    pub size: u64,
+    /// Whether runtimes fetch it from a URL of its own, as for Windows base layers.
+    pub is_foreign: bool,
+    /// Its annotations.
+    pub annotations: HashMap<String, String>,
+}
+
+/// An entry of an index.
+#[derive(Clone, Debug)]
+pub struct Child {
+    /// The manifest.
+    pub descriptor: Descriptor,
+    /// What it runs on. Without one it is offered to every platform.
+    pub platform: Option<Platform>,
+}
+
+impl Child {
+    /// Whether a node of `platform` could choose it.
+    pub fn serves(&self, platform: &Platform) -> bool {
+        self.platform.as_ref().is_none_or(|offered| platform.accepts(offered))
+    }
+
+    /// The sibling that this entry attests to, if it is a build attestation.
+    pub fn attests(&self) -> Option<Digest> {
+        self.descriptor.annotations.get("vnd.docker.reference.digest")?.parse().ok()
+    }
+}
+
+impl TryFrom<oci::Descriptor> for Descriptor {
+    type Error = String;
+
+    fn try_from(raw: oci::Descriptor) -> Result<Self, String> {
+        Ok(Self {
+            media_type: raw.media_type().to_string(),
+            digest: raw.digest().as_ref().parse().map_err(|error| format!("{error}"))?,
+            size: raw.size(),
+            is_foreign: raw.urls().as_ref().is_some_and(|urls| !urls.is_empty()),
+            annotations: raw.annotations().clone().unwrap_or_default(),
+        })
+    }
+}
+
+impl Manifest {
+    /// Reads `bytes`. The body's own media type wins over `content_type`, and its shape stands in for both.
+    pub fn parse(digest: Digest, content_type: Option<&str>, bytes: Bytes) -> Result<Self, Error> {
+        match parse_content(content_type, &bytes) {
+            Ok((media_type, content)) => Ok(Self { digest, media_type, bytes, content }),
+            Err(why) => Err(Error::Invalid(format!("the manifest {digest} is unusable: {}", shorten(&why, 200)))),
+        }
+    }
+}
+
+fn parse_content(content_type: Option<&str>, bytes: &[u8]) -> Result<(&'static str, Content), String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Body {
+        schema_version: Option<u32>,
+        media_type: Option<String>,
+        manifests: Option<Vec<oci::Descriptor>>,
+        config: Option<oci::Descriptor>,
+        layers: Option<Vec<oci::Descriptor>>,
+    }
+
+    let body: Body = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    if body.schema_version == Some(1) {
+        return Err("Docker schema 1 is not supported; push the image again with a current tool".into());
+    }
+    let (types, content) = match (body.manifests, body.config) {
+        (Some(children), None) => {
+            let children = children.into_iter().map(|raw| {
+                let platform = raw.platform().as_ref().map(|platform| {
+                    let (os, architecture) = (platform.os().to_string(), platform.architecture().to_string());
+                    Platform::new(&os, &architecture, platform.variant().as_deref())
+                });
+                Ok(Child { descriptor: raw.try_into()?, platform })
+            });
+            ([OCI_INDEX, DOCKER_LIST], Content::Index(children.collect::<Result<_, String>>()?))
+        }
+        (None, Some(config)) => {
+            let layers = body.layers.into_iter().flatten().map(TryInto::try_into).collect::<Result<_, _>>()?;
+            ([OCI_MANIFEST, DOCKER_MANIFEST], Content::Image { config: config.try_into()?, layers })
+        }
+        _ => return Err("it must have either `manifests` or `config`".into()),
+    };
+    let stated = body.media_type.as_deref().or(content_type.and_then(|value| value.split(';').next())).map(str::trim);
+    Ok((types.into_iter().find(|known| Some(*known) == stated).unwrap_or(types[0]), content))
+}
+
+impl Remote {
+    /// Downloads a manifest or an index.
+    #[tracing::instrument(name = "registry.manifest", skip_all, fields(repository = %self.repo, %reference))]
+    pub async fn manifest(&self, reference: &Reference) -> Result<Manifest, Error> {
+        let request = self.manifest_request(Method::GET, reference)?;
+        self.retrying(|| async {
+            let reply = self.send(&request).await?;
+            let content_type = header(&reply, CONTENT_TYPE).map(str::to_owned);
+            let expected = match reference {
+                Reference::Digest(digest) => Some(digest.clone()),
+                Reference::Tag(_) => announced_digest(&reply),
+            };
+            let bytes = read_body(reply, MAX_MANIFEST_BYTES, "manifest").await?;
+            let mut hasher = expected.clone().unwrap_or_else(|| Digest::of([])).hasher();
+            hasher.update(&bytes);
+            let actual = hasher.finish();
+            // Parsed first: a signed schema 1 manifest never hashes to its digest, and deserves its own message.
+            let manifest = Manifest::parse(actual.clone(), content_type.as_deref(), bytes)?;
+            match expected.filter(|expected| *expected != actual) {
+                Some(expected) => Err(Error::Corrupt { expected, cause: format!("its digest is {actual}") }),
+                None => Ok(manifest),
+            }
+        })
+        .await
+    }
+
+    /// The digest that `reference` has now: by HEAD, which registries do not count as a pull, or else by GET.
+    #[tracing::instrument(name = "registry.digest", skip_all, fields(repository = %self.repo, %reference))]
+    pub async fn digest(&self, reference: &Reference) -> Result<Digest, Error> {
+        let request = self.manifest_request(Method::HEAD, reference)?;
+        match self.retrying(|| self.send(&request)).await.map(|reply| announced_digest(&reply)) {
+            Ok(Some(digest)) => Ok(digest),
+            Err(error) if error.is_transient() => Err(error),
+            // A refusal of HEAD comes in every status, and only a GET has a body that says why.
+            _ => Ok(self.manifest(reference).await?.digest),
+        }
+    }
+
+    fn manifest_request(&self, method: Method, reference: &Reference) -> Result<Request, Error> {
+        let mut request = self.request(method, &format!("manifests/{reference}"))?;
+        request.headers.extend(HeaderValue::try_from(MEDIA_TYPES.join(", ")).ok().map(|accept| (ACCEPT, accept)));
+        Ok(request)
+    }
+}
+
+fn announced_digest(reply: &Response) -> Option<Digest> {
+    header(reply, CONTENT_DIGEST)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn parse(content_type: Option<&str>, body: serde_json::Value) -> Result<Manifest, Error> {
+        Manifest::parse(Digest::of(""), content_type, body.to_string().into())
+    }
+
+    #[test]
+    fn the_media_type_comes_from_the_body_then_the_header_then_the_shape() {
+        let media_type = |header, body| parse(header, body).unwrap().media_type;
+        assert_eq!(media_type(Some(OCI_INDEX), json!({"mediaType": DOCKER_LIST, "manifests": []})), DOCKER_LIST);
+        let with_charset = format!("{DOCKER_LIST}; charset=utf-8");
+        assert_eq!(media_type(Some(&with_charset), json!({"manifests": []})), DOCKER_LIST);
+        let config = json!({"mediaType": "a/b", "digest": Digest::of(""), "size": 0});
+        assert_eq!(media_type(Some("text/plain"), json!({"config": config, "layers": null})), OCI_MANIFEST);
+    }
+
+    #[test]
+    fn unusable_manifests_say_why() {
+        let bad_digest = json!({"config": {"mediaType": "a/b", "digest": "md5:00", "size": 0}});
+        for (body, why) in [(json!({"schemaVersion": 1}), "schema 1"), (json!({}), "either"), (bad_digest, "digest")] {
+            assert!(parse(None, body).unwrap_err().to_string().contains(why), "{why}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Which servers are trusted, and which certificate we show them.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor, verify_server_name,
+    },
+    crypto::{self, CryptoProvider},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
+};
+
+use crate::ConfigError;
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is kube's default and small to link")]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(crypto::ring::default_provider()));
+
+static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots
+});
+
+/// The one crypto provider that kuik links.
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    PROVIDER.clone()
+}
+
+/// Makes kuik's one crypto provider the default of the process. Calling it again does nothing.
+pub fn install_crypto_provider() {
+    let _ = CryptoProvider::clone(&PROVIDER).install_default();
+}
+
+/// TLS settings, as PEM.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Tls {
+    /// Certificate authorities to trust beside the system's.
+    pub authorities: Vec<Vec<u8>>,
+    /// A client certificate chain and its key.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Tls {
+    pub(crate) fn client_config(&self, verify: bool, identify: bool) -> Result<ClientConfig, ConfigError> {
+        let mut verifier = Verifier { verify, given: Vec::new(), roots: RootCertStore::empty() };
+        for pem in &self.authorities {
+            for certificate in certificates(pem).map_err(ConfigError::Authority)? {
+                verifier.roots.add(certificate.clone()).map_err(|error| ConfigError::Authority(error.to_string()))?;
+                verifier.given.push(certificate);
+            }
+        }
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| ConfigError::Http(error.to_string()))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        let Some((chain, key)) = self.identity.as_ref().filter(|_| identify) else {
+            return Ok(builder.with_no_client_auth());
+        };
+        let key = PrivateKeyDer::from_pem_slice(without_bom(key))
+            .map_err(|_| ConfigError::Identity("the key is not a PEM private key".into()))?;
+        builder
+            .with_client_auth_cert(certificates(chain).map_err(ConfigError::Identity)?, key)
+            .map_err(|error| ConfigError::Identity(error.to_string()))
+    }
+}
+
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    let found = CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>();
+    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| "it holds no readable PEM certificate".into())
+}
+
+/// Checks a server against the given authorities, then the system's, which all clients share and load on first use.
+#[derive(Debug)]
+struct Verifier {
+    verify: bool,
+    given: Vec<CertificateDer<'static>>,
+    roots: RootCertStore,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.verify {
+            let parsed = ParsedCertificate::try_from(leaf)?;
+            let algorithms = PROVIDER.signature_verification_algorithms.all;
+            let signed_by =
+                |roots| verify_server_cert_signed_by_trust_anchor(&parsed, roots, intermediates, now, algorithms);
+            match signed_by(&self.roots) {
+                Err(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => signed_by(&SYSTEM_ROOTS)?,
+                // `openssl req -x509` makes one certificate that is both server and authority. Runtimes take it,
+                // and webpki, having checked its dates, does not.
+                Err(rustls::Error::InvalidCertificate(CertificateError::Other(_))) if self.given.contains(leaf) => {}
+                outcome => outcome?,
+            }
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}
