@@ -1,0 +1,133 @@
+//! Flags that all controllers share, and the rule that each flag is also an environment variable.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::Context;
+use clap::{ArgAction, Args, Command, Parser, ValueEnum};
+
+/// Parses the command line. Each `--some-flag` may also be given as `KUIK_SOME_FLAG`.
+pub fn parse<T: Parser>() -> T {
+    let matches = with_environment(T::command()).get_matches();
+    T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+fn with_environment(command: Command) -> Command {
+    command.mut_subcommands(with_environment).mut_args(|arg| {
+        let Some(long) = arg.get_long() else { return arg };
+        let variable = format!("KUIK_{}", long.to_uppercase().replace('-', "_"));
+        let arg = arg.env(variable).hide_env_values(true);
+        if !matches!(arg.get_action(), ArgAction::SetTrue) {
+            return arg;
+        }
+        // The tools that we replace are written in Go, where a switch is also spelled `--flag=false`.
+        let arg = if arg.get_default_values().is_empty() { arg.default_value("false") } else { arg };
+        arg.action(ArgAction::Set).num_args(0..=1).require_equals(true).default_missing_value("true").value_name("BOOL")
+    })
+}
+
+/// The flags of every long-running process.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Process")]
+pub struct ProcessFlags {
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:8080")]
+    pub admin_addr: SocketAddr,
+    /// How log lines are written
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+    /// The least level that is logged, or a filter such as info,oci_registry=debug
+    #[arg(long, value_name = "FILTER", default_value = "info")]
+    pub log_level: String,
+    /// A kubeconfig file [default: as kubectl finds it, or else in-cluster]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace that this process is installed in [default: its pod's, or the context's]
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
+}
+
+/// How log lines are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    /// For people
+    Text,
+    /// One JSON object to a line
+    Json,
+}
+
+/// The flags of a process that talks to registries.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Registries")]
+pub struct RegistryFlags {
+    /// A registry whose certificate is not checked, and that may speak plain HTTP. Repeats
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    pub insecure_registries: Vec<String>,
+    /// A PEM file of certificate authorities to trust beside the system's. Repeats
+    #[arg(long, value_name = "FILE", value_delimiter = ',')]
+    pub root_certificate_authorities: Vec<PathBuf>,
+    /// A PEM client certificate to show registries that ask for one
+    #[arg(long, value_name = "FILE", requires = "client_key")]
+    pub client_certificate: Option<PathBuf>,
+    /// The PEM key of --client-certificate
+    #[arg(long, value_name = "FILE", requires = "client_certificate")]
+    pub client_key: Option<PathBuf>,
+}
+
+impl RegistryFlags {
+    /// The client settings that the flags describe.
+    pub fn config(&self) -> anyhow::Result<oci_registry::Config> {
+        let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let authorities = self.root_certificate_authorities.iter().map(read).collect::<Result<_, _>>()?;
+        let identity = match (&self.client_certificate, &self.client_key) {
+            (Some(certificate), Some(key)) => Some((read(certificate)?, read(key)?)),
+            _ => None,
+        };
+        Ok(oci_registry::Config {
+            insecure_registries: self.insecure_registries.clone(),
+            tls: oci_registry::Tls { authorities, identity },
+            ..Default::default()
+        })
+    }
+
+    /// A client with those settings.
+    pub fn client(&self) -> anyhow::Result<oci_registry::Client> {
+        Ok(oci_registry::Client::new(self.config()?)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, FromArgMatches};
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Example {
+        #[arg(long)]
+        dry_run: bool,
+        #[arg(long, default_value_t = true)]
+        leader_elect: bool,
+    }
+
+    fn parsed(args: &[&str]) -> (bool, bool) {
+        let matches = with_environment(Example::command()).get_matches_from([&["x"], args].concat());
+        let example = Example::from_arg_matches(&matches).unwrap();
+        (example.dry_run, example.leader_elect)
+    }
+
+    #[test]
+    fn switches_take_go_spellings() {
+        assert_eq!(parsed(&[]), (false, true));
+        assert_eq!(parsed(&["--dry-run", "--leader-elect=false"]), (true, false));
+    }
+
+    #[test]
+    fn every_flag_has_a_variable() {
+        let command = with_environment(Example::command());
+        let variables: Vec<_> = command.get_arguments().filter_map(|arg| arg.get_env()).collect();
+        assert_eq!(variables, ["KUIK_DRY_RUN", "KUIK_LEADER_ELECT"]);
+    }
+}

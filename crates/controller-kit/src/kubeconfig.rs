@@ -1,0 +1,31 @@
+//! Finds the API server as kubectl does.
+
+use anyhow::Context;
+use kube::{
+    Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+
+use crate::flags::ProcessFlags;
+
+pub(crate) async fn load(flags: &ProcessFlags) -> anyhow::Result<Config> {
+    let kubeconfig = match &flags.kubeconfig {
+        Some(path) => Kubeconfig::read_from(path),
+        None => Kubeconfig::read(),
+    };
+    let named = flags.kubeconfig.is_some() || flags.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+    let kubeconfig = match kubeconfig {
+        Ok(kubeconfig) => kubeconfig,
+        // The parser's own message quotes the file, tokens and all.
+        Err(kube::config::KubeconfigError::Parse(_)) => anyhow::bail!("the kubeconfig is not valid YAML of that kind"),
+        Err(error) if named => return Err(error).context("cannot read the kubeconfig"),
+        Err(_) => return Config::incluster().context("found no kubeconfig, and this is not a pod; pass --kubeconfig"),
+    };
+    let stated: Vec<_> =
+        kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref()?.proxy_url.clone()).collect();
+    let options = KubeConfigOptions { context: flags.context.clone(), ..Default::default() };
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")?;
+    // HTTPS_PROXY is there for registries. Only a proxy that the kubeconfig names is for the API server.
+    config.proxy_url.take_if(|proxy| !stated.iter().any(|url| url.parse::<http::Uri>().is_ok_and(|url| url == *proxy)));
+    Ok(config)
+}

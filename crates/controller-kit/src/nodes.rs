@@ -1,0 +1,20 @@
+//! The platform of each node.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{ResourceExt, core::PartialObjectMeta};
+use kuik_core::Platform;
+
+use crate::{Process, watch::Cache};
+
+/// Each node's platform, indexed by itself.
+pub type Platforms = Cache<Platform, Platform>;
+
+/// Follows the platform labels that every kubelet sets. Only the nodes' metadata is read.
+pub fn watch_platforms(process: &Process) -> Platforms {
+    let platforms = Cache::indexed(|platform: &Platform| vec![platform.clone()]);
+    platforms.watch(process, |node: PartialObjectMeta<Node>| {
+        let os = node.labels().get("kubernetes.io/os").map_or("linux", String::as_str);
+        format!("{os}/{}", node.labels().get("kubernetes.io/arch")?).parse().ok()
+    });
+    platforms
+}

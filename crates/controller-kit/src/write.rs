@@ -1,0 +1,78 @@
+//! Writes to an object that was read from a cache. Each is conditional, so a stale read cannot do harm.
+
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{Process, has_code, watch::Watchable};
+
+/// Patch parameters under this process's field manager.
+pub fn params(process: &Process) -> PatchParams {
+    PatchParams { field_manager: Some(process.name.into()), ..Default::default() }
+}
+
+/// Replaces the status, unless it is already `new` or the object has changed. Gives the object if it was written.
+pub async fn status<K: Watchable, S: Serialize>(
+    process: &Process,
+    api: &Api<K>,
+    object: &K,
+    old: Option<&S>,
+    new: &S,
+) -> kube::Result<Option<K>> {
+    // Compared as JSON, where times have the precision that they are stored with.
+    let (old, new) = (json!(old), json!(new));
+    if old == new {
+        return Ok(None);
+    }
+    let patch = json!({"metadata": {"resourceVersion": object.resource_version()}, "status": difference(&old, new)});
+    api.patch_status(&object.name_any(), &params(process), &Patch::Merge(patch)).await.map(Some)
+}
+
+/// A merge patch that gives `new` whatever is stored, and removes what only `old` has.
+fn difference(old: &Value, mut new: Value) -> Value {
+    if let (Some(old), Some(new)) = (old.as_object(), new.as_object_mut()) {
+        for (key, old) in old {
+            let value = new.entry(key).or_insert(Value::Null);
+            *value = difference(old, value.take());
+        }
+    }
+    new
+}
+
+/// Applies a merge patch, only if the object has not changed since it was read.
+pub async fn merge<K: Watchable>(process: &Process, api: &Api<K>, object: &K, mut patch: Value) -> kube::Result<K> {
+    patch["metadata"]["resourceVersion"] = json!(object.resource_version());
+    api.patch(&object.name_any(), &params(process), &Patch::Merge(patch)).await
+}
+
+/// Deletes the object, only if it has not changed since it was read.
+pub async fn delete<K: Watchable>(api: &Api<K>, object: &K) -> kube::Result<()> {
+    let unchanged = Preconditions { resource_version: object.resource_version(), uid: object.uid() };
+    match api.delete(&object.name_any(), &DeleteParams::background().preconditions(unchanged)).await {
+        Err(error) if !has_code(&error, 404) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// The object's finalizers with `finalizer` present or absent, or `None` if they already are so.
+pub fn finalizers(object: &impl Resource, finalizer: &str, present: bool) -> Option<Vec<String>> {
+    let held = object.finalizers();
+    let others = held.iter().filter(|name| *name != finalizer).cloned();
+    (held.iter().any(|name| name == finalizer) != present)
+        .then(|| others.chain(present.then(|| finalizer.into())).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_that_are_gone_are_removed_at_every_depth() {
+        let patch =
+            difference(&json!({"a": 1, "b": {"c": 1, "d": [1]}, "e": {"f": 1}}), json!({"a": 1, "b": {"d": []}}));
+        assert_eq!(patch, json!({"a": 1, "b": {"c": null, "d": []}, "e": null}));
+    }
+}
