@@ -1,0 +1,136 @@
+//! The leader's work: which change asks for which pass.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use controller_kit::watch::Key;
+use kube::{Api, runtime::watcher};
+use kuik_core::{ImageRef, Repo};
+
+use super::{State, adopt, image, repository, restore};
+use crate::usage::{Usage, Use};
+
+/// Passes only talk to the API server. Fills run beside them.
+const PASSES_AT_ONCE: usize = 16;
+/// Changes to a list or a count are gathered for this long, which bounds the rate of status writes.
+const GATHER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Work {
+    /// Give an image in use its CachedImage.
+    Adopt(ImageRef),
+    Image(Key),
+    Repository(Key),
+    /// Give a pod its original images back.
+    Restore(Key),
+}
+
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Adopt(image) => write!(f, "image {image}"),
+            Self::Image(key) => write!(f, "CachedImage {key}"),
+            Self::Repository(key) => write!(f, "Repository {key}"),
+            Self::Restore(key) => write!(f, "Pod {key}"),
+        }
+    }
+}
+
+pub async fn run(state: &Arc<State>) {
+    let everything = || {
+        let images = state.images.keys().into_iter().map(Work::Image);
+        let repositories = state.repositories.keys().into_iter().map(Work::Repository);
+        for key in state.pods.keys() {
+            state.pods.get(&key).inspect(|usage| pod_changed(state, &key, None, Some(usage)));
+        }
+        images.chain(repositories)
+    };
+    let pass = |work| {
+        let state = state.clone();
+        async move {
+            match work {
+                Work::Adopt(image) => adopt::reconcile(&state, &image).await,
+                Work::Image(key) => image::reconcile(&state, &key).await,
+                Work::Repository(key) => repository::reconcile(&state, &key).await,
+                Work::Restore(key) => restore::reconcile(&state, &key).await,
+            }
+        }
+    };
+    state.queue.run(&state.process, "image-cache", PASSES_AT_ONCE, everything, pass).await;
+}
+
+pub fn watch(state: &Arc<State>) {
+    let this = state.clone();
+    state.pods.on_change(move |key, old, new| pod_changed(&this, key, old, new));
+    let this = state.clone();
+    state.images.on_change(move |key, old, new| image_changed(&this, key, old, new));
+    let this = state.clone();
+    state.repositories.on_change(move |key, old, new| repository_changed(&this, key, old, new));
+    let this = state.clone();
+    state.nodes.on_change(move |_, old, new| {
+        if old != new && new.is_some_and(|platform| this.nodes.count(platform) == 1) {
+            this.images.keys().into_iter().for_each(|key| this.queue.push(Work::Image(key)));
+        }
+    });
+
+    let process = &state.process;
+    state.images.watch(process, |object| Some(image::Entry::new(object)));
+    state.repositories.watch(process, |object| Some(repository::Entry::new(object)));
+    let (this, images) = (state.clone(), state.images.clone());
+    let pods = state.pods.watching(process, Api::all(process.client.clone()), watcher::Config::default(), move |pod| {
+        Usage::of(&this.rules, Key::of(&pod).namespace(), &pod, |image| this.is_known(image))
+    });
+    // A rewritten name without its annotation is read against the CachedImages, so those come first.
+    tokio::spawn(async move {
+        images.synced().await;
+        pods.await;
+    });
+}
+
+fn pod_changed(state: &State, key: &Key, old: Option<&Usage>, new: Option<&Usage>) {
+    if new.is_some_and(|new| new.proxy_refused) {
+        state.queue.push_after(Work::Restore(key.clone()), state.restore_delay);
+    }
+    if old.map(|old| &old.images) == new.map(|new| &new.images) {
+        return;
+    }
+    state.named.notify_waiters();
+    for used in old.into_iter().chain(new).flat_map(|usage| &usage.images) {
+        let users = Use::Image(used.image.clone());
+        let objects = state.images.find_keys(&users);
+        if objects.is_empty() {
+            state.queue.push(Work::Adopt(used.image.clone()));
+        }
+        // The first pod must clear an expiry date at once.
+        let delay = if new.is_some() && state.pods.count(&users) == 1 { Duration::ZERO } else { GATHER };
+        objects.into_iter().for_each(|key| state.queue.push_after(Work::Image(key), delay));
+    }
+}
+
+fn image_changed(state: &State, key: &Key, old: Option<&image::Entry>, new: Option<&image::Entry>) {
+    // A pass that wrote only the status has nothing to add to it, and must not outrun the gathering of pod changes.
+    if old.map(image::Entry::without_status) != new.map(image::Entry::without_status) {
+        state.queue.push(Work::Image(key.clone()));
+        state.named.notify_waiters();
+    }
+    let (old_image, new_image) = (old.and_then(image::Entry::image), new.and_then(image::Entry::image));
+    if let Some(left) = old_image.filter(|_| old_image != new_image) {
+        state.queue.push(Work::Adopt(left.clone()));
+    }
+    for image in old_image.into_iter().chain(new_image) {
+        let owners = state.repositories.find_keys(image.repo());
+        owners.into_iter().for_each(|key| state.queue.push_after(Work::Repository(key), GATHER));
+    }
+}
+
+fn repository_changed(state: &State, key: &Key, old: Option<&repository::Entry>, new: Option<&repository::Entry>) {
+    let identity = |entry: &repository::Entry| (entry.object.metadata.uid.clone(), entry.object.metadata.generation);
+    let finalizers = |entry: &repository::Entry| entry.object.metadata.finalizers.clone();
+    let edited = old.map(identity) != new.map(identity);
+    if edited || old.map(finalizers) != new.map(finalizers) {
+        state.queue.push(Work::Repository(key.clone()));
+    }
+    let repos = old.into_iter().chain(new).filter(|_| edited).filter_map(|entry| entry.repo.as_ref().ok());
+    for images in repos.map(|repo: &Repo| state.images.find_keys(&Use::Repo(repo.clone()))) {
+        images.into_iter().for_each(|key| state.queue.push(Work::Image(key)));
+    }
+}

@@ -1,0 +1,44 @@
+//! Streams a file without blocking the async threads, and without a thread hop where it is in the page cache.
+
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
+
+use bytes::Bytes;
+use futures::Stream;
+
+use super::blocking;
+
+/// Small enough to stay in the processor's cache between the read and the send.
+const CHUNK_BYTES: u64 = 120 << 10;
+
+pub fn stream(file: Arc<File>, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> + Send {
+    futures::stream::try_unfold((file, range), async |(file, range)| {
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let bytes = chunk(&file, range.clone()).await?;
+        let rest = range.start + bytes.len() as u64..range.end;
+        Ok(Some((bytes, (file, rest))))
+    })
+}
+
+/// The first bytes of a range that is not empty.
+pub async fn chunk(file: &Arc<File>, range: Range<u64>) -> io::Result<Bytes> {
+    let mut buffer = vec![0; (range.end - range.start).min(CHUNK_BYTES) as usize];
+    if let Some(length) = read_cached(file, &mut buffer, range.start) {
+        buffer.truncate(length);
+        return Ok(buffer.into());
+    }
+    let file = file.clone();
+    blocking(move || file.read_exact_at(&mut buffer, range.start).map(|()| buffer.into())).await
+}
+
+#[cfg(target_os = "linux")]
+fn read_cached(file: &File, buffer: &mut [u8], offset: u64) -> Option<usize> {
+    use rustix::io::{ReadWriteFlags, preadv2};
+    preadv2(file, &mut [io::IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT).ok().filter(|length| *length > 0)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn read_cached(_: &File, _: &mut [u8], _: u64) -> Option<usize> {
+    None
+}

@@ -1,0 +1,105 @@
+//! The webhook's own certificate: what is stored of it, and when it is replaced.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{ByteString, api::admissionregistration::v1::MutatingWebhookConfiguration};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
+
+/// Allows for an API server whose clock is behind ours.
+const CLOCK_SKEW: Duration = Duration::from_secs(3600);
+const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----\n";
+
+/// A certificate under an authority made for it alone, whose key is thrown away.
+#[derive(Clone, PartialEq)]
+pub struct Issued {
+    pub certificate: String,
+    pub key: String,
+    /// Its authority, then the one before, which replicas that have not switched yet still need.
+    pub bundle: String,
+    hosts: String,
+    pub renew_at: Timestamp,
+}
+
+/// The names that the API server dials the webhook by.
+pub fn hosts(configuration: &MutatingWebhookConfiguration) -> Vec<String> {
+    let host = |client: &k8s_openapi::api::admissionregistration::v1::WebhookClientConfig| match &client.service {
+        Some(service) => Some(format!("{}.{}.svc", service.name, service.namespace)),
+        None => Some(client.url.as_ref()?.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).into()),
+    };
+    configuration.webhooks.iter().flatten().filter_map(|webhook| host(&webhook.client_config)).collect()
+}
+
+impl Issued {
+    pub fn new(hosts: &[String], previous: Option<&Self>, lifetime: Duration, now: Timestamp) -> anyhow::Result<Self> {
+        let params = |names: &[String], common_name: String| {
+            let mut params = CertificateParams::new(names)?;
+            params.distinguished_name.push(DnType::CommonName, common_name);
+            params.not_before = std::time::SystemTime::from(now - CLOCK_SKEW).into();
+            params.not_after = std::time::SystemTime::from(now + lifetime).into();
+            anyhow::Ok(params)
+        };
+        let mut authority = params(&[], format!("{} authority {}", crate::NAME, now.as_millisecond()))?;
+        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+        let (mut server, key) = (params(hosts, crate::NAME.into())?, KeyPair::generate()?);
+        server.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        let before = previous.and_then(|previous| previous.bundle.split_inclusive(END_OF_CERTIFICATE).next());
+        Ok(Self {
+            certificate: server.signed_by(&key, &authority)?.pem(),
+            key: key.serialize_pem(),
+            bundle: authority.pem() + before.unwrap_or_default(),
+            hosts: hosts.join(","),
+            renew_at: now + lifetime * 2 / 3,
+        })
+    }
+
+    pub fn is_good(&self, hosts: &[String], now: Timestamp) -> bool {
+        now < self.renew_at
+            && self.hosts == hosts.join(",")
+            && super::certificate::load(self.certificate.as_bytes(), self.key.as_bytes()).is_ok()
+    }
+
+    /// Reads a Secret's data. Anything missing or malformed gives `None`, and so a new certificate.
+    pub fn from_data(data: &BTreeMap<String, ByteString>) -> Option<Self> {
+        let text = |key: &str| String::from_utf8(data.get(key)?.0.clone()).ok();
+        Some(Self {
+            certificate: text("tls.crt")?,
+            key: text("tls.key")?,
+            bundle: text("ca.crt")?,
+            hosts: text("hosts")?,
+            renew_at: text("renew-at")?.parse().ok()?,
+        })
+    }
+
+    pub fn to_data(&self) -> BTreeMap<String, ByteString> {
+        let renew_at = self.renew_at.to_string();
+        [
+            ("tls.crt", &self.certificate),
+            ("tls.key", &self.key),
+            ("ca.crt", &self.bundle),
+            ("hosts", &self.hosts),
+            ("renew-at", &renew_at),
+        ]
+        .map(|(key, value)| (key.into(), ByteString(value.clone().into_bytes())))
+        .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    #[test]
+    fn it_is_replaced_in_time_or_for_another_host_and_the_bundle_keeps_one_predecessor() {
+        let (hosts, now) = (["a.b.svc".to_owned()], Timestamp::now());
+        let first = Issued::from_data(&Issued::new(&hosts, None, DAY * 3, now).unwrap().to_data()).unwrap();
+        assert!(first.is_good(&hosts, now + DAY));
+        assert!(!first.is_good(&hosts, now + DAY * 2) && !first.is_good(&["other".into()], now));
+        let second = Issued::new(&hosts, Some(&first), DAY, now).unwrap();
+        let third = Issued::new(&hosts, Some(&second), DAY, now).unwrap();
+        assert!(second.bundle.ends_with(&first.bundle) && !third.bundle.contains(&first.bundle));
+    }
+}

@@ -1,0 +1,14 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: kuik-image-cache
+labels:
+  - pairs:
+      app.kubernetes.io/name: kuik-image-cache
+      app.kubernetes.io/part-of: kuik
+resources:
+  - ../../../deploy/crds/image-cache
+  - namespace.yaml
+  - rbac.yaml
+  - controller.yaml
+  - proxy.yaml
+  - webhook.yaml

@@ -1,0 +1,53 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kuik-image-cache-proxy
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kuik-image-cache
+      app.kubernetes.io/component: proxy
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kuik-image-cache
+        app.kubernetes.io/component: proxy
+        app.kubernetes.io/part-of: kuik
+        kube-image-keeper.enix.io/image-caching-policy: ignore
+    spec:
+      serviceAccountName: kuik-image-cache-proxy
+      enableServiceLinks: false
+      # The runtime dials the node's loopback, and some network plugins have no host ports.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: proxy
+          image: kuik-image-cache
+          args: [proxy, --admin-addr=0.0.0.0:7440]
+          env:
+            - name: KUIK_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: admin, containerPort: 7440}
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+          resources:
+            requests: {cpu: 10m, memory: 24Mi}
+            limits: {memory: 128Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

@@ -1,0 +1,96 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuik-image-cache
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuik-image-cache
+rules:
+  # Patching gives a pod its original images back.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # Pull secrets are read by name.
+  - apiGroups: [""]
+    resources: [secrets, serviceaccounts]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [kuik.enix.io]
+    resources: [cachedimages]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [kuik.enix.io]
+    resources: [repositories]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [kuik.enix.io]
+    resources: [cachedimages/status, repositories/status]
+    verbs: [patch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [kuik-image-cache]
+    verbs: [list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuik-image-cache
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuik-image-cache}
+subjects:
+  - {kind: ServiceAccount, name: kuik-image-cache}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kuik-image-cache
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+  # RBAC cannot limit `create` to a name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [kuik-image-cache-webhook]
+    verbs: [list, watch, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kuik-image-cache
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kuik-image-cache}
+subjects:
+  - {kind: ServiceAccount, name: kuik-image-cache}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuik-image-cache-proxy
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuik-image-cache-proxy
+# With the cache away, these tell the proxy what it may fetch. It reads no Secret.
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [kuik.enix.io]
+    resources: [cachedimages]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuik-image-cache-proxy
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuik-image-cache-proxy}
+subjects:
+  - {kind: ServiceAccount, name: kuik-image-cache-proxy}
