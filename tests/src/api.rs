@@ -1,0 +1,194 @@
+//! The API server as an administrator, in plain JSON. A name is `name` in `default`, or `namespace/name`.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use http::{Method, Request, header::CONTENT_TYPE};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+
+use crate::{
+    eventually,
+    sandbox::{self, Output, Sandbox},
+};
+
+/// Kind, API path, plural, and whether it is namespaced.
+const KINDS: &[(&str, &str, &str, bool)] = &[
+    ("ConfigMap", "api/v1", "configmaps", true),
+    ("Event", "api/v1", "events", true),
+    ("Namespace", "api/v1", "namespaces", false),
+    ("Node", "api/v1", "nodes", false),
+    ("Pod", "api/v1", "pods", true),
+    ("PodTemplate", "api/v1", "podtemplates", true),
+    ("Secret", "api/v1", "secrets", true),
+    ("Service", "api/v1", "services", true),
+    ("ServiceAccount", "api/v1", "serviceaccounts", true),
+    ("DaemonSet", "apis/apps/v1", "daemonsets", true),
+    ("Deployment", "apis/apps/v1", "deployments", true),
+    ("ReplicaSet", "apis/apps/v1", "replicasets", true),
+    ("StatefulSet", "apis/apps/v1", "statefulsets", true),
+    ("CronJob", "apis/batch/v1", "cronjobs", true),
+    ("Job", "apis/batch/v1", "jobs", true),
+    ("Lease", "apis/coordination.k8s.io/v1", "leases", true),
+    ("ClusterRoleBinding", "apis/rbac.authorization.k8s.io/v1", "clusterrolebindings", false),
+    ("CustomResourceDefinition", "apis/apiextensions.k8s.io/v1", "customresourcedefinitions", false),
+    ("MutatingWebhookConfiguration", "apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations", false),
+    ("CachedImage", "apis/kuik.enix.io/v1alpha1", "cachedimages", false),
+    ("Repository", "apis/kuik.enix.io/v1alpha1", "repositories", false),
+];
+
+/// One cluster's API.
+#[derive(Clone)]
+pub struct Api {
+    /// A typed client.
+    pub client: kube::Client,
+    /// The path of the administrator's kubeconfig.
+    pub kubeconfig: String,
+    /// Where kubectl runs.
+    pub sandbox: Arc<Sandbox>,
+}
+
+/// The API path of an object. An empty name gives the collection, and a name may end in `/subresource`.
+pub fn path(kind: &str, name: &str) -> Result<String> {
+    let (_, prefix, plural, namespaced) =
+        KINDS.iter().find(|known| known.0 == kind).with_context(|| format!("kind {kind}"))?;
+    let path = match name.split_once('/').unwrap_or(("default", name)) {
+        (namespace, name) if *namespaced => format!("/{prefix}/namespaces/{namespace}/{plural}/{name}"),
+        _ => format!("/{prefix}/{plural}/{name}"),
+    };
+    Ok(path.trim_end_matches('/').into())
+}
+
+/// The condition of the given type on an object, or null.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+/// The text of a JSON string, or nothing.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// The items of a JSON list, or none.
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl Api {
+    /// Connects with a kubeconfig file.
+    pub async fn connect(sandbox: &Arc<Sandbox>, kubeconfig: String) -> Result<Self> {
+        let mut config =
+            kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(&kubeconfig)?, &KubeConfigOptions::default())
+                .await?;
+        config.proxy_url = None;
+        Ok(Self { client: config.try_into()?, kubeconfig, sandbox: sandbox.clone() })
+    }
+
+    /// Any request.
+    pub async fn request(&self, method: Method, path: &str, content_type: &str, body: &Value) -> Result<Value> {
+        let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };
+        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body)?;
+        self.client
+            .request(request)
+            .await
+            .map_err(|error| anyhow::anyhow!("{path}: {}", controller_kit::describe(&error)))
+    }
+
+    /// Creates an object, and gives it as admitted.
+    pub async fn create(&self, object: Value) -> Result<Value> {
+        let collection = object["metadata"]["namespace"].as_str().map(|namespace| format!("{namespace}/"));
+        let path = path(text(&object["kind"]), &collection.unwrap_or_default())?;
+        self.request(Method::POST, &format!("{path}?fieldValidation=Strict"), "application/json", &object).await
+    }
+
+    /// Reads an object.
+    pub async fn get(&self, kind: &str, name: &str) -> Result<Value> {
+        self.request(Method::GET, &path(kind, name)?, "application/json", &Value::Null).await
+    }
+
+    /// Lists the objects in `default`, or all of a cluster-scoped kind.
+    pub async fn list(&self, kind: &str) -> Result<Vec<Value>> {
+        Ok(items(&self.get(kind, "").await?["items"]).into())
+    }
+
+    /// Applies a merge patch.
+    pub async fn patch(&self, kind: &str, name: &str, patch: Value) -> Result<Value> {
+        self.request(Method::PATCH, &path(kind, name)?, "application/merge-patch+json", &patch).await
+    }
+
+    /// Deletes an object without waiting for its finalizers.
+    pub async fn delete(&self, kind: &str, name: &str) -> Result<()> {
+        let options = json!({"gracePeriodSeconds": 0, "propagationPolicy": "Background"});
+        self.request(Method::DELETE, &path(kind, name)?, "application/json", &options).await.map(drop)
+    }
+
+    /// Waits until an object exists and `holds` of it.
+    pub async fn until(&self, kind: &str, name: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        eventually(&format!("{kind} {name}"), async || {
+            let object = self.get(kind, name).await?;
+            ensure!(holds(&object), "its spec is {} and its status is {}", object["spec"], object["status"]);
+            Ok(object)
+        })
+        .await
+    }
+
+    /// Waits for an object's `status.phase`.
+    pub async fn phase(&self, kind: &str, name: &str, phase: &str) -> Result<Value> {
+        self.until(kind, name, |object| object["status"]["phase"] == phase).await
+    }
+
+    /// Waits until the Ready condition is current and has the given reason, and gives its message.
+    pub async fn reason(&self, kind: &str, name: &str, reason: &str) -> Result<String> {
+        let holds = |object: &Value| {
+            let ready = condition(object, "Ready");
+            ready["reason"] == reason && ready["observedGeneration"] == object["metadata"]["generation"]
+        };
+        Ok(text(&condition(&self.until(kind, name, holds).await?, "Ready")["message"]).into())
+    }
+
+    /// Waits until an object does not exist.
+    pub async fn gone(&self, kind: &str, name: &str) -> Result<()> {
+        eventually(&format!("{kind} {name} to go"), async || match self.get(kind, name).await {
+            Err(error) if error.to_string().ends_with("not found") => Ok(()),
+            found => anyhow::bail!("it is there: {}", found?),
+        })
+        .await
+    }
+
+    /// Waits for an event about the object called `name`, and gives its message.
+    pub async fn event(&self, name: &str, reason: &str) -> Result<String> {
+        eventually(&format!("the event {reason} on {name}"), async || {
+            let events = self.list("Event").await?;
+            let found =
+                events.iter().rfind(|event| event["involvedObject"]["name"] == name && event["reason"] == reason);
+            Ok(text(&found.context("there is none")?["message"]).into())
+        })
+        .await
+    }
+
+    /// Creates a namespace, and waits until pods can be created in it.
+    pub async fn namespace(&self, name: &str) -> Result<()> {
+        self.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})).await?;
+        self.until("ServiceAccount", &format!("{name}/default"), |_| true).await.map(drop)
+    }
+
+    /// Runs a program that reads `KUBECONFIG`.
+    pub async fn output(&self, program: &str, args: &[&str]) -> Result<Output> {
+        let mut command = self.sandbox.command(program)?;
+        command.args(args).env("KUBECONFIG", &self.kubeconfig);
+        sandbox::output(command).await
+    }
+
+    /// Runs kubectl, and gives what it printed if it succeeded.
+    pub async fn kubectl(&self, args: &[&str]) -> Result<String> {
+        self.output("kubectl", args).await?.success().with_context(|| format!("kubectl {}", args.join(" ")))
+    }
+
+    /// Applies objects of any kind with kubectl.
+    pub async fn apply(&self, objects: &[Value]) -> Result<()> {
+        let file = self
+            .sandbox
+            .write("list.json", json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string())?;
+        self.kubectl(&["apply", "--server-side", "--force-conflicts", "--validate=strict", "-f", &file]).await.map(drop)
+    }
+}

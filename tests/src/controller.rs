@@ -1,0 +1,121 @@
+//! kuik's binaries as processes, under the RBAC that they ship with.
+
+use std::{process::Command, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    api::{Api, text},
+    control_plane::ControlPlane,
+    eventually,
+    sandbox::{self, Process, Sandbox},
+};
+
+/// The objects that `kubectl kustomize` builds from a directory of the checkout.
+pub async fn kustomize(sandbox: &Sandbox, directory: &str) -> Result<Vec<Value>> {
+    let yaml = sandbox.run("kubectl", &["kustomize", &crate::workspace().join(directory).to_string_lossy()]).await?;
+    serde_yaml::Deserializer::from_str(&yaml).map(|document| Ok(Value::deserialize(document)?)).collect()
+}
+
+/// Applies a controller's base without what only a real node could run. A webhook is registered at `webhook_url`.
+pub async fn install(api: &Api, controller: &str, webhook_url: Option<&str>) -> Result<()> {
+    let mut objects = kustomize(&api.sandbox, &format!("kustomize/base/{controller}")).await?;
+    objects.retain(|object| {
+        !matches!(text(&object["kind"]), "Deployment" | "DaemonSet" | "PersistentVolumeClaim" | "Service")
+    });
+    for webhook in objects.iter_mut().filter_map(|object| object.get_mut("webhooks")?.as_array_mut()).flatten() {
+        let path = text(&webhook["clientConfig"]["service"]["path"]);
+        webhook["clientConfig"] = json!({"url": format!("{}{path}", webhook_url.context("the base has a webhook")?)});
+    }
+    api.apply(&objects).await?;
+    for definition in objects.iter().filter(|object| object["kind"] == "CustomResourceDefinition") {
+        let established = |definition: &Value| crate::api::condition(definition, "Established")["status"] == "True";
+        api.until("CustomResourceDefinition", text(&definition["metadata"]["name"]), established).await?;
+    }
+    Ok(())
+}
+
+/// One process of kuik, which can be killed and started again with the same flags.
+pub struct Controller {
+    /// How it is started. Add flags and variables before [`Controller::start`].
+    pub command: Command,
+    name: String,
+    admin: String,
+    sandbox: Arc<Sandbox>,
+    process: Option<Process>,
+}
+
+impl Controller {
+    /// Prepares `kuik-<controller> controller` as its own ServiceAccount.
+    pub async fn new(plane: &ControlPlane, controller: &str) -> Result<Self> {
+        let mut controller = Self::of(plane, &format!("kuik-{controller}"), "controller", "").await?;
+        controller.command.arg("--lease-duration=4s");
+        Ok(controller)
+    }
+
+    /// Prepares any subcommand, as the ServiceAccount named like the binary with `suffix`.
+    pub async fn of(plane: &ControlPlane, binary: &str, subcommand: &str, suffix: &str) -> Result<Self> {
+        let (sandbox, name) = (plane.api.sandbox.clone(), format!("{binary}{suffix}"));
+        let admin = format!("127.0.0.1:{}", sandbox.port()?);
+        let mut command = sandbox.command(binary)?;
+        command
+            .arg(subcommand)
+            .env("KUIK_ADMIN_ADDR", &admin)
+            .env("KUBECONFIG", plane.kubeconfig_of(binary, &name).await?);
+        Ok(Self { command, name, admin, sandbox, process: None })
+    }
+
+    /// Starts it without waiting. One that is running is killed first.
+    pub fn spawn(&mut self) -> Result<()> {
+        self.kill();
+        self.process = Some(self.sandbox.spawn(&self.name, &mut self.command)?);
+        Ok(())
+    }
+
+    /// Starts it, and waits until it is ready.
+    pub async fn start(&mut self) -> Result<()> {
+        self.spawn()?;
+        let mut process = self.process.take().context("it is not running")?;
+        let outcome = process.unless_it_ends(self.ready()).await;
+        self.process = Some(process);
+        outcome
+    }
+
+    /// Waits until it is ready.
+    pub async fn ready(&self) -> Result<()> {
+        eventually(&format!("{} to be ready", self.name), async || {
+            let (status, body) = self.admin("/readyz").await?;
+            ensure!(status == 200, "{body}");
+            Ok(())
+        })
+        .await
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// The running process.
+    pub fn process(&mut self) -> Result<&mut Process> {
+        self.process.as_mut().context("it is not running")
+    }
+
+    /// The status and body of a page of its admin server.
+    pub async fn admin(&self, path: &str) -> Result<(u16, String)> {
+        let reply = sandbox::http().get(format!("http://{}{path}", self.admin)).send().await?;
+        Ok((reply.status().as_u16(), reply.text().await?))
+    }
+
+    /// The sum of the series called `name` whose labels contain `labels`, which must exist.
+    pub async fn metric(&self, name: &str, labels: &str) -> Result<f64> {
+        let (_, page) = self.admin("/metrics").await?;
+        let series =
+            page.lines().filter_map(|line| line.strip_prefix(name)).filter(|rest| rest.starts_with(['{', ' ']));
+        let values =
+            series.filter(|rest| rest.contains(labels)).filter_map(|rest| rest.rsplit(' ').next()?.parse::<f64>().ok());
+        values.reduce(|sum, value| sum + value).with_context(|| format!("there is no series {name} with {labels:?}"))
+    }
+}

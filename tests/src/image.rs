@@ -1,0 +1,151 @@
+//! Images made in memory. The same arguments give the same digests.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use flate2::{Compression, write::GzEncoder};
+use kuik_core::Digest;
+use serde_json::{Value, json};
+
+/// The media type of an OCI index.
+pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+/// The media type of an OCI manifest.
+pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+
+/// A manifest or an index, with all that it refers to.
+#[derive(Clone)]
+pub struct Image {
+    /// The digest of `manifest`.
+    pub digest: Digest,
+    /// What `manifest` is pushed as.
+    pub media_type: &'static str,
+    /// The manifest or index.
+    pub manifest: Bytes,
+    /// An index's manifests.
+    pub children: Vec<Image>,
+    /// A manifest's layers.
+    pub layers: Vec<Bytes>,
+    config: Option<Bytes>,
+    platform: Value,
+}
+
+/// The architecture of this machine, which the harness's nodes have unless told otherwise.
+pub fn host_arch() -> &'static str {
+    if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }
+}
+
+/// Bytes that do not compress.
+pub fn noise(seed: &str, size: usize) -> Bytes {
+    let mut bytes = vec![0; size];
+    fastrand::Rng::with_seed(u64::from_str_radix(&Digest::of(seed).hex()[..16], 16).unwrap_or(0)).fill(&mut bytes);
+    bytes.into()
+}
+
+/// A gzipped tar of the given files.
+pub fn layer(files: &[(&str, &[u8])]) -> Bytes {
+    let pack = || {
+        let mut archive = tar::Builder::new(Vec::new());
+        for (name, content) in files {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(content.len() as u64);
+            header.set_mode(0o644);
+            archive.append_data(&mut header, name, *content)?;
+        }
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::none());
+        gzip.write_all(&archive.into_inner()?)?;
+        gzip.finish()
+    };
+    pack().expect("the names are relative paths").into()
+}
+
+fn descriptor(media_type: &str, bytes: &[u8]) -> Value {
+    json!({"mediaType": media_type, "digest": Digest::of(bytes), "size": bytes.len()})
+}
+
+impl Image {
+    /// A small image for this machine's architecture.
+    pub fn new(seed: &str) -> Self {
+        Self::for_platform(seed, &format!("linux/{}", host_arch()))
+    }
+
+    /// A small image for `os/arch[/variant]`.
+    pub fn for_platform(seed: &str, platform: &str) -> Self {
+        Self::of_layers(platform, vec![layer(&[("data", &noise(&format!("{seed} {platform}"), 4096))])])
+    }
+
+    /// An image for this machine's architecture with the given layers.
+    pub fn with_layers(layers: Vec<Bytes>) -> Self {
+        Self::of_layers(&format!("linux/{}", host_arch()), layers)
+    }
+
+    fn of_layers(platform: &str, layers: Vec<Bytes>) -> Self {
+        let platform: Value = ["os", "architecture", "variant"].into_iter().zip(platform.split('/')).collect();
+        let described: Vec<_> =
+            layers.iter().map(|layer| descriptor("application/vnd.oci.image.layer.v1.tar+gzip", layer)).collect();
+        let mut config = platform.clone();
+        config["rootfs"] =
+            json!({"type": "layers", "diff_ids": described.iter().map(|layer| &layer["digest"]).collect::<Vec<_>>()});
+        let config = Bytes::from(config.to_string());
+        let manifest = json!({
+            "schemaVersion": 2,
+            "mediaType": MANIFEST,
+            "config": descriptor("application/vnd.oci.image.config.v1+json", &config),
+            "layers": described,
+        });
+        let manifest = Bytes::from(manifest.to_string());
+        Self {
+            digest: Digest::of(&manifest),
+            media_type: MANIFEST,
+            manifest,
+            children: Vec::new(),
+            layers,
+            config: Some(config),
+            platform,
+        }
+    }
+
+    /// An index of the given images.
+    pub fn index(children: Vec<Self>) -> Self {
+        let entry = |child: &Self| {
+            let mut entry = descriptor(child.media_type, &child.manifest);
+            if !child.platform.is_null() {
+                entry["platform"] = child.platform.clone();
+            }
+            entry
+        };
+        let manifest = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": children.iter().map(entry).collect::<Vec<_>>()});
+        let manifest = Bytes::from(manifest.to_string());
+        Self {
+            digest: Digest::of(&manifest),
+            media_type: INDEX,
+            manifest,
+            children,
+            layers: Vec::new(),
+            config: None,
+            platform: Value::Null,
+        }
+    }
+
+    /// An index for `linux/amd64` and `linux/arm64/v8`.
+    pub fn multi_platform(seed: &str) -> Self {
+        Self::index(["linux/amd64", "linux/arm64/v8"].map(|platform| Self::for_platform(seed, platform)).into())
+    }
+
+    /// The same image with its manifest's JSON changed.
+    pub fn edited(self, edit: impl FnOnce(&mut Value)) -> Self {
+        let mut manifest = serde_json::from_slice(&self.manifest).unwrap_or_default();
+        edit(&mut manifest);
+        let manifest = Bytes::from(manifest.to_string());
+        Self { digest: Digest::of(&manifest), manifest, ..self }
+    }
+
+    /// Every configuration and layer, the children's too.
+    pub fn blobs(&self) -> Vec<Bytes> {
+        self.layers.iter().chain(&self.config).cloned().chain(self.children.iter().flat_map(Self::blobs)).collect()
+    }
+
+    /// Every manifest below this one, the deepest first.
+    pub fn descendants(&self) -> Vec<&Self> {
+        self.children.iter().flat_map(|child| child.descendants().into_iter().chain([child])).collect()
+    }
+}

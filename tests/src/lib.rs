@@ -1,0 +1,35 @@
+//! A real control plane, real registries and kuik's own binaries on loopback, with the harness playing the nodes.
+
+pub mod api;
+pub mod cache;
+mod cluster;
+pub mod control_plane;
+pub mod controller;
+pub mod front;
+pub mod image;
+mod local;
+pub mod node;
+pub mod objects;
+pub mod pki;
+pub mod registry;
+pub mod sandbox;
+pub mod story;
+pub mod tools;
+pub mod tunnel;
+mod wait;
+
+use std::path::{Path, PathBuf};
+
+pub use cluster::Cluster;
+pub use local::Local;
+pub use wait::{Verdict, consistently, eventually, eventually_within};
+
+/// The root of the checkout.
+pub fn workspace() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(1).unwrap_or(Path::new(".")).into()
+}
+
+/// Cargo's target directory.
+pub fn target() -> PathBuf {
+    workspace().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}

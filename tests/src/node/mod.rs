@@ -1,0 +1,134 @@
+//! The harness in the role of the nodes: it registers them, and runs the pods that are bound to them.
+
+mod kubelet;
+mod pull;
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+    runtime::{WatchStreamExt, watcher},
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::api::{Api, text};
+
+/// One node.
+pub struct Node {
+    /// Its name.
+    pub name: String,
+    arch: String,
+    /// The port in rewritten names, and the port that this node's proxy has on the loopback that all nodes share.
+    proxy: Mutex<Option<(u16, u16)>>,
+    /// The digest of each image that it has pulled, by the name it was pulled as.
+    images: Mutex<HashMap<String, String>>,
+    unreachable: Mutex<Vec<String>>,
+    paused: watch::Sender<bool>,
+}
+
+impl Node {
+    /// Sends pulls for `localhost:<named>` to the port `actual`.
+    pub fn route_proxy(&self, named: u16, actual: u16) {
+        *self.proxy.lock() = Some((named, actual));
+    }
+
+    /// Makes pulls fail of images whose name starts with `prefix`, as a firewall would.
+    pub fn block(&self, prefix: &str) {
+        self.unreachable.lock().push(prefix.into());
+    }
+
+    /// While paused it neither pulls nor reports, like a kubelet that is slow to notice a change.
+    pub fn pause(&self, paused: bool) {
+        self.paused.send_replace(paused);
+    }
+}
+
+/// The nodes of a cluster.
+pub struct Nodes {
+    api: Api,
+    nodes: Arc<Mutex<HashMap<String, Arc<Node>>>>,
+    _watch: AbortOnDropHandle<()>,
+}
+
+impl Nodes {
+    /// Starts with no node.
+    pub fn start(api: &Api) -> Self {
+        let nodes = Arc::<Mutex<HashMap<_, _>>>::default();
+        let watch = AbortOnDropHandle::new(tokio::spawn(dispatch(api.clone(), nodes.clone())));
+        Self { api: api.clone(), nodes, _watch: watch }
+    }
+
+    /// Registers a ready Linux node, and runs its pods.
+    pub async fn add(&self, name: &str, arch: &str) -> Result<Arc<Node>> {
+        let node = Arc::new(Node {
+            name: name.into(),
+            arch: arch.into(),
+            proxy: Mutex::default(),
+            images: Mutex::default(),
+            unreachable: Mutex::default(),
+            paused: watch::Sender::new(false),
+        });
+        self.nodes.lock().insert(name.into(), node.clone());
+        self.api.create(object(name, arch)).await?;
+        // Admission taints every new node as not ready, and no node controller runs to lift that.
+        self.api.patch("Node", name, json!({"spec": {"taints": null}})).await?;
+        Ok(node)
+    }
+
+    /// A node that was added.
+    pub fn get(&self, name: &str) -> Result<Arc<Node>> {
+        self.nodes.lock().get(name).cloned().with_context(|| format!("there is no node {name}"))
+    }
+
+    /// Every node's name, in order.
+    pub fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.nodes.lock().keys().cloned().collect();
+        names.sort();
+        names
+    }
+}
+
+/// The Node object of a ready Linux node with containerd.
+pub fn object(name: &str, arch: &str) -> Value {
+    let room = json!({"cpu": "8", "memory": "16Gi", "pods": "250"});
+    let hostname = &name[..name.len().min(60)];
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {"kubernetes.io/os": "linux", "kubernetes.io/arch": arch, "kubernetes.io/hostname": hostname}},
+        "status": {
+            "capacity": room,
+            "allocatable": room,
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "nodeInfo": {"containerRuntimeVersion": "containerd://2.1.0", "operatingSystem": "linux", "architecture": arch},
+        },
+    })
+}
+
+/// Gives each pod of our nodes a task, and keeps that task told of the pod.
+async fn dispatch(api: Api, nodes: Arc<Mutex<HashMap<String, Arc<Node>>>>) {
+    let resource = ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&());
+    let pods = kube::Api::<DynamicObject>::all_with(api.client.clone(), &resource);
+    let mut events = watcher(pods, watcher::Config::default()).default_backoff().boxed();
+    let mut running = HashMap::new();
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(watcher::Event::Apply(pod) | watcher::Event::InitApply(pod)) => {
+                let Some(node) = nodes.lock().get(text(&pod.data["spec"]["nodeName"])).cloned() else { continue };
+                let (latest, _) = running.entry(pod.uid()).or_insert_with(|| {
+                    let (latest, updates) = watch::channel(json!(pod));
+                    (latest, AbortOnDropHandle::new(tokio::spawn(kubelet::run(api.clone(), node, updates))))
+                });
+                latest.send_replace(json!(pod));
+            }
+            Ok(watcher::Event::Delete(pod)) => drop(running.remove(&pod.uid())),
+            _ => {}
+        }
+    }
+}

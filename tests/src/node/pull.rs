@@ -1,0 +1,76 @@
+//! A node's pull, made by crane: resolve the name, then fetch and verify everything for the node's platform.
+
+use anyhow::{Result, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use kuik_core::{ImageRef, is_loopback_host};
+use serde_json::Value;
+
+use super::Node;
+use crate::{
+    api::{Api, items, text},
+    sandbox,
+};
+
+/// Gives the image ID as a kubelet reports it: `repository@digest`.
+pub(super) async fn pull(api: &Api, node: &Node, pod: &Value, container: &Value) -> Result<String> {
+    let written = text(&container["image"]);
+    let held = node.images.lock().get(written).cloned();
+    match (held, text(&container["imagePullPolicy"])) {
+        (Some(id), "IfNotPresent" | "Never") => return Ok(id),
+        (None, "Never") => bail!("the image is not present, and the pull policy is Never"),
+        _ => {}
+    }
+    let image: ImageRef = written.parse()?;
+    ensure!(is_loopback_host(image.repo().registry()), "the nodes of the local cluster reach loopback registries only");
+    ensure!(!node.unreachable.lock().iter().any(|prefix| written.starts_with(prefix)), "no route to host");
+
+    let mut failure = None;
+    for config in docker_configs(api, pod).await {
+        match fetch(api, node, &image, &config).await {
+            Ok(digest) => {
+                let id = format!("{}@{digest}", image.repo());
+                node.images.lock().insert(written.into(), id.clone());
+                return Ok(id);
+            }
+            Err(error) => failure = failure.or(Some(error.to_string())),
+        }
+    }
+    let failure = failure.unwrap_or_default();
+    let failure = failure.lines().last().unwrap_or_default();
+    match *node.proxy.lock() {
+        Some((named, actual)) => bail!("{}", failure.replace(&format!(":{actual}"), &format!(":{named}"))),
+        None => bail!("{failure}"),
+    }
+}
+
+/// The content of each pull secret of the pod, or one empty configuration.
+async fn docker_configs(api: &Api, pod: &Value) -> Vec<Vec<u8>> {
+    let mut configs = Vec::new();
+    for secret in items(&pod["spec"]["imagePullSecrets"]) {
+        let name = format!("{}/{}", text(&pod["metadata"]["namespace"]), text(&secret["name"]));
+        let secret = api.get("Secret", &name).await.unwrap_or_default();
+        let config = BASE64_STANDARD.decode(text(&secret["data"][".dockerconfigjson"])).unwrap_or_default();
+        configs.extend(serde_json::from_slice::<Value>(&config).is_ok().then_some(config));
+    }
+    if configs.is_empty() { vec![b"{}".to_vec()] } else { configs }
+}
+
+async fn fetch(api: &Api, node: &Node, image: &ImageRef, config: &[u8]) -> Result<String> {
+    let scratch = tempfile::tempdir_in(api.sandbox.directory())?;
+    std::fs::write(scratch.path().join("config.json"), config)?;
+    let routed = |name: String| match *node.proxy.lock() {
+        Some((named, actual)) => name.replacen(&format!("localhost:{named}/"), &format!("localhost:{actual}/"), 1),
+        None => name,
+    };
+    let crane = |args: &[&str]| {
+        let mut command = api.sandbox.command("crane")?;
+        command.args(args).arg("--insecure").env("DOCKER_CONFIG", scratch.path()).current_dir(scratch.path());
+        anyhow::Ok(sandbox::output(command))
+    };
+    let resolving = crane(&["digest", &routed(image.pulled().to_string())])?;
+    let digest = resolving.await?.success()?;
+    let (platform, pinned) = (format!("linux/{}", node.arch), routed(format!("{}@{digest}", image.repo())));
+    let pulling = crane(&["pull", "--format=oci", "--platform", &platform, &pinned, "layout"])?;
+    pulling.await?.success()?;
+    Ok(digest)
+}

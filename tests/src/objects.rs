@@ -1,0 +1,46 @@
+//! Small builders of the objects that scenarios create.
+
+use serde_json::{Value, json};
+
+/// A pod spec with a container `c0`, `c1`… for each image.
+pub fn pod_spec(images: &[&str]) -> Value {
+    let container = |(n, image)| json!({"name": format!("c{n}"), "image": image, "imagePullPolicy": "IfNotPresent"});
+    json!({"containers": images.iter().enumerate().map(container).collect::<Vec<_>>()})
+}
+
+/// A pod on `node`. No node of the harness runs one that is bound to another name, such as `elsewhere`.
+pub fn pod(name: &str, node: &str, images: &[&str]) -> Value {
+    with(object("v1", "Pod", name, pod_spec(images)), "/spec/nodeName", node)
+}
+
+/// A Deployment, StatefulSet or DaemonSet whose pods are labelled `app: name`.
+pub fn workload(kind: &str, name: &str, pod_spec: Value) -> Value {
+    let template = json!({"metadata": {"labels": {"app": name}}, "spec": pod_spec});
+    object("apps/v1", kind, name, json!({"selector": {"matchLabels": {"app": name}}, "template": template}))
+}
+
+/// Any object with a spec.
+pub fn object(api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// A Secret with text values.
+pub fn secret(name: &str, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
+}
+
+/// A pull secret for the user `user` of one registry.
+pub fn pull_secret(name: &str, registry: &str, password: &str) -> Value {
+    let config = json!({"auths": {registry: {"username": "user", "password": password}}});
+    with(secret(name, json!({".dockerconfigjson": config.to_string()})), "/type", "kubernetes.io/dockerconfigjson")
+}
+
+/// `object` with a value set at a path such as `/spec/containers/0/image`, whose parents are made as needed.
+pub fn with(mut object: Value, path: &str, value: impl Into<Value>) -> Value {
+    let place = path.split('/').skip(1).fold(&mut object, |place, key| match key.parse::<usize>() {
+        Ok(index) => &mut place[index],
+        Err(_) => &mut place[key],
+    });
+    *place = value.into();
+    object
+}

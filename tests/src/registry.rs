@@ -1,0 +1,103 @@
+//! A real docker-registry over plain HTTP.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use kuik_core::Digest;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::{
+    eventually,
+    image::Image,
+    sandbox::{self, Process, Sandbox},
+};
+
+/// A registry whose content outlives [`Registry::stop`].
+pub struct Registry {
+    /// `127.0.0.1:port`.
+    pub host: String,
+    /// Its storage directory.
+    pub root: std::path::PathBuf,
+    config: String,
+    sandbox: Arc<Sandbox>,
+    process: Mutex<Option<Process>>,
+}
+
+impl Registry {
+    /// Starts an empty registry.
+    pub async fn start(sandbox: &Arc<Sandbox>) -> Result<Self> {
+        let (host, root) = (format!("127.0.0.1:{}", sandbox.port()?), sandbox.path("registry"));
+        let config = json!({
+            "version": "0.1",
+            "log": {"level": "error", "accesslog": {"disabled": true}},
+            "storage": {"filesystem": {"rootdirectory": root}, "delete": {"enabled": true}},
+            "http": {"addr": host, "secret": "local"},
+        });
+        let config = sandbox.write("registry.yaml", config.to_string())?;
+        let registry = Self { host, root, config, sandbox: sandbox.clone(), process: Mutex::default() };
+        registry.resume().await?;
+        Ok(registry)
+    }
+
+    /// Kills it.
+    pub fn stop(&self) {
+        *self.process.lock() = None;
+    }
+
+    /// Starts it again, unless it is running.
+    pub async fn resume(&self) -> Result<()> {
+        if self.process.lock().is_none() {
+            let mut command = self.sandbox.command("docker-registry")?;
+            command.args(["serve", &self.config]).env("OTEL_TRACES_EXPORTER", "none");
+            *self.process.lock() = Some(self.sandbox.spawn("registry", &mut command)?);
+        }
+        let (http, url) = (sandbox::http(), format!("http://{}/v2/", self.host));
+        eventually("the registry", async || Ok(http.get(&url).send().await?.status().is_success())).await.map(drop)
+    }
+
+    /// The most memory that it has had resident, in MiB.
+    pub fn peak_mib(&self) -> Result<f64> {
+        self.process.lock().as_ref().context("the registry is stopped")?.peak_mib()
+    }
+
+    /// Pushes an image as `path:tag`, and gives its full name.
+    pub async fn push(&self, name: &str, image: &Image) -> Result<String> {
+        let (path, tag) = name.rsplit_once(':').context("a name needs a tag")?;
+        let (http, base) = (sandbox::http(), format!("http://{}/v2/{path}", self.host));
+        for blob in image.blobs() {
+            let started = http.post(format!("{base}/blobs/uploads/")).send().await?.error_for_status()?;
+            let location = started.headers().get("location").context("no upload location")?.to_str()?;
+            http.put(format!("{location}&digest={}", Digest::of(&blob))).body(blob).send().await?.error_for_status()?;
+        }
+        for child in image.descendants() {
+            self.put_manifest(&http, path, child.digest.as_str(), child).await?;
+        }
+        self.put_manifest(&http, path, tag, image).await?;
+        Ok(format!("{}/{name}", self.host))
+    }
+
+    /// Gives an image that was pushed to `path` more tags.
+    pub async fn tag(&self, path: &str, image: &Image, tags: &[&str]) -> Result<()> {
+        let http = sandbox::http();
+        for tag in tags {
+            self.put_manifest(&http, path, tag, image).await?;
+        }
+        Ok(())
+    }
+
+    async fn put_manifest(&self, http: &reqwest::Client, path: &str, reference: &str, image: &Image) -> Result<()> {
+        let request = http.put(format!("http://{}/v2/{path}/manifests/{reference}", self.host));
+        let reply = request.header("content-type", image.media_type).body(Bytes::clone(&image.manifest)).send().await?;
+        anyhow::ensure!(reply.status().is_success(), "the manifest was refused: {}", reply.text().await?);
+        Ok(())
+    }
+
+    /// Deletes an image, and so its tags.
+    pub async fn delete(&self, path: &str, image: &Image) -> Result<()> {
+        let url = format!("http://{}/v2/{path}/manifests/{}", self.host, image.digest);
+        sandbox::http().delete(url).send().await?.error_for_status()?;
+        Ok(())
+    }
+}

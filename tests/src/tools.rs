@@ -1,0 +1,44 @@
+//! The outside programs that tests run, and where they are found.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+/// Where a program is installed from when it is not on `PATH`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// A pinned conda-forge package.
+    Conda(&'static str),
+    /// A Debian package, unpacked without installing it.
+    Debian(&'static str),
+}
+
+/// Every program, by name.
+pub const TOOLS: &[(&str, Source)] = &[
+    ("etcd", Source::Conda("etcd=3.4.16")),
+    ("kube-apiserver", Source::Conda("kubernetes-server=1.34.3")),
+    ("kube-controller-manager", Source::Conda("kubernetes-server=1.34.3")),
+    ("kube-scheduler", Source::Conda("kubernetes-server=1.34.3")),
+    ("kubectl", Source::Conda("kubernetes-client=1.34.3")),
+    ("crane", Source::Conda("crane=0.21.6")),
+    ("skopeo", Source::Conda("skopeo=1.22.0")),
+    ("oras", Source::Conda("oras=1.2.3")),
+    ("flux", Source::Conda("flux=2.8.8")),
+    ("docker-registry", Source::Debian("docker-registry")),
+];
+
+/// The directory of links to the installed programs.
+pub fn bin() -> PathBuf {
+    crate::target().join("tools/bin")
+}
+
+/// A program from `PATH`.
+pub fn on_path(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|directory| directory.join(name)).find(|path| path.is_file())
+}
+
+/// A program that was installed, or else one from `PATH`.
+pub fn find(name: &str) -> Result<PathBuf> {
+    let installed = Some(bin().join(name)).filter(|path| path.is_file());
+    installed.or_else(|| on_path(name)).with_context(|| format!("{name} is missing: run `cargo xtask tools`"))
+}

@@ -1,0 +1,64 @@
+//! Waiting for a condition, with a deadline.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+const POLL: Duration = Duration::from_millis(50);
+
+/// What a check gives: a value or nothing when it holds, or just whether it holds.
+pub trait Verdict {
+    /// Whether the check holds, given that it ran without an error.
+    fn holds(&self) -> bool {
+        true
+    }
+}
+
+impl Verdict for bool {
+    fn holds(&self) -> bool {
+        *self
+    }
+}
+impl Verdict for () {}
+impl Verdict for String {}
+impl Verdict for std::process::ExitStatus {}
+impl Verdict for serde_json::Value {}
+impl<T> Verdict for Vec<T> {}
+
+fn judged<T: Verdict>(outcome: Result<T>) -> Result<T> {
+    outcome.and_then(|value| if value.holds() { Ok(value) } else { anyhow::bail!("it does not hold") })
+}
+
+/// Repeats `check` until it holds. After a minute, its last error is the result.
+pub async fn eventually<T: Verdict>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    eventually_within(Duration::from_secs(60), what, check).await
+}
+
+/// [`eventually`] with another deadline.
+pub async fn eventually_within<T: Verdict>(
+    limit: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Result<T>,
+) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match judged(check().await) {
+            Err(_) if started.elapsed() < limit => tokio::time::sleep(POLL.max(started.elapsed() / 50)).await,
+            outcome => return outcome.with_context(|| format!("waited {limit:?} for {what}")),
+        }
+    }
+}
+
+/// Fails if `check` fails at any time during `seconds`.
+pub async fn consistently<T: Verdict>(
+    seconds: u64,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Result<T>,
+) -> Result<()> {
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_secs(seconds) {
+        judged(check().await).with_context(|| format!("expected that {what}"))?;
+        tokio::time::sleep(POLL * 4).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! The webhook under a real API server.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use kuik_tests::{
+    api::text,
+    cache::{ImageCache, object_name},
+    consistently, eventually,
+    front::{Fault, Front},
+    image::Image,
+    objects::{pod, with},
+    pki::Authority,
+};
+use serde_json::{Value, json};
+
+use super::World;
+use crate::assert_mentions;
+
+const CONFIGURATION: &str = "MutatingWebhookConfiguration";
+
+#[tokio::test]
+async fn every_kind_of_container_is_rewritten_once_and_some_pods_not_at_all() -> Result<()> {
+    let world = World::start(&["--ignore-images=:ignored$"]).await?;
+    let publish = async |tag: &str| world.publish(&format!("app:{tag}"), &Image::new(tag)).await;
+    let (main, init, debug) = (publish("main").await?, publish("init").await?, publish("debug").await?);
+    let long_name = "i".repeat(60);
+    let admitted =
+        with(pod("web", "node-a", &[&main]), "/spec/initContainers", json!([{"name": long_name, "image": init}]));
+    let admitted = world.api.create(admitted).await?;
+    assert_eq!(
+        admitted["spec"]["containers"][0]["image"],
+        format!("localhost:{}/{}/app:main", world.cache.port, world.front.host.replace(':', "-"))
+    );
+    assert_eq!(admitted["spec"]["initContainers"][0]["image"], world.cache.proxied(&init));
+    let hashed = kuik_core::names::container_key("original-init-image-", &long_name);
+    assert_eq!(
+        admitted["metadata"]["annotations"],
+        json!({"kuik.enix.io/rewrite-images": "true", "original-image-c0": main, hashed: init})
+    );
+
+    world.api.kubectl(&["debug", "web", "--profile=general", "--image", &debug]).await?;
+    let debugged =
+        world.api.until("Pod", "web", |pod| pod["status"]["ephemeralContainerStatuses"][0]["ready"] == true).await?;
+    assert_eq!(debugged["spec"]["ephemeralContainers"][0]["image"], world.cache.proxied(&debug));
+    world.api.phase("CachedImage", &object_name(&debug), "Ready").await?;
+
+    let copied = publish("copied").await?;
+    let copy = world.api.create(pod("copy", "node-b", &[&world.cache.proxied(&copied)])).await?;
+    assert_eq!(
+        (text(&copy["spec"]["containers"][0]["image"]), text(&copy["metadata"]["annotations"]["original-image-c0"])),
+        (&*world.cache.proxied(&copied), &*copied)
+    );
+    world.api.phase("CachedImage", &object_name(&copied), "Ready").await?;
+
+    let (alone, ignored) = (publish("alone").await?, publish("ignored").await?);
+    world.api.until("ServiceAccount", "kuik-image-cache/default", |_| true).await?;
+    for left in [
+        with(
+            pod("a", "elsewhere", &[&alone]),
+            "/metadata/labels",
+            json!({"kube-image-keeper.enix.io/image-caching-policy": "ignore"}),
+        ),
+        with(pod("b", "elsewhere", &[&alone]), "/metadata/namespace", "kube-system"),
+        with(pod("c", "elsewhere", &[&alone]), "/metadata/namespace", "kuik-image-cache"),
+        with(pod("d", "elsewhere", &[&alone]), "/spec/containers/0/imagePullPolicy", "Never"),
+        pod("e", "elsewhere", &[&ignored]),
+    ] {
+        assert_eq!(
+            world.api.create(left.clone()).await?["spec"]["containers"][0]["image"],
+            left["spec"]["containers"][0]["image"]
+        );
+    }
+    let invalid = world.sandbox.write("pod.json", pod("invalid", "elsewhere", &["UPPER"]).to_string())?;
+    assert_mentions(world.api.output("kubectl", &["create", "-f", &invalid]).await?.stderr, &["Warning", "lowercase"]);
+    consistently(2, "those are not cached", async || Ok(world.api.list("CachedImage").await?.len() == 4)).await
+}
+
+#[tokio::test]
+async fn a_later_sidecar_is_rewritten_and_can_be_pulled_before_the_pod_exists() -> Result<()> {
+    let (world, authority, content) = (World::start(&[]).await?, Authority::new()?, Image::new("sidecar"));
+    let (main, sidecar) =
+        (world.publish("app:1", &Image::new("app")).await?, world.publish("sidecar:1", &content).await?);
+    let injector = Front::start(&world.sandbox, None, Some(authority.issue(&[])?.acceptor(None)?))?;
+    let patch = json!([{"op": "add", "path": "/spec/containers/-", "value": {"name": "sidecar", "image": sidecar}}]);
+    injector.when(move |seen| {
+        let mut review: Value = serde_json::from_slice(&seen.body).ok()?;
+        let request = review["request"].take();
+        review["response"] = json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())});
+        Fault::reply(axum::Json(review))
+    });
+    let webhook = json!({
+        "name": "sidecar.example.com",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {"url": injector.url(), "caBundle": BASE64_STANDARD.encode(authority.pem())},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+    });
+    let metadata = json!({"name": "z-runs-after-kuik"});
+    world.api.create(json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": CONFIGURATION, "metadata": metadata, "webhooks": [webhook]})).await?;
+
+    // Validation refuses this pod after the webhooks have seen it, so no watch will ever show it.
+    let refused = with(pod("refused", "elsewhere", &[&main]), "/spec/restartPolicy", "Sometimes");
+    eventually("the injector to be called", async || {
+        ensure!(world.api.create(refused.clone()).await.is_err() && !injector.seen("").is_empty());
+        Ok(())
+    })
+    .await?;
+    assert_eq!(world.pull(&sidecar).await?, content.digest.as_str());
+    let admitted = world.api.create(pod("web", "node-a", &[&main])).await?;
+    assert_eq!(admitted["spec"]["containers"][1]["image"], world.cache.proxied(&sidecar));
+
+    // A replica whose webhook did not see the pod waits for its watch.
+    let early = world.publish("early:1", &content).await?;
+    world.api.delete(CONFIGURATION, "kuik-image-cache").await?;
+    let create = async {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        world.api.create(pod("early", "elsewhere", &[&early])).await
+    };
+    let (reply, _) = tokio::try_join!(world.get(&early, "manifests/1"), create)?;
+    assert_eq!(reply.bytes().await?, content.manifest);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pod_whose_node_has_no_proxy_gets_its_image_back() -> Result<()> {
+    let mut world = World::start(&["--restore-delay=1s"]).await?;
+    let image = world.publish("app:1", &Image::new("app")).await?;
+    world.cache.proxies[1].kill();
+    world.api.create(pod("stranded", "node-b", &[&image])).await?;
+    world.api.create(pod("mistyped", "node-a", &[&format!("{image}x")])).await?;
+    assert_eq!(world.api.phase("Pod", "stranded", "Running").await?["spec"]["containers"][0]["image"], image);
+    assert_mentions(world.api.event("stranded", "OriginalImageRestored").await?, &["node-b"]);
+    let edit = json!({"spec": {"containers": [{"name": "c0", "image": format!("{image}y")}]}}).to_string();
+    let edited = world
+        .api
+        .kubectl(&["patch", "pod", "stranded", "-p", &edit, "-o=jsonpath={.spec.containers[0].image}"])
+        .await?;
+    assert_eq!(edited, format!("{image}y"), "it is not rewritten again");
+    let still_rewritten =
+        async || Ok(world.api.get("Pod", "mistyped").await?["spec"].to_string().contains("localhost:"));
+    consistently(3, "other failures restore nothing", still_rewritten).await
+}
+
+#[tokio::test]
+async fn its_own_certificate_is_rotated_and_its_bundle_repaired() -> Result<()> {
+    let world = World::start(&["--webhook-cert-lifetime=12s"]).await?;
+    let bundle = async || {
+        anyhow::Ok(
+            world.api.get(CONFIGURATION, "kuik-image-cache").await?["webhooks"][0]["clientConfig"]["caBundle"].clone(),
+        )
+    };
+    let first = bundle().await?;
+    consistently(14, "pods are rewritten past the first certificate's end", async || {
+        ImageCache::check_webhook(&world).await
+    })
+    .await?;
+    assert_ne!(bundle().await?, first);
+
+    let strip = r#"[{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]"#;
+    world.api.kubectl(&["patch", CONFIGURATION, "kuik-image-cache", "--type=json", "-p", strip]).await?;
+    world.api.delete("Secret", "kuik-image-cache/kuik-image-cache-webhook").await?;
+    world.api.until("Secret", "kuik-image-cache/kuik-image-cache-webhook", |_| true).await?;
+    eventually("the repair", async || {
+        ensure!(bundle().await?.is_string());
+        ImageCache::check_webhook(&world).await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_given_certificate_is_used_and_reloaded() -> Result<()> {
+    let mut world = World::prepare().await?;
+    let directory = world.sandbox.path("certs");
+    std::fs::create_dir(&directory)?;
+    let api = world.api.clone();
+    let provide = async || {
+        let authority = Authority::new()?;
+        let pair = authority.issue(&[])?;
+        std::fs::write(directory.join("tls.crt"), pair.certificate)?;
+        std::fs::write(directory.join("tls.key"), pair.key)?;
+        let patch = json!([{"op": "add", "path": "/webhooks/0/clientConfig/caBundle", "value": BASE64_STANDARD.encode(authority.pem())}]);
+        api.kubectl(&["patch", CONFIGURATION, "kuik-image-cache", "--type=json", "-p", &patch.to_string()]).await
+    };
+    provide().await?;
+    world.cache.controller.command.arg("--webhook-cert-dir").arg(&directory);
+    world.launch().await?;
+    provide().await?;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    eventually("the new certificate", async || ImageCache::check_webhook(&world).await).await?;
+    assert!(world.api.get("Secret", "kuik-image-cache/kuik-image-cache-webhook").await.is_err());
+    Ok(())
+}

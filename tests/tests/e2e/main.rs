@@ -1,0 +1,14 @@
+//! End-to-end scenarios. Each has servers of its own, and prints their logs when it fails.
+
+mod image_cache;
+mod kit;
+mod registry_client;
+
+/// Fails unless `text` contains every one of `parts`.
+#[track_caller]
+fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}

@@ -1,0 +1,41 @@
+//! Calls back into Cargo.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+/// Each end-to-end test has a control plane of its own, and spends much of its time waiting.
+const TESTS_PER_CORE: usize = 2;
+const MAX_TESTS_AT_ONCE: usize = 8;
+
+pub fn command() -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    // `cargo run` describes xtask in these, and build scripts that watch them would all run again.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command.current_dir(kuik_tests::workspace());
+    command
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status()?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(())
+}
+
+pub fn build() -> Result<()> {
+    run(command().args(["build", "--workspace", "--locked"]))
+}
+
+pub fn test(args: &[String]) -> Result<()> {
+    build()?;
+    let threads = (std::thread::available_parallelism()?.get() * TESTS_PER_CORE).min(MAX_TESTS_AT_ONCE);
+    let mut command = command();
+    if std::env::var_os("RUST_TEST_THREADS").is_none() {
+        command.env("RUST_TEST_THREADS", threads.to_string());
+    }
+    run(command.args(["test", "--workspace", "--locked", "--no-fail-fast", "--"]).args(args))
+}

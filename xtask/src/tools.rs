@@ -1,0 +1,100 @@
+//! Installs missing programs under `target/tools`. It needs no root.
+
+use std::{collections::BTreeSet, fs, os::unix::fs::symlink, path::Path, process::Command};
+
+use anyhow::{Context, Result};
+use kuik_tests::tools::{self, Source, TOOLS};
+
+pub fn ensure() -> Result<()> {
+    let root = kuik_tests::target().join("tools");
+    fs::create_dir_all(tools::bin())?;
+    let lock = fs::File::create(root.join("lock"))?;
+    lock.lock()?;
+    let missing: Vec<_> = TOOLS.iter().filter(|(name, source)| !is_usable(name, *source)).collect();
+    let packages: BTreeSet<_> = missing
+        .iter()
+        .filter_map(|(_, source)| if let Source::Conda(package) = source { Some(*package) } else { None })
+        .collect();
+    if !packages.is_empty() {
+        install_conda(&root, &packages)?;
+    }
+    for (name, source) in missing {
+        let directory = match source {
+            Source::Conda(_) => "conda/bin",
+            Source::Debian(package) => unpack_debian(&root, package).map(|()| "debian/usr/bin")?,
+        };
+        // Only the programs that we name are linked: the packages hold others, such as a kubelet.
+        let link = tools::bin().join(name);
+        let _ = fs::remove_file(&link);
+        symlink(Path::new("..").join(directory).join(name), link)?;
+        tools::find(name).with_context(|| format!("{source:?} does not hold {name}"))?;
+    }
+    Ok(())
+}
+
+/// The parts of Kubernetes work together only within a minor version, so one from `PATH` must have the pinned one.
+fn is_usable(name: &str, source: Source) -> bool {
+    let Ok(path) = tools::find(name) else { return false };
+    let pinned = match source {
+        Source::Conda(package) if package.starts_with("kubernetes-") && !path.starts_with(tools::bin()) => package,
+        _ => return true,
+    };
+    let minor = pinned.split_once('=').and_then(|(_, version)| version.rsplit_once('.')).unwrap_or_default().0;
+    let args: &[&str] = if name == "kubectl" { &["version", "--client"] } else { &["--version"] };
+    let printed = Command::new(path).args(args).env("KUBECONFIG", "/dev/null").output();
+    printed.is_ok_and(|printed| String::from_utf8_lossy(&printed.stdout).contains(&format!("v{minor}.")))
+}
+
+pub fn list() -> Result<()> {
+    for (name, _) in TOOLS {
+        println!("{name:<24} {}", tools::find(name)?.display());
+    }
+    Ok(())
+}
+
+fn install_conda(root: &Path, packages: &BTreeSet<&str>) -> Result<()> {
+    let listed = kuik_core::text::some_of(packages, usize::MAX);
+    eprintln!("Installing {listed} from conda-forge");
+    let installer = ["micromamba", "mamba", "conda"].into_iter().find_map(tools::on_path);
+    let installer =
+        installer.with_context(|| format!("install micromamba, or put these on PATH yourself: {listed}"))?;
+    let prefix = root.join("conda");
+    let mut command = Command::new(installer);
+    command.arg(if prefix.join("conda-meta").exists() { "install" } else { "create" });
+    command
+        .args(["--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"])
+        .arg(prefix)
+        .args(packages);
+    quietly(command.env("MAMBA_ROOT_PREFIX", root.join("mamba")))
+}
+
+fn unpack_debian(root: &Path, package: &str) -> Result<()> {
+    eprintln!("Installing {package} from Debian");
+    let apt =
+        tools::on_path("apt-get").with_context(|| format!("there is no apt-get, so put {package} on PATH yourself"))?;
+    let scratch = tempfile::tempdir_in(root)?;
+    fs::create_dir_all(scratch.path().join("lists/partial"))?;
+    let apt_get = |args: &[&str]| {
+        let mut command = Command::new(&apt);
+        // Package lists of our own, since the system's may be absent and only root can refresh them.
+        for (option, directory) in [("Dir::State::Lists", "lists"), ("Dir::Cache", ".")] {
+            command.arg(format!("-o{option}={}", scratch.path().join(directory).display()));
+        }
+        quietly(command.args(args).current_dir(scratch.path()))
+    };
+    // An unrelated source that cannot be reached fails the update. The download then tells whether that matters.
+    let updated = apt_get(&["update"]);
+    apt_get(&["download", package]).or_else(|error| updated.and(Err(error)))?;
+    let mut files = fs::read_dir(scratch.path())?.flatten().map(|entry| entry.path());
+    let archive =
+        files.find(|path| path.extension().is_some_and(|extension| extension == "deb")).context("no package came")?;
+    quietly(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(root.join("debian")))
+}
+
+fn quietly(command: &mut Command) -> Result<()> {
+    let _spinner = crate::progress::Progress::new();
+    let output = command.output()?;
+    let said = [output.stdout, output.stderr].concat();
+    anyhow::ensure!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&said));
+    Ok(())
+}
