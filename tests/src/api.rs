@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use futures::{AsyncBufReadExt, StreamExt, stream::BoxStream};
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
@@ -33,6 +34,8 @@ const KINDS: &[(&str, &str, &str, bool)] = &[
     ("ClusterRoleBinding", "apis/rbac.authorization.k8s.io/v1", "clusterrolebindings", false),
     ("CustomResourceDefinition", "apis/apiextensions.k8s.io/v1", "customresourcedefinitions", false),
     ("MutatingWebhookConfiguration", "apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations", false),
+    ("ImagePolicy", "apis/image.toolkit.fluxcd.io/v1", "imagepolicies", true),
+    ("ImageRepository", "apis/image.toolkit.fluxcd.io/v1", "imagerepositories", true),
     ("CachedImage", "apis/kuik.enix.io/v1alpha1", "cachedimages", false),
     ("Repository", "apis/kuik.enix.io/v1alpha1", "repositories", false),
 ];
@@ -109,6 +112,13 @@ impl Api {
     /// Lists the objects in `default`, or all of a cluster-scoped kind.
     pub async fn list(&self, kind: &str) -> Result<Vec<Value>> {
         Ok(items(&self.get(kind, "").await?["items"]).into())
+    }
+
+    /// The objects of [`Self::list`] as they are now, and then after each change.
+    pub async fn watch(&self, kind: &str) -> Result<BoxStream<'static, Result<Value>>> {
+        let request = Request::get(format!("{}?watch=true", path(kind, "")?)).body(Vec::new())?;
+        let lines = self.client.request_stream(request).await?.lines();
+        Ok(lines.map(|line| Ok(serde_json::from_str::<Value>(&line?)?["object"].take())).boxed())
     }
 
     /// Applies a merge patch.

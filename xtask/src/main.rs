@@ -50,6 +50,7 @@ enum Task {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Controller {
     ImageCache,
+    TagPolicy,
 }
 
 impl Controller {

@@ -99,6 +99,12 @@ pub async fn supervise(controllers: &[Controller]) -> Result<()> {
                 env.push(("KUIK_PROXY", format!("localhost:{}", cache.port)));
                 running.extend(cache.proxies.into_iter().chain([cache.controller]));
             }
+            single => {
+                let mut process = local.prepare(&single.name()).await?;
+                process.command.arg(local.insecure_flag());
+                process.start().await?;
+                running.push(process);
+            }
         }
     }
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));

@@ -8,6 +8,12 @@ use kube::{
 
 use crate::flags::ProcessFlags;
 
+/// A client that has at most `at_once` requests in flight.
+pub fn client(config: Config, at_once: usize) -> kube::Result<kube::Client> {
+    let limit = tower::limit::ConcurrencyLimitLayer::new(at_once);
+    Ok(kube::client::ClientBuilder::try_from(config)?.with_layer(&limit).build())
+}
+
 pub(crate) async fn load(flags: &ProcessFlags) -> anyhow::Result<Config> {
     let kubeconfig = match &flags.kubeconfig {
         Some(path) => Kubeconfig::read_from(path),

@@ -42,7 +42,11 @@ pub async fn lead(process: &Process, flags: &LeaseFlags, act: impl AsyncFn()) {
     }
     let host = std::env::var("HOSTNAME").unwrap_or_else(|_| process.name.into());
     let mut candidate = Candidate {
-        api: Api::namespaced(process.client.clone(), &process.namespace),
+        // With a client of its own, a renewal never queues behind a burst of passes.
+        api: Api::namespaced(
+            crate::client(process.config.clone(), 2).unwrap_or_else(|_| process.client.clone()),
+            &process.namespace,
+        ),
         name: process.name,
         identity: format!("{host}_{:08x}", fastrand::u32(..)),
         duration: flags.lease_duration,

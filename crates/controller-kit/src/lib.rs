@@ -17,7 +17,8 @@ pub mod watch;
 pub mod write;
 
 pub use admin::{Gate, Health};
-pub use process::{Process, exit_code, run};
+pub use kubeconfig::client;
+pub use process::{API_REQUESTS_AT_ONCE, Process, exit_code, run};
 
 /// What went wrong in a call to the API server, without the debug dump that `kube` appends.
 pub fn describe(error: &kube::Error) -> String {

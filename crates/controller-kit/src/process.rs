@@ -12,6 +12,8 @@ use crate::{Health, admin, flags::ProcessFlags, kubeconfig, metrics::Metrics, se
 
 /// Shorter than the 30 seconds that a pod has by default between SIGTERM and SIGKILL.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// Each request in flight has a TLS connection of its own. A watch counts only until its reply begins.
+pub const API_REQUESTS_AT_ONCE: usize = 32;
 /// Controllers wait far more than they compute, and each thread costs memory.
 const MAX_THREADS: usize = 4;
 
@@ -88,7 +90,8 @@ async fn start(name: &'static str, flags: &ProcessFlags) -> anyhow::Result<Proce
     let config = kubeconfig::load(flags).await?;
     let process = Process {
         name,
-        client: config.clone().try_into().context("cannot build a client for the API server")?,
+        client: kubeconfig::client(config.clone(), API_REQUESTS_AT_ONCE)
+            .context("cannot build a client for the API server")?,
         namespace: flags.namespace.clone().unwrap_or_else(|| config.default_namespace.clone()),
         config,
         health: Health::default(),

@@ -108,6 +108,12 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         self.0.table.read().objects.get(key).map(|(_, value)| value.clone())
     }
 
+    /// How many objects there are.
+    #[expect(clippy::len_without_is_empty, reason = "nothing asks that")]
+    pub fn len(&self) -> usize {
+        self.0.table.read().objects.len()
+    }
+
     /// Every key, in order.
     pub fn keys(&self) -> Vec<Key> {
         self.0.table.read().objects.keys().cloned().collect()
@@ -226,6 +232,12 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
             }
         }
     }
+}
+
+/// Whether an object came, went or was edited in more than its status. The generation stands for the spec.
+pub fn is_edited<K: Resource>(old: Option<&K>, new: Option<&K>) -> bool {
+    let without_version = |object: &K| kube::core::ObjectMeta { resource_version: None, ..object.meta().clone() };
+    old.map(without_version) != new.map(without_version)
 }
 
 /// A kind that can be watched.

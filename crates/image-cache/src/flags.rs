@@ -5,8 +5,8 @@ use controller_kit::{
     flags::{ProcessFlags, RegistryFlags},
     lease::LeaseFlags,
 };
+use kuik_core::pattern::Pattern;
 use kuik_core::{Platform, duration, rewrite::DEFAULT_PROXY_PORT};
-use regex::Regex;
 
 /// Keeps every image in use pullable when its registry is gone
 #[derive(Parser)]
@@ -40,10 +40,10 @@ pub struct ControllerFlags {
     pub proxy_port: u16,
     /// Leave images alone that match, as written in the pod. Repeats
     #[arg(long, value_name = "REGEX")]
-    pub ignore_images: Vec<Regex>,
+    pub ignore_images: Vec<Pattern>,
     /// If given, leave images alone that do not match. Repeats
     #[arg(long, value_name = "REGEX")]
-    pub accept_images: Vec<Regex>,
+    pub accept_images: Vec<Pattern>,
     /// Leave containers with imagePullPolicy: Always alone
     #[arg(long)]
     pub ignore_pull_policy_always: bool,

@@ -1,18 +1,18 @@
 //! Which pods and images the cache takes on.
 
 use controller_kit::pods::{Container, Pod, PullPolicy};
+use kuik_core::pattern::Pattern;
 use kuik_core::{
     ImageRef, Repo, is_loopback_host,
     rewrite::{ContainerKind, POLICY_LABEL, Proxy},
 };
-use regex::Regex;
 
 pub struct Rules {
     pub proxy: Proxy,
     pub own_namespace: String,
     pub insecure_registries: Vec<String>,
-    pub ignore: Vec<Regex>,
-    pub accept: Vec<Regex>,
+    pub ignore: Vec<Pattern>,
+    pub accept: Vec<Pattern>,
     pub ignore_always: bool,
 }
 
@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn ignore_comes_before_accept_and_both_see_the_image_as_written() {
-        let pattern = |text| vec![Regex::new(text).unwrap()];
+        let pattern = |text| vec![str::parse(text).unwrap()];
         let rules = Rules { ignore: pattern(":dev$"), accept: pattern("^shop/"), ..rules() };
         let selected = |image| selects(&rules, "shop", json!({}), image, "");
         assert!(selected("shop/web:1") && !selected("shop/web:dev") && !selected("docker.io/shop/web:1"));

@@ -284,10 +284,14 @@ fn is_path_segment(segment: &str) -> bool {
 }
 
 fn parse_tag(tag: &str) -> Result<Arc<str>, InvalidReference> {
-    let valid = (1..=MAX_TAG_LEN).contains(&tag.len())
-        && !tag.starts_with(['.', '-'])
-        && tag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
-    if valid { Ok(tag.into()) } else { Err(InvalidReference::Tag) }
+    if is_tag(tag) { Ok(tag.into()) } else { Err(InvalidReference::Tag) }
+}
+
+/// Whether `text` can be a tag.
+pub fn is_tag(text: &str) -> bool {
+    (1..=MAX_TAG_LEN).contains(&text.len())
+        && !text.starts_with(['.', '-'])
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'.' | b'-'))
 }
 
 #[cfg(test)]

@@ -8,12 +8,14 @@ mod digest;
 pub mod duration;
 mod image;
 pub mod names;
+pub mod pattern;
 mod platform;
 pub mod rewrite;
 pub mod text;
+pub mod yaml;
 
 pub use digest::{Digest, Hasher, InvalidDigest};
-pub use image::{ImageRef, InvalidReference, Reference, Repo, is_loopback_host};
+pub use image::{ImageRef, InvalidReference, Reference, Repo, is_loopback_host, is_tag};
 pub use platform::{InvalidPlatform, Platform};
 
 /// Implements serde for a type through its `Display` and `FromStr`.

@@ -1,6 +1,29 @@
-//! Bounds on text that comes from outside and ends up in a message.
+//! Text that comes from outside: reading it as people save it, and bounding it for a message.
 
 use std::{borrow::Cow, error::Error, fmt::Display};
+
+/// Bytes that are not text.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it is not text in UTF-8; save it in that encoding")]
+pub struct NotText {
+    /// The line of the first bad byte, from 1.
+    pub line: usize,
+}
+
+/// Reads UTF-8, or UTF-16 with a byte order mark as PowerShell writes it. The mark is dropped.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let line_of = |offset| 1 + bytes[..offset].iter().filter(|byte| **byte == b'\n').count();
+            let text = str::from_utf8(bytes).map_err(|error| NotText { line: line_of(error.valid_up_to()) })?;
+            return Ok(text.trim_start_matches('\u{feff}').into());
+        }
+    };
+    let units: Vec<_> = bytes.as_chunks().0.iter().skip(1).map(|pair| unit(*pair)).collect();
+    String::from_utf16(&units).map(Into::into).map_err(|_| NotText { line: 1 })
+}
 
 /// Cuts `text` to at most `limit` bytes, ending with an ellipsis where something was cut.
 pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {

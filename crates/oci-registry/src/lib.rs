@@ -9,6 +9,7 @@ mod credentials;
 mod error;
 mod keyring;
 mod manifest;
+mod platforms;
 mod remote;
 mod retry;
 mod tags;

@@ -3,6 +3,7 @@
 mod image_cache;
 mod kit;
 mod registry_client;
+mod tag_policy;
 
 /// Fails unless `text` contains every one of `parts`.
 #[track_caller]

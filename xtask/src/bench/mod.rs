@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: each figure beside a peer's from the same run, or beside a fixed limit.
 
 mod image_cache;
+mod tag_policy;
 
 use std::time::Instant;
 
@@ -36,6 +37,18 @@ impl Row {
         }
     }
 
+    /// A cost that must stay within `ratio` times the peer's.
+    fn at_most(name: &str, (ours, peer): (f64, f64), unit: &'static str, ratio: f64) -> Self {
+        Self {
+            name: name.into(),
+            ours,
+            peer: Some(peer),
+            unit,
+            target: format!("<= {ratio}x peer"),
+            met: ours <= peer * ratio,
+        }
+    }
+
     /// A figure that must stay at or under a limit.
     fn limit(name: &str, ours: f64, unit: &'static str, limit: f64) -> Self {
         Self { name: name.into(), ours, peer: None, unit, target: format!("<= {limit}"), met: ours <= limit }
@@ -60,6 +73,7 @@ pub async fn run(groups: &[Controller], json: bool) -> Result<()> {
         local.sandbox.use_binaries(kuik_tests::target().join("release"));
         let rows = match group {
             Controller::ImageCache => image_cache::run(&local).await?,
+            Controller::TagPolicy => tag_policy::run(&local).await?,
         };
         local.sandbox.silence();
         for row in rows {
@@ -91,6 +105,10 @@ async fn race<A, B>(
 async fn seconds<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
     let started = Instant::now();
     work.await.map(|_| started.elapsed().as_secs_f64())
+}
+
+fn milliseconds((ours, peer): (f64, f64)) -> (f64, f64) {
+    (ours * 1000.0, peer * 1000.0)
 }
 
 fn quantile(samples: &mut [f64], fraction: f64) -> f64 {

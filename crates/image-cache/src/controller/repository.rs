@@ -10,22 +10,22 @@ use kuik_core::{
     api::cache::{REPOSITORY_FINALIZER, Repository, RepositorySpec, RepositoryStatus, phase},
     conditions::{self, Conditions},
     duration,
-    text::{shorten, some_of},
+    pattern::Pattern,
+    text::some_of,
 };
-use regex::{RegexSet, RegexSetBuilder};
 use serde_json::json;
 
 use super::{State, image};
 use crate::usage::Use;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_FILTER_BYTES: usize = 1 << 20;
+const MAX_FILTERS: usize = 100;
 
 /// A Repository with its spec parsed.
 pub struct Entry {
     pub object: Repository,
     pub repo: Result<Repo, InvalidReference>,
-    updates: Result<Option<(Duration, RegexSet)>, String>,
+    updates: Result<Option<(Duration, Vec<Pattern>)>, String>,
 }
 
 impl Entry {
@@ -46,7 +46,8 @@ impl Entry {
     pub fn update_interval(&self, entry: &image::Entry) -> Option<Duration> {
         let (interval, filters) = self.updates.as_ref().ok()?.as_ref()?;
         let spellings = [entry.object.spec.source_image.clone(), entry.image()?.to_string()];
-        (filters.is_empty() || spellings.iter().any(|image| filters.is_match(image))).then_some(*interval)
+        (filters.is_empty() || filters.iter().any(|filter| spellings.iter().any(|image| filter.is_match(image))))
+            .then_some(*interval)
     }
 
     fn problem(&self) -> Option<String> {
@@ -58,14 +59,17 @@ impl Entry {
     }
 }
 
-fn parse_updates(spec: &RepositorySpec) -> Result<Option<(Duration, RegexSet)>, String> {
+fn parse_updates(spec: &RepositorySpec) -> Result<Option<(Duration, Vec<Pattern>)>, String> {
     let Some(interval) = &spec.update_interval else { return Ok(None) };
     let interval = duration::parse(interval).map_err(|why| format!("spec.updateInterval: {why}"))?;
     if interval < SHORTEST_INTERVAL {
         return Err("spec.updateInterval must be at least 1s".into());
     }
-    let filters = RegexSetBuilder::new(&spec.update_filters).size_limit(MAX_FILTER_BYTES).build();
-    Ok(Some((interval, filters.map_err(|why| format!("spec.updateFilters: {}", shorten(&why.to_string(), 500)))?)))
+    if spec.update_filters.len() > MAX_FILTERS {
+        return Err(format!("spec.updateFilters has more than {MAX_FILTERS} entries"));
+    }
+    let filters = spec.update_filters.iter().map(|filter| filter.parse()).collect::<Result<_, _>>();
+    Ok(Some((interval, filters.map_err(|why| format!("spec.updateFilters: {why}"))?)))
 }
 
 pub async fn reconcile(state: &State, key: &Key) -> Next {

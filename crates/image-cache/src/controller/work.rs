@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use controller_kit::watch::Key;
+use controller_kit::watch::{Key, is_edited};
 use kube::{Api, runtime::watcher};
 use kuik_core::{ImageRef, Repo};
 
@@ -108,7 +108,7 @@ fn pod_changed(state: &State, key: &Key, old: Option<&Usage>, new: Option<&Usage
 
 fn image_changed(state: &State, key: &Key, old: Option<&image::Entry>, new: Option<&image::Entry>) {
     // A pass that wrote only the status has nothing to add to it, and must not outrun the gathering of pod changes.
-    if old.map(image::Entry::without_status) != new.map(image::Entry::without_status) {
+    if is_edited(old.map(|old| &old.object), new.map(|new| &new.object)) {
         state.queue.push(Work::Image(key.clone()));
         state.named.notify_waiters();
     }

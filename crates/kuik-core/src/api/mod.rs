@@ -3,6 +3,10 @@
 #![expect(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
 pub mod cache;
+pub mod flux;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1;
+pub use v1::CustomResourceDefinition as Definition;
 
 /// The schema of a list of conditions, keyed by type.
 fn conditions_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
@@ -25,4 +29,32 @@ fn conditions_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Sch
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+/// An object in the same namespace.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+pub struct NamedReference {
+    /// Its name.
+    pub name: String,
+}
+
+/// Serves an older version with the same schema, which needs no conversion.
+fn also_served(mut definition: Definition, older: &str) -> Definition {
+    let versions = &mut definition.spec.versions;
+    versions.extend(versions.first().cloned().map(|stored| v1::CustomResourceDefinitionVersion {
+        deprecated: Some(true),
+        deprecation_warning: Some(format!("{older} is deprecated: use {}", stored.name)),
+        name: older.into(),
+        storage: false,
+        ..stored
+    }));
+    definition
+}
+
+fn root_schema(definition: &mut Definition) -> Option<&mut v1::JSONSchemaProps> {
+    definition.spec.versions.first_mut()?.schema.as_mut()?.open_api_v3_schema.as_mut()
+}
+
+fn root_field<'a>(definition: &'a mut Definition, name: &str) -> Option<&'a mut v1::JSONSchemaProps> {
+    root_schema(definition)?.properties.as_mut()?.get_mut(name)
 }

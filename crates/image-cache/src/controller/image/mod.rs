@@ -10,7 +10,7 @@ use std::sync::Arc;
 use controller_kit::{describe, events::Event, queue::Next, watch::Key, write};
 use decide::{Observed, Plan};
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
 use kube::{Api, Resource};
 use kuik_core::{
     ImageRef, InvalidReference,
@@ -42,11 +42,6 @@ impl Entry {
 
     pub fn phase(&self) -> &str {
         self.object.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or(phase::SYNCHRONIZING)
-    }
-
-    /// Differs after every edit but one of the status. The generation stands for the spec.
-    pub fn without_status(&self) -> ObjectMeta {
-        ObjectMeta { resource_version: None, ..self.object.metadata.clone() }
     }
 }
 

@@ -1,0 +1,67 @@
+//! Which platforms an image runs on.
+
+use kuik_core::{Digest, Platform, Reference};
+use serde::Deserialize;
+
+use crate::{Content, Descriptor, Error, MAX_MANIFEST_BYTES, MAX_NESTING, Manifest, Remote};
+
+/// How many manifests are fetched to learn the platforms of one image.
+const MAX_LOOKUPS: usize = 16;
+
+impl Remote {
+    /// Each platform of an image, with the digest of the manifest for it, in the order of its index.
+    pub async fn platforms(&self, root: Manifest) -> Result<Vec<(Platform, Digest)>, Error> {
+        let (mut found, mut pending, mut lookups) = (Vec::new(), vec![(root, 0)], 0);
+        while let Some((manifest, depth)) = pending.pop() {
+            match manifest.content {
+                Content::Image { config, .. } => {
+                    found.extend(self.platform_in(&config).await?.map(|it| (it, manifest.digest)))
+                }
+                Content::Index(children) => {
+                    for child in children.into_iter().filter(|child| child.attests().is_none()) {
+                        if let Some(platform) = child.platform {
+                            found.push((platform, child.descriptor.digest));
+                            continue;
+                        }
+                        lookups += 1;
+                        if lookups > MAX_LOOKUPS || depth >= MAX_NESTING {
+                            let why = format!(
+                                "{} has too many entries without a platform, or nests too deep",
+                                manifest.digest
+                            );
+                            return Err(Error::Invalid(why));
+                        }
+                        pending.push((self.manifest(&Reference::Digest(child.descriptor.digest)).await?, depth + 1));
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// The platform in an image's configuration. An artifact has none.
+    async fn platform_in(&self, config: &Descriptor) -> Result<Option<Platform>, Error> {
+        #[derive(Deserialize)]
+        struct Config {
+            os: String,
+            architecture: String,
+            variant: Option<String>,
+        }
+
+        let config = serde_json::from_slice::<Config>(&self.whole_blob(config, MAX_MANIFEST_BYTES).await?);
+        Ok(config.ok().map(|config| Platform::new(&config.os, &config.architecture, config.variant.as_deref())))
+    }
+
+    /// Downloads a blob of at most `limit` bytes into memory.
+    pub async fn whole_blob(&self, descriptor: &Descriptor, limit: usize) -> Result<Vec<u8>, Error> {
+        let Descriptor { digest, size, .. } = descriptor;
+        if *size > limit as u64 {
+            return Err(Error::Invalid(format!("the blob {digest} is larger than the limit of {} MiB", limit >> 20)));
+        }
+        let (mut blob, mut bytes) = (self.blob(digest, Some(*size)).await?, Vec::with_capacity(*size as usize));
+        while let Some(chunk) = blob.chunk().await? {
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,32 @@
+//! Picks the newest tag of a repository by rule, for Flux's ImageRepository and ImagePolicy resources.
+
+mod cloud;
+mod controller;
+mod eval;
+mod policy;
+mod tags;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+const NAME: &str = "kuik-tag-policy";
+
+/// Picks the newest tag of a repository by rule
+#[derive(Parser)]
+#[command(name = NAME, version)]
+enum Command {
+    /// Scans ImageRepositories and evaluates ImagePolicies
+    Controller(Box<controller::Flags>),
+    /// Prints the tag that a policy chooses from a list, without a cluster or a registry
+    Eval(eval::Flags),
+}
+
+fn main() -> ExitCode {
+    controller_kit::exit_code(match controller_kit::flags::parse() {
+        Command::Controller(flags) => {
+            controller_kit::run(NAME, &flags.process, async |process| controller::run(process, &flags).await)
+        }
+        Command::Eval(flags) => eval::run(&flags),
+    })
+}

@@ -1,0 +1,79 @@
+//! `minimumAge`: when tags were first seen, kept in a status of bounded size.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+/// How many of the best tags are always tracked. As many again are tracked after newer ones have pushed them out,
+/// so that a busy repository cannot keep every tag young.
+pub const TRACKED: usize = 50;
+
+pub struct Ages<'a> {
+    pub first_seen: BTreeMap<String, Time>,
+    /// The best first.
+    pub eligible: Vec<&'a str>,
+    /// The other tags, each with when it comes of age.
+    pub waiting: Vec<(&'a str, Timestamp)>,
+}
+
+/// `ranked` is the best [`TRACKED`] tags, and after them those of `known` and `current` that still qualify.
+///
+/// The current choice is always eligible, so that adding `minimumAge` to a policy rolls nothing back.
+pub fn sort_out<'a>(
+    ranked: &[&'a str],
+    known: &BTreeMap<String, Time>,
+    current: Option<&str>,
+    minimum: Duration,
+    now: Timestamp,
+) -> Ages<'a> {
+    // A status holds whole seconds. Rounding up never makes a tag eligible early.
+    let this_second = Timestamp::from_second(now.as_second() + 1).unwrap_or(now);
+    let seen = |tag: &str| known.get(tag).map_or(this_second, |time| time.0);
+    let comes_of_age = |tag: &str| seen(tag).checked_add(minimum).unwrap_or(Timestamp::MAX);
+    let is_eligible = |tag: &&str| Some(*tag) == current || minimum.is_zero() || comes_of_age(tag) <= now;
+
+    let best_eligible = ranked.iter().position(is_eligible).unwrap_or(ranked.len());
+    let mut pushed_out: Vec<_> = ranked.iter().take(best_eligible + 1).skip(TRACKED).collect();
+    pushed_out.sort_by_key(|tag| seen(tag));
+    let tracked = ranked.iter().take(TRACKED).chain(pushed_out.into_iter().take(TRACKED));
+    Ages {
+        first_seen: tracked.map(|tag| (tag.to_string(), Time(seen(tag)))).collect(),
+        eligible: ranked.iter().copied().filter(is_eligible).collect(),
+        waiting: ranked.iter().filter(|tag| !is_eligible(tag)).map(|tag| (*tag, comes_of_age(tag))).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    #[test]
+    fn a_tag_waits_its_time_and_the_current_one_never_does() {
+        let first = sort_out(&["2", "1"], &BTreeMap::new(), Some("1"), MINUTE, at(0));
+        assert_eq!((first.eligible, first.waiting), (vec!["1"], vec![("2", at(61))]));
+        assert_eq!(sort_out(&["3", "2", "1"], &first.first_seen, Some("1"), MINUTE, at(60)).eligible, ["1"]);
+        assert_eq!(sort_out(&["3", "2", "1"], &first.first_seen, Some("1"), MINUTE, at(61)).eligible, ["2", "1"]);
+    }
+
+    #[test]
+    fn a_flood_of_new_tags_neither_grows_the_status_nor_starves_the_choice() {
+        let (mut known, mut chosen) = (BTreeMap::<String, Time>::new(), None::<String>);
+        for round in 1..=30 {
+            let newest = (0..TRACKED).map(|n| format!("{:05}", round * 100 - n));
+            let ranked: Vec<_> = newest.chain(known.keys().rev().cloned()).collect();
+            let ranked: Vec<_> = ranked.iter().map(String::as_str).collect();
+            let ages = sort_out(&ranked, &known, chosen.as_deref(), MINUTE, at(round as i64 * 10));
+            chosen = ages.eligible.first().map(ToString::to_string).or(chosen);
+            known = ages.first_seen;
+            assert!(known.len() <= 2 * TRACKED);
+        }
+        assert!(chosen.unwrap().as_str() > "01500");
+    }
+}
