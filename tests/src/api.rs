@@ -36,6 +36,10 @@ const KINDS: &[(&str, &str, &str, bool)] = &[
     ("MutatingWebhookConfiguration", "apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations", false),
     ("ImagePolicy", "apis/image.toolkit.fluxcd.io/v1", "imagepolicies", true),
     ("ImageRepository", "apis/image.toolkit.fluxcd.io/v1", "imagerepositories", true),
+    ("AlternateImageSource", "apis/saffire.fairwinds.com/v1alpha1", "alternateimagesources", true),
+    ("ClusterAlternateImageSource", "apis/failover.kuik.dev/v1alpha1", "clusteralternateimagesources", false),
+    ("ImageJob", "apis/eraser.sh/v1", "imagejobs", false),
+    ("ImageList", "apis/eraser.sh/v1", "imagelists", false),
     ("CachedImage", "apis/kuik.enix.io/v1alpha1", "cachedimages", false),
     ("Repository", "apis/kuik.enix.io/v1alpha1", "repositories", false),
 ];

@@ -5,6 +5,7 @@ pub mod cache;
 mod cluster;
 pub mod control_plane;
 pub mod controller;
+pub mod eraser;
 pub mod front;
 pub mod image;
 mod local;

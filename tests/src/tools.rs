@@ -24,6 +24,7 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("skopeo", Source::Conda("skopeo=1.22.0")),
     ("oras", Source::Conda("oras=1.2.3")),
     ("flux", Source::Conda("flux=2.8.8")),
+    ("trivy", Source::Conda("trivy=0.70.0")),
     ("docker-registry", Source::Debian("docker-registry")),
 ];
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, ResourceExt};
-use kuik_core::api::{cache, flux};
+use kuik_core::api::{cache, eraser, failover, flux};
 use serde_json::json;
 
 use crate::Controller;
@@ -17,6 +17,10 @@ pub fn definitions(controller: Controller) -> Vec<CustomResourceDefinition> {
     match controller {
         Controller::ImageCache => vec![cache::CachedImage::crd(), cache::Repository::crd()],
         Controller::TagPolicy => flux::definitions(),
+        Controller::ImageFailover => {
+            vec![failover::AlternateImageSource::crd(), failover::ClusterAlternateImageSource::crd()]
+        }
+        Controller::NodeEraser => eraser::definitions(),
     }
 }
 

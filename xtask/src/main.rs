@@ -51,6 +51,8 @@ enum Task {
 enum Controller {
     ImageCache,
     TagPolicy,
+    ImageFailover,
+    NodeEraser,
 }
 
 impl Controller {

@@ -99,6 +99,11 @@ pub async fn supervise(controllers: &[Controller]) -> Result<()> {
                 env.push(("KUIK_PROXY", format!("localhost:{}", cache.port)));
                 running.extend(cache.proxies.into_iter().chain([cache.controller]));
             }
+            Controller::NodeEraser => {
+                let mut process = kuik_tests::eraser::prepare(&local).await?;
+                process.start().await?;
+                running.push(process);
+            }
             single => {
                 let mut process = local.prepare(&single.name()).await?;
                 process.command.arg(local.insecure_flag());

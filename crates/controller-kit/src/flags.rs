@@ -1,6 +1,6 @@
 //! Flags that all controllers share, and the rule that each flag is also an environment variable.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use clap::{ArgAction, Args, Command, Parser, ValueEnum};
@@ -23,6 +23,13 @@ fn with_environment(command: Command) -> Command {
         let arg = if arg.get_default_values().is_empty() { arg.default_value("false") } else { arg };
         arg.action(ArgAction::Set).num_args(0..=1).require_equals(true).default_missing_value("true").value_name("BOOL")
     })
+}
+
+/// Parses a flag that is a duration of one second or more.
+pub fn at_least_a_second(text: &str) -> anyhow::Result<Duration> {
+    let duration = kuik_core::duration::parse(text)?;
+    anyhow::ensure!(duration >= Duration::from_secs(1), "it must be at least 1s");
+    Ok(duration)
 }
 
 /// The flags of every long-running process.

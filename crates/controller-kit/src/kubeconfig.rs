@@ -1,12 +1,12 @@
 //! Finds the API server as kubectl does.
 
+use std::path::Path;
+
 use anyhow::Context;
 use kube::{
     Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
-
-use crate::flags::ProcessFlags;
 
 /// A client that has at most `at_once` requests in flight.
 pub fn client(config: Config, at_once: usize) -> kube::Result<kube::Client> {
@@ -14,12 +14,13 @@ pub fn client(config: Config, at_once: usize) -> kube::Result<kube::Client> {
     Ok(kube::client::ClientBuilder::try_from(config)?.with_layer(&limit).build())
 }
 
-pub(crate) async fn load(flags: &ProcessFlags) -> anyhow::Result<Config> {
-    let kubeconfig = match &flags.kubeconfig {
+/// The settings from `path`, or else from where kubectl looks, or else those of the pod that this runs in.
+pub async fn load_config(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<Config> {
+    let kubeconfig = match path {
         Some(path) => Kubeconfig::read_from(path),
         None => Kubeconfig::read(),
     };
-    let named = flags.kubeconfig.is_some() || flags.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+    let named = path.is_some() || context.is_some() || std::env::var_os("KUBECONFIG").is_some();
     let kubeconfig = match kubeconfig {
         Ok(kubeconfig) => kubeconfig,
         // The parser's own message quotes the file, tokens and all.
@@ -29,7 +30,7 @@ pub(crate) async fn load(flags: &ProcessFlags) -> anyhow::Result<Config> {
     };
     let stated: Vec<_> =
         kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref()?.proxy_url.clone()).collect();
-    let options = KubeConfigOptions { context: flags.context.clone(), ..Default::default() };
+    let options = KubeConfigOptions { context: context.map(Into::into), ..Default::default() };
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")?;
     // HTTPS_PROXY is there for registries. Only a proxy that the kubeconfig names is for the API server.
     config.proxy_url.take_if(|proxy| !stated.iter().any(|url| url.parse::<http::Uri>().is_ok_and(|url| url == *proxy)));

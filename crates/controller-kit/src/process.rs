@@ -87,7 +87,7 @@ pub fn run(
 }
 
 async fn start(name: &'static str, flags: &ProcessFlags) -> anyhow::Result<Process> {
-    let config = kubeconfig::load(flags).await?;
+    let config = kubeconfig::load_config(flags.kubeconfig.as_deref(), flags.context.as_deref()).await?;
     let process = Process {
         name,
         client: kubeconfig::client(config.clone(), API_REQUESTS_AT_ONCE)

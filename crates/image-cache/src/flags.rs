@@ -2,7 +2,7 @@ use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser};
 use controller_kit::{
-    flags::{ProcessFlags, RegistryFlags},
+    flags::{ProcessFlags, RegistryFlags, at_least_a_second},
     lease::LeaseFlags,
 };
 use kuik_core::pattern::Pattern;
@@ -33,7 +33,7 @@ pub struct ControllerFlags {
     #[arg(long, value_name = "DIR")]
     pub webhook_cert_dir: Option<PathBuf>,
     /// How long a certificate of our own is valid. It is replaced after two thirds of that
-    #[arg(long, value_name = "DURATION", default_value = "2160h", value_parser = positive)]
+    #[arg(long, value_name = "DURATION", default_value = "2160h", value_parser = at_least_a_second)]
     pub webhook_cert_lifetime: Duration,
     /// The port of the proxy on each node
     #[arg(long, value_name = "PORT", default_value_t = DEFAULT_PROXY_PORT)]
@@ -57,7 +57,7 @@ pub struct ControllerFlags {
     #[arg(long, value_name = "N", default_value = "8")]
     pub max_concurrent_cached_image_reconciles: NonZeroU16,
     /// How often content that no image needs is removed. A replaced image stays at least this long
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = positive)]
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = at_least_a_second)]
     pub collect_interval: Duration,
     /// How long a node's proxy may refuse connections before a pod gets its original images back
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse)]
@@ -88,12 +88,6 @@ pub struct ProxyFlags {
     pub registries: RegistryFlags,
     #[command(flatten)]
     pub process: ProcessFlags,
-}
-
-fn positive(text: &str) -> anyhow::Result<Duration> {
-    let duration = duration::parse(text)?;
-    anyhow::ensure!(duration >= Duration::from_secs(1), "it must be at least 1s");
-    Ok(duration)
 }
 
 fn days_or_duration(text: &str) -> Result<Duration, duration::InvalidDuration> {

@@ -76,6 +76,13 @@ impl Repo {
         Ok(Self { name: name.into(), slash: registry.len() })
     }
 
+    /// Normalizes the start of repository names, given with its last slash: `shop/` is `docker.io/shop/`.
+    pub fn normalize_prefix(prefix: &str) -> Result<String, InvalidReference> {
+        // Two more segments keep Docker Hub's `library/` from being added.
+        let repo: Self = format!("{prefix}x/x").parse()?;
+        Ok(repo.as_str().strip_suffix("x/x").unwrap_or_default().into())
+    }
+
     /// The host with its port, if any: `registry.example:5000`.
     pub fn registry(&self) -> &str {
         &self.name[..self.slash]

@@ -11,6 +11,7 @@ pub mod names;
 pub mod pattern;
 mod platform;
 pub mod rewrite;
+pub mod selector;
 pub mod text;
 pub mod yaml;
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
 
-use super::{Node, pull};
+use super::{Node, agent, pull};
 use crate::api::{Api, items, text};
 
 /// How long a failure shows as `ErrImagePull`, and when the next pull follows. A kubelet takes ten times as long.
@@ -30,7 +30,15 @@ pub(super) async fn run(api: Api, node: Arc<Node>, mut updates: watch::Receiver<
             let path = crate::api::path("Pod", &name).unwrap_or_default();
             let _ = api.request(http::Method::DELETE, &path, "application/json", &options).await;
         } else if !matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed") {
-            let status = sync(&api, &node, &pod, &mut attempts).await;
+            let status = if pod["metadata"]["labels"]["eraser.sh/type"].is_string() {
+                let deleted = updates.wait_for(|pod| !pod["metadata"]["deletionTimestamp"].is_null());
+                tokio::select! {
+                    status = agent::run(&api, &node, &name, &pod) => status,
+                    Ok(()) = async { deleted.await.map(drop) } => continue,
+                }
+            } else {
+                sync(&api, &node, &pod, &mut attempts).await
+            };
             let patch = json!({"metadata": {"uid": pod["metadata"]["uid"]}, "status": status});
             if status != reported && api.patch("Pod", &format!("{name}/status"), patch).await.is_ok() {
                 reported = status;

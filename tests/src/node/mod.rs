@@ -1,5 +1,7 @@
 //! The harness in the role of the nodes: it registers them, and runs the pods that are bound to them.
 
+mod agent;
+pub mod cri;
 mod kubelet;
 mod pull;
 
@@ -26,8 +28,12 @@ pub struct Node {
     arch: String,
     /// The port in rewritten names, and the port that this node's proxy has on the loopback that all nodes share.
     proxy: Mutex<Option<(u16, u16)>>,
-    /// The digest of each image that it has pulled, by the name it was pulled as.
-    images: Mutex<HashMap<String, String>>,
+    /// Its images and containers.
+    pub runtime: cri::Runtime,
+    /// Where the node has its runtime's socket, as a pod's `hostPath` must name it.
+    pub socket_path: Mutex<String>,
+    /// The variables that the eraser's agent gets beside those of its pod. Without any, its pods never start.
+    pub agent_env: Mutex<Vec<(String, String)>>,
     unreachable: Mutex<Vec<String>>,
     paused: watch::Sender<bool>,
 }
@@ -70,7 +76,9 @@ impl Nodes {
             name: name.into(),
             arch: arch.into(),
             proxy: Mutex::default(),
-            images: Mutex::default(),
+            runtime: cri::Runtime::start(&self.api.sandbox)?,
+            socket_path: Mutex::new("/run/containerd/containerd.sock".into()),
+            agent_env: Mutex::default(),
             unreachable: Mutex::default(),
             paused: watch::Sender::new(false),
         });
@@ -127,7 +135,13 @@ async fn dispatch(api: Api, nodes: Arc<Mutex<HashMap<String, Arc<Node>>>>) {
                 });
                 latest.send_replace(json!(pod));
             }
-            Ok(watcher::Event::Delete(pod)) => drop(running.remove(&pod.uid())),
+            Ok(watcher::Event::Delete(pod)) => {
+                running.remove(&pod.uid());
+                let node = nodes.lock().get(text(&pod.data["spec"]["nodeName"])).cloned();
+                node.inspect(|node| {
+                    node.runtime.state().containers.retain(|it| Some(&it.pod_sandbox_id) != pod.metadata.uid.as_ref())
+                });
+            }
             _ => {}
         }
     }

@@ -1,6 +1,6 @@
 //! A node's pull, made by crane: resolve the name, then fetch and verify everything for the node's platform.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kuik_core::{ImageRef, is_loopback_host};
 use serde_json::Value;
@@ -14,13 +14,14 @@ use crate::{
 /// Gives the image ID as a kubelet reports it: `repository@digest`.
 pub(super) async fn pull(api: &Api, node: &Node, pod: &Value, container: &Value) -> Result<String> {
     let written = text(&container["image"]);
-    let held = node.images.lock().get(written).cloned();
-    match (held, text(&container["imagePullPolicy"])) {
+    let image: ImageRef = written.parse()?;
+    let start = || node.runtime.start_container(text(&pod["metadata"]["uid"]), &image);
+    let policy = text(&container["imagePullPolicy"]);
+    match ((policy != "Always").then(start).flatten(), policy) {
         (Some(id), "IfNotPresent" | "Never") => return Ok(id),
         (None, "Never") => bail!("the image is not present, and the pull policy is Never"),
         _ => {}
     }
-    let image: ImageRef = written.parse()?;
     ensure!(is_loopback_host(image.repo().registry()), "the nodes of the local cluster reach loopback registries only");
     ensure!(!node.unreachable.lock().iter().any(|prefix| written.starts_with(prefix)), "no route to host");
 
@@ -28,9 +29,8 @@ pub(super) async fn pull(api: &Api, node: &Node, pod: &Value, container: &Value)
     for config in docker_configs(api, pod).await {
         match fetch(api, node, &image, &config).await {
             Ok(digest) => {
-                let id = format!("{}@{digest}", image.repo());
-                node.images.lock().insert(written.into(), id.clone());
-                return Ok(id);
+                node.runtime.pulled(&image, &digest);
+                return start().context("the image was removed as it was pulled");
             }
             Err(error) => failure = failure.or(Some(error.to_string())),
         }

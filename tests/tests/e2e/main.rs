@@ -1,7 +1,9 @@
 //! End-to-end scenarios. Each has servers of its own, and prints their logs when it fails.
 
 mod image_cache;
+mod image_failover;
 mod kit;
+mod node_eraser;
 mod registry_client;
 mod tag_policy;
 

@@ -24,7 +24,14 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     let image = retain("warm", (0..10).map(|layer| noise(&layer.to_string(), 50_000_000)).collect()).await?;
     let repo = image.parse::<ImageRef>()?.repo().as_str().replace(':', "-");
     let cached = format!("{}/{repo}:1", cache.pull_host);
-    let pull = async |image: &str| local.sandbox.run("crane", &["pull", "--insecure", image, "/dev/null"]).await;
+    // In memory, so that the disk is not what is measured. crane 0.21 hangs on a tarball of more than four layers.
+    let pull = async |image: &str| {
+        let layout = tempfile::tempdir_in("/dev/shm")?;
+        local
+            .sandbox
+            .run("crane", &["pull", "--insecure", "--format=oci", image, &layout.path().to_string_lossy()])
+            .await
+    };
     let (ours, peer) = race(async || pull(&cached).await, async || pull(&image).await).await?;
     let warm = Row::at_least(
         "cache: warm crane pull of 500 MB, beside docker-registry",

@@ -1,11 +1,14 @@
 //! `cargo xtask bench`: each figure beside a peer's from the same run, or beside a fixed limit.
 
 mod image_cache;
+mod image_failover;
+mod node_eraser;
 mod tag_policy;
 
 use std::time::Instant;
 
 use anyhow::Result;
+use futures::{StreamExt, TryStreamExt};
 use kuik_tests::Local;
 use serde::Serialize;
 
@@ -74,6 +77,8 @@ pub async fn run(groups: &[Controller], json: bool) -> Result<()> {
         let rows = match group {
             Controller::ImageCache => image_cache::run(&local).await?,
             Controller::TagPolicy => tag_policy::run(&local).await?,
+            Controller::ImageFailover => image_failover::run(&local).await?,
+            Controller::NodeEraser => node_eraser::run(&local).await?,
         };
         local.sandbox.silence();
         for row in rows {
@@ -105,6 +110,12 @@ async fn race<A, B>(
 async fn seconds<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
     let started = Instant::now();
     work.await.map(|_| started.elapsed().as_secs_f64())
+}
+
+/// Does `work` for each item, as many at once as a controller makes requests.
+async fn each<I, T>(items: impl IntoIterator<Item = I>, work: impl AsyncFn(I) -> Result<T>) -> Result<()> {
+    let items = futures::stream::iter(items).map(Ok);
+    items.try_for_each_concurrent(controller_kit::API_REQUESTS_AT_ONCE, async |item| work(item).await.map(drop)).await
 }
 
 fn milliseconds((ours, peer): (f64, f64)) -> (f64, f64) {

@@ -1,7 +1,7 @@
 use std::{fs, process::Command};
 
 use anyhow::{Result, ensure};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use kuik_tests::{
     Local, eventually,
     front::{Fault, Front},
@@ -11,7 +11,7 @@ use kuik_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{Row, milliseconds, race};
+use super::{Row, each, milliseconds, race};
 
 pub async fn run(local: &Local) -> Result<Vec<Row>> {
     let mut controller = local.prepare("tag-policy").await?;
@@ -27,10 +27,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         let policy = json!({"imageRepositoryRef": {"name": name}, "policy": {"semver": {"range": "*"}}});
         [repository(&name, &format!("{}/{name}", registry.host)), flux("ImagePolicy", &name, policy)]
     });
-    futures::stream::iter(objects)
-        .map(Ok)
-        .try_for_each_concurrent(16, async |object| local.api.create(object).await.map(drop))
-        .await?;
+    each(objects, async |object| local.api.create(object).await).await?;
     let ready = async || {
         Ok(controller.metric("kuik_tag_policy_objects", r#"kind="ImagePolicy",ready="true""#).await? == 1000.0)
     };

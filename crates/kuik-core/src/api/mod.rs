@@ -3,6 +3,8 @@
 #![expect(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
 pub mod cache;
+pub mod eraser;
+pub mod failover;
 pub mod flux;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1;

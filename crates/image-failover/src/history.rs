@@ -1,0 +1,113 @@
+//! What has been switched: on the object itself, in the same write as the switch, and summed up on the source.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kuik_core::api::failover::{SWITCHES_ANNOTATION, Switch, Target};
+use serde::{Deserialize, Serialize};
+
+/// How long a switch is listed, and counts towards the backoff.
+pub const REMEMBERED: Duration = Duration::from_secs(30 * 60);
+const MAX_LISTED: usize = 100;
+const MAX_HOPS: usize = 8;
+
+/// The annotation's content, by container. It is a stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Journal(pub BTreeMap<String, Trail>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trail {
+    /// The image before the first switch.
+    pub original: String,
+    /// `namespace/name`, or `name` for a cluster-scoped source.
+    pub source: String,
+    /// The last few, the oldest first.
+    pub switches: Vec<Switch>,
+}
+
+impl Journal {
+    /// An annotation that cannot be read counts as none.
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        let text = metadata.annotations.as_ref().and_then(|annotations| annotations.get(SWITCHES_ANNOTATION));
+        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    pub fn switches(&self, container: &str) -> &[Switch] {
+        self.0.get(container).map_or(&[], |trail| &trail.switches)
+    }
+
+    /// The annotation's text after one more switch. A trail that someone's edit has broken starts anew.
+    pub fn with(mut self, source: String, switch: &Switch) -> String {
+        let earlier = self.0.remove(&switch.target.container);
+        let earlier =
+            earlier.filter(|trail| trail.switches.last().is_some_and(|last| last.new_image == switch.old_image));
+        let (original, mut switches) =
+            earlier.map_or((switch.old_image.clone(), Vec::new()), |trail| (trail.original, trail.switches));
+        switches.drain(..switches.len().saturating_sub(MAX_HOPS - 1));
+        switches.push(switch.clone());
+        self.0.insert(switch.target.container.clone(), Trail { original, source, switches });
+        serde_json::json!(self).to_string()
+    }
+}
+
+/// A switch at the precision that it is stored with.
+pub fn switch(target: Target, old_image: &str, new_image: &str, now: Timestamp) -> Switch {
+    let time = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
+    Switch { time, old_image: old_image.into(), new_image: new_image.into(), target }
+}
+
+pub fn is_same_target(a: &Target, b: &Target) -> bool {
+    (&a.uid, &a.name, &a.container) == (&b.uid, &b.name, &b.container)
+}
+
+/// Whether `b` only follows `a`, as each further pod of a workload does.
+pub fn is_same_move(a: &Switch, b: &Switch) -> bool {
+    is_same_target(&a.target, &b.target) && (&a.old_image, &a.new_image) == (&b.old_image, &b.new_image)
+}
+
+/// The newest switches that have not expired, each once, the oldest first.
+pub fn recent<'a>(switches: impl IntoIterator<Item = &'a Switch>, now: Timestamp) -> Vec<Switch> {
+    let mut kept = Vec::<Switch>::new();
+    for switch in
+        switches.into_iter().filter(|switch| switch.time.0 > now - REMEMBERED && switch.time.0 < now + REMEMBERED)
+    {
+        if !kept.iter().any(|other| other.time == switch.time && is_same_move(other, switch)) {
+            let mut switch = switch.clone();
+            // Saffire wrote the version after the group.
+            switch.target.kind.group = switch.target.kind.group.split('/').next().unwrap_or_default().into();
+            kept.push(switch);
+        }
+    }
+    kept.sort_by_key(|switch| switch.time.0);
+    kept.split_off(kept.len().saturating_sub(MAX_LISTED))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    #[test]
+    fn the_newest_hundred_of_the_last_half_hour_are_kept() {
+        let all: Vec<_> = (0..150).map(|n| switch(Target::default(), "a", "b", at(n))).collect();
+        let kept = recent(all.iter().chain(&all), at(150));
+        assert_eq!((kept.len(), kept[0].time.0), (100, at(50)));
+        assert_eq!(recent(&all, at(1800 + 148)).len(), 1);
+    }
+
+    #[test]
+    fn a_released_annotation_and_saffires_group_are_read() {
+        let text = r#"{"web":{"original":"a:1","source":"shop/mirrors","switches":[{"time":"1970-01-01T00:00:01Z",
+            "oldImage":"a:1","newImage":"b:1","target":{"name":"web","container":"web","type":{"group":"apps/v1","kind":"Deployment"}}}]}}"#;
+        let journal: Journal = serde_json::from_str(text).unwrap();
+        let first = recent(journal.switches("web"), at(2)).remove(0);
+        assert_eq!(first.target.kind.group, "apps");
+        let next: Journal =
+            serde_json::from_str(&journal.with("s".into(), &switch(first.target, "b:1", "c:1", at(99)))).unwrap();
+        assert_eq!((&*next.0["web"].original, next.switches("web").len()), ("a:1", 2));
+    }
+}

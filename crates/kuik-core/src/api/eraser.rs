@@ -1,0 +1,207 @@
+//! `eraser.sh`: the node eraser's resources.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{CustomResource, CustomResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Definition, also_served, conditions_schema, is_default, root_schema};
+use crate::conditions::Condition;
+
+/// On jobs and their pods: `manual` for an ImageList, `collector` for the schedule.
+pub const TYPE_LABEL: &str = "eraser.sh/type";
+/// With the value `true`, marks a ConfigMap of exclusions.
+pub const EXCLUSION_LABEL: &str = "eraser.sh/exclude.list";
+/// On a node: a selector that every node filter includes.
+pub const FILTER_LABEL: &str = "eraser.sh/cleanup.filter";
+/// On a node: the path of its runtime's socket.
+pub const SOCKET_ANNOTATION: &str = "eraser.sh/runtime-socket";
+
+/// The values of an ImageJob's `status.phase`.
+pub mod phase {
+    /// Some nodes have no result yet.
+    pub const RUNNING: &str = "Running";
+    /// The success ratio was reached.
+    pub const COMPLETED: &str = "Completed";
+    /// It was not.
+    pub const FAILED: &str = "Failed";
+}
+
+/// Both definitions, with v1 stored and v1alpha1 served too.
+pub fn definitions() -> Vec<Definition> {
+    let finish = |mut definition: Definition| {
+        root_schema(&mut definition).into_iter().for_each(|schema| schema.required = None);
+        also_served(definition, "v1alpha1")
+    };
+    vec![finish(ImageList::crd()), finish(ImageJob::crd())]
+}
+
+/// Images to remove from every node.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "eraser.sh",
+    version = "v1",
+    kind = "ImageList",
+    doc = "Images to remove from every node. Each change starts a job.",
+    status = "ImageListStatus",
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Succeeded", type_ = "integer", json_path = ".status.success"),
+    printcolumn(name = "Failed", type_ = "integer", json_path = ".status.failed"),
+    printcolumn(name = "Removed", type_ = "integer", json_path = ".status.report.imagesRemoved"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ImageListSpec {
+    /// Names, digests or image IDs, or `*` for every unused image.
+    pub images: Vec<String>,
+    /// Reports what would be removed, and removes nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dry_run: bool,
+    /// Keeps so many of each repository's newest images. By default the configuration's value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_newest: Option<u32>,
+}
+
+/// How the list's last job went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageListStatus {
+    /// When it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timestamp: Option<Time>,
+    /// How many nodes succeeded.
+    pub success: i64,
+    /// How many failed.
+    pub failed: i64,
+    /// How many the node filter left out.
+    pub skipped: i64,
+    /// What they did.
+    #[serde(skip_serializing_if = "is_default")]
+    pub report: Report,
+    /// The generation of the list that it ran for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completed_generation: Option<i64>,
+    /// The generation that the conditions describe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready, Reconciling and Stalled.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "conditions_schema")]
+    pub conditions: Vec<Condition>,
+}
+
+/// A job has no settings. Its pods come from the PodTemplate of the same name in the controller's namespace.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "eraser.sh",
+    version = "v1",
+    kind = "ImageJob",
+    doc = "One run on every node, with pods from the PodTemplate of the same name.",
+    status = "ImageJobStatus",
+    no_spec,
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Desired", type_ = "integer", json_path = ".status.desired"),
+    printcolumn(name = "Succeeded", type_ = "integer", json_path = ".status.succeeded"),
+    printcolumn(name = "Failed", type_ = "integer", json_path = ".status.failed"),
+    printcolumn(name = "Skipped", type_ = "integer", json_path = ".status.skipped"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+pub struct ImageJobSpec {}
+
+/// How a job goes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageJobStatus {
+    /// Running, Completed or Failed.
+    pub phase: String,
+    /// How many nodes there were at its start.
+    pub desired: i64,
+    /// How many have succeeded.
+    pub succeeded: i64,
+    /// How many have failed, or could not be worked on.
+    pub failed: i64,
+    /// How many the node filter left out.
+    pub skipped: i64,
+    /// When it started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When the finished job is deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delete_after: Option<Time>,
+    /// The nodes that wait for their turn. A long name ends in a hash.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waiting: Vec<String>,
+    /// The nodes that have a pod and no result yet.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub running: Vec<String>,
+    /// What the other nodes did.
+    #[serde(skip_serializing_if = "is_default")]
+    pub report: Report,
+    /// Ready, Reconciling and Stalled.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "conditions_schema")]
+    pub conditions: Vec<Condition>,
+}
+
+/// What was done to images. In a dry run, "removed" means "would be removed".
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Tally {
+    /// Whether nothing was really removed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dry_run: bool,
+    /// How many images were removed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub images_removed: i64,
+    /// The sum of their sizes as the runtime gives them. Shared layers count once for each image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bytes_freed: i64,
+    /// How many images the scanner rejected.
+    #[serde(skip_serializing_if = "is_default")]
+    pub images_vulnerable: i64,
+    /// How many of the images asked for were kept, by reason.
+    #[serde(skip_serializing_if = "is_default")]
+    pub images_kept: BTreeMap<String, i64>,
+}
+
+/// The totals of a job, which are exact, and as many of its nodes as fit in 256 KiB.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    /// The totals.
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// How many nodes ended for each reason.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reasons: BTreeMap<String, i64>,
+    /// The failed nodes first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<NodeReport>,
+    /// How many nodes are not listed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes_omitted: i64,
+}
+
+/// What happened on one node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeReport {
+    /// The node.
+    pub name: String,
+    /// Succeeded, Filtered, or why it failed.
+    pub reason: String,
+    /// The cause of a failure.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    /// Its totals.
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// As many of the removed images as fit, each with why.
+    #[serde(skip_serializing_if = "is_default")]
+    pub removed: BTreeMap<String, String>,
+    /// As many of the kept images as fit, each with why.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kept: BTreeMap<String, String>,
+}

@@ -1,0 +1,160 @@
+//! The image failover's resources: Saffire's `AlternateImageSource`, and our own kind for the whole cluster.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{conditions_schema, is_default};
+use crate::conditions::Condition;
+
+/// On a pod or a workload that was switched: what happened to each container, as JSON.
+pub const SWITCHES_ANNOTATION: &str = "failover.kuik.dev/switches";
+/// On a workload whose template was switched.
+pub const SWITCHED_LABEL: &str = "failover.kuik.dev/switched";
+
+/// Repositories that hold the same images, and how pods move between them.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "saffire.fairwinds.com",
+    version = "v1alpha1",
+    kind = "AlternateImageSource",
+    doc = "Moves pods of its namespace that cannot pull to an equivalent repository.",
+    namespaced,
+    status = "SourceStatus",
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Covered", type_ = "string", json_path = ".status.conditions[?(@.type==\"Covered\")].status"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct SourceSpec {
+    /// The lists of equivalent repositories.
+    pub image_source_replacements: Vec<Replacement>,
+    /// Pod changes the failing pod alone. Workload changes its owner's template too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub strategy: Strategy,
+    /// Accepts an alternate whose content is not what the pod's siblings run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow_different_content: bool,
+    /// Switches without asking the alternate, for nodes that hold credentials which the controller does not.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_probe: bool,
+    /// Under Workload, restores the original image once it has been available for so long, such as `30m`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch_back_after: Option<String>,
+    /// How often the images in use are checked for a working alternate. By default `1h`; `0` is never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check_interval: Option<String>,
+}
+
+/// The same settings, for every namespace.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "failover.kuik.dev",
+    version = "v1alpha1",
+    kind = "ClusterAlternateImageSource",
+    doc = "Moves pods that cannot pull to an equivalent repository, unless a source in their namespace lists it.",
+    status = "SourceStatus",
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Covered", type_ = "string", json_path = ".status.conditions[?(@.type==\"Covered\")].status"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+pub struct ClusterSourceSpec {
+    /// As for one namespace.
+    #[serde(flatten)]
+    pub source: SourceSpec,
+}
+
+/// One list.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Replacement {
+    /// Two or more repositories in order of preference, or as many prefixes such as `docker.io/library/*`.
+    pub equivalent_repositories: Vec<String>,
+}
+
+/// What is changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "a variant's documentation would turn the schema's enum into a oneOf")]
+pub enum Strategy {
+    #[default]
+    Pod,
+    Workload,
+}
+
+/// What a source has done, and what it could not do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SourceStatus {
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The newest 100 switches of the last 30 minutes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub switches: Vec<Switch>,
+    /// Up to 50 images in use that had no working alternate at the last check.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uncovered: Vec<Uncovered>,
+    /// For up to 100 running indexes that an alternate has only a part of: the manifest of each platform.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub indexes: BTreeMap<String, BTreeMap<String, String>>,
+    /// Ready and Stalled tell of the spec, Covered of the last check, and Blocked of pods that cannot be moved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "conditions_schema")]
+    pub conditions: Vec<Condition>,
+}
+
+/// A switch that happened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Switch {
+    /// When.
+    pub time: Time,
+    /// The image before.
+    pub old_image: String,
+    /// The image after.
+    pub new_image: String,
+    /// Whose image it is.
+    pub target: Target,
+}
+
+/// A container of a pod's top owner.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Target {
+    /// The owner's name, or the pod's if it has none.
+    pub name: String,
+    /// Its namespace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub namespace: String,
+    /// The container's name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub container: String,
+    /// The owner's UID.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uid: String,
+    /// The owner's kind.
+    #[serde(rename = "type")]
+    pub kind: GroupKind,
+}
+
+/// A kind of object.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct GroupKind {
+    /// Such as `apps`. Saffire wrote `apps/v1`.
+    pub group: String,
+    /// Such as `Deployment`.
+    pub kind: String,
+}
+
+/// An image that could not be moved if its registry went down.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Uncovered {
+    /// The image.
+    pub image: String,
+    /// Where it is used.
+    pub namespace: String,
+    /// What each alternate answered.
+    pub message: String,
+}

@@ -1,0 +1,74 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuik-image-failover
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuik-image-failover
+rules:
+  - apiGroups: [saffire.fairwinds.com]
+    resources: [alternateimagesources]
+    verbs: [list, watch]
+  - apiGroups: [saffire.fairwinds.com]
+    resources: [alternateimagesources/status]
+    verbs: [patch]
+  - apiGroups: [failover.kuik.dev]
+    resources: [clusteralternateimagesources]
+    verbs: [list, watch]
+  - apiGroups: [failover.kuik.dev]
+    resources: [clusteralternateimagesources/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # Pull secrets are read by name.
+  - apiGroups: [""]
+    resources: [secrets, serviceaccounts]
+    verbs: [get]
+  # These lead from a pod to its top owner.
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get]
+  # Only the Workload strategy patches these.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [batch]
+    resources: [cronjobs]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuik-image-failover
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuik-image-failover}
+subjects:
+  - {kind: ServiceAccount, name: kuik-image-failover}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kuik-image-failover
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kuik-image-failover
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kuik-image-failover}
+subjects:
+  - {kind: ServiceAccount, name: kuik-image-failover}

@@ -1,0 +1,56 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kuik-node-eraser
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kuik-node-eraser
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kuik-node-eraser
+        app.kubernetes.io/component: controller
+        app.kubernetes.io/part-of: kuik
+        kube-image-keeper.enix.io/image-caching-policy: ignore
+    spec:
+      serviceAccountName: kuik-node-eraser
+      # Service variables would start with KUIK_, as the flags' do.
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: controller
+          image: kuik-node-eraser
+          args: [controller, --config=/config/controller_manager_config.yaml]
+          env:
+            - name: KUIK_POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+          ports:
+            - {name: admin, containerPort: 8080}
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+      volumes:
+        # Until it exists, the schedule is a dry run.
+        - name: config
+          configMap: {name: eraser-manager-config, optional: true}

@@ -1,0 +1,68 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: kuik-node-eraser
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kuik-node-eraser
+rules:
+  - apiGroups: [eraser.sh]
+    resources: [imagelists]
+    verbs: [list, watch]
+  - apiGroups: [eraser.sh]
+    resources: [imagejobs]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [eraser.sh]
+    resources: [imagelists/status, imagejobs/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # Their requests tell what room a node has left.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kuik-node-eraser
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kuik-node-eraser}
+subjects:
+  - {kind: ServiceAccount, name: kuik-node-eraser}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kuik-node-eraser
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [get, create]
+  # RBAC cannot limit `create` to a name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kuik-node-eraser-schedule]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kuik-node-eraser
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kuik-node-eraser}
+subjects:
+  - {kind: ServiceAccount, name: kuik-node-eraser}
