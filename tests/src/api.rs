@@ -40,6 +40,7 @@ const KINDS: &[(&str, &str, &str, bool)] = &[
     ("ClusterAlternateImageSource", "apis/failover.kuik.dev/v1alpha1", "clusteralternateimagesources", false),
     ("ImageJob", "apis/eraser.sh/v1", "imagejobs", false),
     ("ImageList", "apis/eraser.sh/v1", "imagelists", false),
+    ("RemoteRootSyncSet", "apis/config.porch.kpt.dev/v1alpha1", "remoterootsyncsets", true),
     ("CachedImage", "apis/kuik.enix.io/v1alpha1", "cachedimages", false),
     ("Repository", "apis/kuik.enix.io/v1alpha1", "repositories", false),
 ];
@@ -53,6 +54,23 @@ pub struct Api {
     pub kubeconfig: String,
     /// Where kubectl runs.
     pub sandbox: Arc<Sandbox>,
+}
+
+/// A watch, for timings that polling would blur.
+pub struct Changes(BoxStream<'static, Result<Value>>);
+
+impl Changes {
+    /// Waits for an object that `holds`. A watch that ends or falls silent is an error.
+    pub async fn until(&mut self, holds: impl Fn(&Value) -> bool) -> Result<()> {
+        loop {
+            let object = tokio::time::timeout(std::time::Duration::from_secs(120), self.0.next())
+                .await?
+                .context("the watch ended")??;
+            if holds(&object) {
+                return Ok(());
+            }
+        }
+    }
 }
 
 /// The API path of an object. An empty name gives the collection, and a name may end in `/subresource`.
@@ -119,10 +137,10 @@ impl Api {
     }
 
     /// The objects of [`Self::list`] as they are now, and then after each change.
-    pub async fn watch(&self, kind: &str) -> Result<BoxStream<'static, Result<Value>>> {
-        let request = Request::get(format!("{}?watch=true", path(kind, "")?)).body(Vec::new())?;
+    pub async fn watch(&self, kind: &str) -> Result<Changes> {
+        let request = Request::get(format!("{}?watch=true&resourceVersion=0", path(kind, "")?)).body(Vec::new())?;
         let lines = self.client.request_stream(request).await?.lines();
-        Ok(lines.map(|line| Ok(serde_json::from_str::<Value>(&line?)?["object"].take())).boxed())
+        Ok(Changes(lines.map(|line| Ok(serde_json::from_str::<Value>(&line?)?["object"].take())).boxed()))
     }
 
     /// Applies a merge patch.

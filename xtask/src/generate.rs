@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, ResourceExt};
-use kuik_core::api::{cache, eraser, failover, flux};
+use kuik_core::api::{cache, eraser, failover, flux, sync};
 use serde_json::json;
 
 use crate::Controller;
@@ -21,6 +21,7 @@ pub fn definitions(controller: Controller) -> Vec<CustomResourceDefinition> {
             vec![failover::AlternateImageSource::crd(), failover::ClusterAlternateImageSource::crd()]
         }
         Controller::NodeEraser => eraser::definitions(),
+        Controller::RemoteSync => vec![sync::definition()],
     }
 }
 

@@ -53,6 +53,7 @@ enum Controller {
     TagPolicy,
     ImageFailover,
     NodeEraser,
+    RemoteSync,
 }
 
 impl Controller {

@@ -28,10 +28,15 @@ pub async fn load_config(path: Option<&Path>, context: Option<&str>) -> anyhow::
         Err(error) if named => return Err(error).context("cannot read the kubeconfig"),
         Err(_) => return Config::incluster().context("found no kubeconfig, and this is not a pod; pass --kubeconfig"),
     };
+    config_of(kubeconfig, context).await.context("cannot use the kubeconfig")
+}
+
+/// The settings of one context of a kubeconfig, by default its current one.
+pub async fn config_of(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config, kube::config::KubeconfigError> {
     let stated: Vec<_> =
         kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref()?.proxy_url.clone()).collect();
     let options = KubeConfigOptions { context: context.map(Into::into), ..Default::default() };
-    let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")?;
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
     // HTTPS_PROXY is there for registries. Only a proxy that the kubeconfig names is for the API server.
     config.proxy_url.take_if(|proxy| !stated.iter().any(|url| url.parse::<http::Uri>().is_ok_and(|url| url == *proxy)));
     Ok(config)

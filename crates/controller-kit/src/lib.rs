@@ -17,7 +17,7 @@ pub mod watch;
 pub mod write;
 
 pub use admin::{Gate, Health};
-pub use kubeconfig::{client, load_config};
+pub use kubeconfig::{client, config_of, load_config};
 pub use process::{API_REQUESTS_AT_ONCE, Process, exit_code, run};
 
 /// What went wrong in a call to the API server, without the debug dump that `kube` appends.

@@ -5,6 +5,7 @@ mod image_failover;
 mod kit;
 mod node_eraser;
 mod registry_client;
+mod remote_sync;
 mod tag_policy;
 
 /// Fails unless `text` contains every one of `parts`.

@@ -1,7 +1,6 @@
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
-use futures::TryStreamExt;
 use kuik_tests::{
     Local, eventually,
     front::Front,
@@ -83,10 +82,7 @@ async fn latency(local: &Local) -> Result<Row> {
         let reported = Instant::now();
         let is_switched =
             |pod: &Value| pod["metadata"]["name"] == name && pod["spec"]["containers"][0]["image"] != image;
-        while tokio::time::timeout(Duration::from_secs(30), pods.try_next())
-            .await??
-            .is_some_and(|pod| !is_switched(&pod))
-        {}
+        pods.until(is_switched).await?;
         ours.push(reported.elapsed().as_secs_f64());
     }
     let p99 = milliseconds((quantile(&mut ours, 0.99), quantile(&mut bare, 0.99)));

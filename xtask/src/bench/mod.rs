@@ -3,6 +3,7 @@
 mod image_cache;
 mod image_failover;
 mod node_eraser;
+mod remote_sync;
 mod tag_policy;
 
 use std::time::Instant;
@@ -79,6 +80,7 @@ pub async fn run(groups: &[Controller], json: bool) -> Result<()> {
             Controller::TagPolicy => tag_policy::run(&local).await?,
             Controller::ImageFailover => image_failover::run(&local).await?,
             Controller::NodeEraser => node_eraser::run(&local).await?,
+            Controller::RemoteSync => remote_sync::run(&local).await?,
         };
         local.sandbox.silence();
         for row in rows {

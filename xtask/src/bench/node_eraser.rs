@@ -1,7 +1,6 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use futures::TryStreamExt;
 use kuik_tests::{
     Local,
     api::{items, text},
@@ -33,7 +32,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
 
     let (before, mut jobs, started) = (writes(local).await?, local.api.watch("ImageJob").await?, Instant::now());
     local.api.create(object("eraser.sh/v1", "ImageList", "bench", json!({"images": ["*"]}))).await?;
-    while jobs.try_next().await?.is_some_and(|job| items(&job["status"]["running"]).len() < NODES) {}
+    jobs.until(|job| items(&job["status"]["running"]).len() == NODES).await?;
     let ours = started.elapsed().as_secs_f64();
     drop(jobs);
 

@@ -1,7 +1,6 @@
 use std::{fs, process::Command};
 
 use anyhow::{Result, ensure};
-use futures::TryStreamExt;
 use kuik_tests::{
     Local, eventually,
     front::{Fault, Front},
@@ -75,8 +74,7 @@ async fn scan(local: &Local) -> Result<Row> {
         let token = round.to_string();
         let request = json!({"metadata": {"annotations": {"reconcile.fluxcd.io/requestedAt": token}}});
         local.api.patch("ImageRepository", "many", request).await?;
-        while statuses.try_next().await?.is_some_and(|object| object["status"]["lastHandledReconcileAt"] != token) {}
-        Ok(())
+        statuses.until(|object| object["status"]["lastHandledReconcileAt"] == token).await
     };
     let (ours, peer) = race(ours, async || local.sandbox.run("crane", &["ls", &image]).await).await?;
     Ok(Row::at_least(

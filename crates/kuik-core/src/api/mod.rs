@@ -6,6 +6,7 @@ pub mod cache;
 pub mod eraser;
 pub mod failover;
 pub mod flux;
+pub mod sync;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1;
 pub use v1::CustomResourceDefinition as Definition;

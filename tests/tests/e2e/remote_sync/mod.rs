@@ -1,0 +1,130 @@
+//! The remote sync controller, with two more API servers as its targets.
+
+mod packages;
+mod rollouts;
+mod targets;
+
+use anyhow::Result;
+use kuik_tests::{
+    Local,
+    api::{items, text},
+    control_plane::ControlPlane,
+    controller::Controller,
+    image::{Image, layer},
+    objects::{object, secret, with},
+};
+use serde_json::{Value, json};
+
+const SET: &str = "RemoteRootSyncSet";
+
+struct World {
+    controller: Controller,
+    /// Their kubeconfigs are in the Secrets `east` and `west`. Only their API servers run.
+    east: ControlPlane,
+    west: ControlPlane,
+    local: Local,
+}
+
+impl std::ops::Deref for World {
+    type Target = Local;
+
+    fn deref(&self) -> &Local {
+        &self.local
+    }
+}
+
+fn map(name: &str, value: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"value": value}})
+}
+
+fn secrets(names: &[&str]) -> Value {
+    names.iter().map(|name| json!({"kind": "Secret", "name": name})).collect()
+}
+
+/// A definition of the kind Widget, with the given versions.
+fn widgets(versions: &[&str]) -> Value {
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let served: Vec<_> = versions
+        .iter()
+        .map(|name| json!({"name": name, "served": true, "storage": *name == versions[0], "schema": schema}))
+        .collect();
+    let spec = json!({"group": "example.com", "scope": "Namespaced", "names": {"kind": "Widget", "plural": "widgets"}, "versions": served});
+    object("apiextensions.k8s.io/v1", "CustomResourceDefinition", "widgets.example.com", spec)
+}
+
+/// The status of one target of a resource.
+fn target<'a>(set: &'a Value, name: &str) -> &'a Value {
+    items(&set["status"]["targets"]).iter().find(|target| target["ref"]["name"] == name).unwrap_or(&Value::Null)
+}
+
+/// The status and reason of each condition, in one line.
+fn summary(holder: &Value) -> String {
+    items(&holder["conditions"])
+        .iter()
+        .map(|it| format!("{} {}", text(&it["status"]), text(&it["reason"])))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+impl World {
+    async fn prepare() -> Result<Self> {
+        let local = Local::start().await?;
+        let (east, west) =
+            tokio::try_join!(ControlPlane::api_only(&local.sandbox), ControlPlane::api_only(&local.sandbox))?;
+        for (name, key, plane) in [("east", "value", &east), ("west", "kubeconfig", &west)] {
+            local
+                .api
+                .create(secret(name, json!({key: serde_yaml::to_string(&plane.kubeconfig(&plane.token, "other"))?})))
+                .await?;
+        }
+        let mut controller = local.prepare("remote-sync").await?;
+        controller.command.args([&local.insecure_flag(), "--log-level=debug"]);
+        Ok(Self { controller, east, west, local })
+    }
+
+    async fn start() -> Result<Self> {
+        let mut world = Self::prepare().await?;
+        world.controller.start().await.map(|()| world)
+    }
+
+    /// Pushes objects as `name:v1`, and gives the digest.
+    async fn publish(&self, name: &str, objects: &[Value]) -> Result<String> {
+        let text = objects.iter().map(Value::to_string).collect::<Vec<_>>().join("\n---\n");
+        let image = Image::with_layers(vec![layer(&[("objects.yaml", text.as_bytes())])]);
+        self.upstream.push(&format!("{name}:v1"), &image).await.map(|_| image.digest.to_string())
+    }
+
+    /// Creates a resource for the package of its own name, unless `settings` names another.
+    async fn sync(&self, name: &str, clusters: Value, mut settings: Value) -> Result<()> {
+        if settings["template"].is_null() {
+            settings["template"]["oci"]["repository"] = format!("{}/{name}:v1", self.upstream.host).into();
+        }
+        let spec = with(with(settings, "/clusterRefs", clusters), "/interval", "1s");
+        self.api.create(object("config.porch.kpt.dev/v1alpha1", SET, name, spec)).await.map(drop)
+    }
+
+    /// Publishes a package, and waits until its resource is Ready with it.
+    async fn roll_out(&self, name: &str, objects: &[Value]) -> Result<()> {
+        let digest = self.publish(name, objects).await?;
+        self.api
+            .until(SET, name, |set| {
+                set["status"]["digest"] == digest && summary(&set["status"]) == "True Applied, True Ready"
+            })
+            .await
+            .map(drop)
+    }
+
+    /// Waits until the message of a resource's Ready condition says all of `parts`.
+    async fn says(&self, name: &str, parts: &[&str]) -> Result<Value> {
+        self.api
+            .until(SET, name, |set| {
+                parts.iter().all(|part| text(&kuik_tests::api::condition(set, "Ready")["message"]).contains(part))
+            })
+            .await
+    }
+}
+
+/// The names of the ConfigMaps in a cluster's `default`.
+async fn maps(plane: &ControlPlane) -> Result<Vec<String>> {
+    Ok(plane.api.list("ConfigMap").await?.iter().map(|map| text(&map["metadata"]["name"]).into()).collect())
+}
