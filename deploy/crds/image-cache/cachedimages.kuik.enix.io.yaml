@@ -152,8 +152,6 @@ spec:
                     type: array
                 type: object
             type: object
-        required:
-        - spec
         title: CachedImage
         type: object
     served: true

@@ -108,8 +108,6 @@ spec:
                 nullable: true
                 type: string
             type: object
-        required:
-        - spec
         title: Repository
         type: object
     served: true

@@ -186,8 +186,6 @@ spec:
                   type: object
                 type: array
             type: object
-        required:
-        - spec
         title: AlternateImageSource
         type: object
     served: true

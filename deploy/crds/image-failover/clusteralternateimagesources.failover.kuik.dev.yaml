@@ -186,8 +186,6 @@ spec:
                   type: object
                 type: array
             type: object
-        required:
-        - spec
         title: ClusterAlternateImageSource
         type: object
     served: true

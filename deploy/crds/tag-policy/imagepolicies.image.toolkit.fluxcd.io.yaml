@@ -229,8 +229,6 @@ spec:
                 - tag
                 type: object
             type: object
-        required:
-        - spec
         title: ImagePolicy
         type: object
     served: true
@@ -454,8 +452,6 @@ spec:
                 - tag
                 type: object
             type: object
-        required:
-        - spec
         title: ImagePolicy
         type: object
     served: true

@@ -212,8 +212,6 @@ spec:
                 nullable: true
                 type: integer
             type: object
-        required:
-        - spec
         title: ImageRepository
         type: object
     served: true
@@ -420,8 +418,6 @@ spec:
                 nullable: true
                 type: integer
             type: object
-        required:
-        - spec
         title: ImageRepository
         type: object
     served: true

@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{conditions_schema, is_default};
+use super::{Definition, conditions_schema, definition_of, is_default};
 use crate::conditions::Condition;
 
 /// Holds a CachedImage until its content has left the store.
@@ -16,6 +16,11 @@ pub const REPOSITORY_FINALIZER: &str = "repository.kuik.enix.io/finalizer";
 pub const REPOSITORY_LABEL: &str = "kuik.enix.io/repository";
 /// Set to `"true"` on a CachedImage to check upstream once more.
 pub const FORCE_UPDATE_ANNOTATION: &str = "cachedimage.kuik.enix.io/forceUpdate";
+
+/// Both definitions.
+pub fn definitions() -> Vec<Definition> {
+    vec![definition_of::<CachedImage>(), definition_of::<Repository>()]
+}
 
 /// The values of `status.phase`.
 pub mod phase {

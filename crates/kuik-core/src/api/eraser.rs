@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::{CustomResource, CustomResourceExt};
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, also_served, conditions_schema, is_default, root_schema};
+use super::{Definition, also_served, conditions_schema, definition_of, is_default};
 use crate::conditions::Condition;
 
 /// On jobs and their pods: `manual` for an ImageList, `collector` for the schedule.
@@ -31,11 +31,7 @@ pub mod phase {
 
 /// Both definitions, with v1 stored and v1alpha1 served too.
 pub fn definitions() -> Vec<Definition> {
-    let finish = |mut definition: Definition| {
-        root_schema(&mut definition).into_iter().for_each(|schema| schema.required = None);
-        also_served(definition, "v1alpha1")
-    };
-    vec![finish(ImageList::crd()), finish(ImageJob::crd())]
+    [definition_of::<ImageList>(), definition_of::<ImageJob>()].map(|it| also_served(it, "v1alpha1")).into()
 }
 
 /// Images to remove from every node.

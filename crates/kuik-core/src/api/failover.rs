@@ -7,13 +7,18 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{conditions_schema, is_default};
+use super::{Definition, conditions_schema, definition_of, is_default};
 use crate::conditions::Condition;
 
 /// On a pod or a workload that was switched: what happened to each container, as JSON.
 pub const SWITCHES_ANNOTATION: &str = "failover.kuik.dev/switches";
 /// On a workload whose template was switched.
 pub const SWITCHED_LABEL: &str = "failover.kuik.dev/switched";
+
+/// Both definitions.
+pub fn definitions() -> Vec<Definition> {
+    vec![definition_of::<AlternateImageSource>(), definition_of::<ClusterAlternateImageSource>()]
+}
 
 /// Repositories that hold the same images, and how pods move between them.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

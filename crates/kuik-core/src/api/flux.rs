@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::{CustomResource, CustomResourceExt};
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Definition, NamedReference, also_served, conditions_schema, is_default, root_field};
+use super::{Definition, NamedReference, also_served, conditions_schema, definition_of, is_default, root_field};
 use crate::conditions::Condition;
 
 /// The finalizer on both kinds.
@@ -26,7 +26,7 @@ pub fn definitions() -> Vec<Definition> {
         }
         also_served(definition, "v1beta2")
     };
-    vec![finish(ImageRepository::crd()), finish(ImagePolicy::crd())]
+    vec![finish(definition_of::<ImageRepository>()), finish(definition_of::<ImagePolicy>())]
 }
 
 /// Which repository is scanned, how often, and with what credentials.

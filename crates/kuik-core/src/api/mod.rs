@@ -54,6 +54,13 @@ fn also_served(mut definition: Definition, older: &str) -> Definition {
     definition
 }
 
+/// A kind's definition. The replaced tools' schemas take an object without a spec, so ours do too.
+fn definition_of<K: kube::CustomResourceExt>() -> Definition {
+    let mut definition = K::crd();
+    root_schema(&mut definition).into_iter().for_each(|schema| schema.required = None);
+    definition
+}
+
 fn root_schema(definition: &mut Definition) -> Option<&mut v1::JSONSchemaProps> {
     definition.spec.versions.first_mut()?.schema.as_mut()?.open_api_v3_schema.as_mut()
 }

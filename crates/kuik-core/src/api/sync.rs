@@ -1,10 +1,10 @@
 //! `config.porch.kpt.dev/v1alpha1`: the remote sync's resource.
 
-use kube::{CustomResource, CustomResourceExt};
+use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, NamedReference, conditions_schema, is_default, root_field, root_schema};
+use super::{Definition, NamedReference, conditions_schema, definition_of, is_default, root_field};
 use crate::conditions::Condition;
 
 /// Holds a resource until its deletion policy has run on every target.
@@ -16,8 +16,7 @@ pub const OWNER_ANNOTATION: &str = "sync.kuik.dev/owner";
 
 /// The definition, in which even the spec is optional.
 pub fn definition() -> Definition {
-    let mut definition = RemoteRootSyncSet::crd();
-    root_schema(&mut definition).into_iter().for_each(|schema| schema.required = None);
+    let mut definition = definition_of::<RemoteRootSyncSet>();
     root_field(&mut definition, "spec").into_iter().for_each(|spec| spec.default = serde_json::from_str("{}").ok());
     definition
 }
