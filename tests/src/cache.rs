@@ -67,14 +67,14 @@ impl ImageCache {
         for proxy in &self.proxies {
             proxy.ready().await?;
         }
-        crate::eventually("the webhook to be called", async || Self::check_webhook(local).await).await
+        crate::eventually("the webhook to be called", async || Self::check_webhook(&local.api).await).await
     }
 
     /// Fails unless a pod that is created now is seen by the webhook.
-    pub async fn check_webhook(local: &Local) -> Result<()> {
+    pub async fn check_webhook(api: &crate::api::Api) -> Result<()> {
         let path = format!("{}?dryRun=All", crate::api::path("Pod", "")?);
         let probe = crate::objects::pod("probe", "elsewhere", &["localhost/probe"]);
-        let admitted = local.api.request(http::Method::POST, &path, "application/json", &probe).await?;
+        let admitted = api.request(http::Method::POST, &path, "application/json", &probe).await?;
         anyhow::ensure!(admitted["metadata"]["labels"]["kuik.enix.io/managed"] == "true", "the pod was not marked");
         Ok(())
     }

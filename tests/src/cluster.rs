@@ -1,4 +1,5 @@
 use anyhow::Result;
+use kuik_core::Digest;
 
 use crate::{api::Api, image::Image};
 
@@ -13,6 +14,9 @@ pub trait Cluster {
 
     /// Pushes `path:tag` to the upstream registry, and gives the name that pods know it by.
     async fn push(&self, name: &str, image: &Image) -> Result<String>;
+
+    /// Like [`Self::push`], with a new image that the nodes can run. Gives its digest too.
+    async fn push_runnable(&self, name: &str) -> Result<(String, Digest)>;
 
     /// Kills the upstream registry, or brings it back.
     async fn set_outage(&self, down: bool) -> Result<()>;

@@ -1,10 +1,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use kuik_core::Digest;
 
 use crate::{
     Cluster,
     api::Api,
+    cache::ImageCache,
     control_plane::ControlPlane,
     controller::{self, Controller},
     image::{Image, host_arch},
@@ -47,6 +49,35 @@ impl Local {
         format!("--insecure-registries={},{}", self.upstream.host, self.mirror.host)
     }
 
+    /// Installs and starts controllers with their usual settings. Gives their processes, and the first node's proxy.
+    pub async fn install(
+        &self,
+        names: &[impl AsRef<str>],
+        proxy_port: u16,
+    ) -> Result<(Vec<Controller>, Option<String>)> {
+        let (mut processes, mut proxy) = (Vec::new(), None);
+        for name in names.iter().map(AsRef::as_ref) {
+            let mut process = match name {
+                "image-cache" => {
+                    let mut cache = ImageCache::prepare(self, proxy_port, &[]).await?;
+                    cache.launch(self).await?;
+                    processes.extend(cache.proxies.into_iter().chain([cache.controller]));
+                    proxy = Some(format!("localhost:{proxy_port}"));
+                    continue;
+                }
+                "node-eraser" => crate::eraser::prepare(self).await?,
+                _ => {
+                    let mut process = self.prepare(name).await?;
+                    process.command.arg(self.insecure_flag());
+                    process
+                }
+            };
+            process.start().await?;
+            processes.push(process);
+        }
+        Ok((processes, proxy))
+    }
+
     /// Installs a controller that is a single process, and prepares that process.
     pub async fn prepare(&self, name: &str) -> Result<Controller> {
         controller::install(&self.api, name, None).await?;
@@ -65,6 +96,11 @@ impl Cluster for Local {
 
     async fn push(&self, name: &str, image: &Image) -> Result<String> {
         self.upstream.push(name, image).await
+    }
+
+    async fn push_runnable(&self, name: &str) -> Result<(String, Digest)> {
+        let image = Image::multi_platform(name);
+        Ok((self.upstream.push(name, &image).await?, image.digest))
     }
 
     async fn set_outage(&self, down: bool) -> Result<()> {

@@ -53,8 +53,7 @@ impl Registry {
             command.args(["serve", &self.config]).env("OTEL_TRACES_EXPORTER", "none");
             *self.process.lock() = Some(self.sandbox.spawn("registry", &mut command)?);
         }
-        let (http, url) = (sandbox::http(), format!("http://{}/v2/", self.host));
-        eventually("the registry", async || Ok(http.get(&url).send().await?.status().is_success())).await.map(drop)
+        ready(&self.host).await
     }
 
     /// The most memory that it has had resident, in MiB.
@@ -64,17 +63,7 @@ impl Registry {
 
     /// Pushes an image as `path:tag`, and gives its full name.
     pub async fn push(&self, name: &str, image: &Image) -> Result<String> {
-        let (path, tag) = name.rsplit_once(':').context("a name needs a tag")?;
-        let (http, base) = (sandbox::http(), format!("http://{}/v2/{path}", self.host));
-        for blob in image.blobs() {
-            let started = http.post(format!("{base}/blobs/uploads/")).send().await?.error_for_status()?;
-            let location = started.headers().get("location").context("no upload location")?.to_str()?;
-            http.put(format!("{location}&digest={}", Digest::of(&blob))).body(blob).send().await?.error_for_status()?;
-        }
-        for child in image.descendants() {
-            self.put_manifest(&http, path, child.digest.as_str(), child).await?;
-        }
-        self.put_manifest(&http, path, tag, image).await?;
+        push(&self.host, name, image).await?;
         Ok(format!("{}/{name}", self.host))
     }
 
@@ -82,15 +71,8 @@ impl Registry {
     pub async fn tag(&self, path: &str, image: &Image, tags: &[&str]) -> Result<()> {
         let http = sandbox::http();
         for tag in tags {
-            self.put_manifest(&http, path, tag, image).await?;
+            put_manifest(&http, &self.host, path, tag, image).await?;
         }
-        Ok(())
-    }
-
-    async fn put_manifest(&self, http: &reqwest::Client, path: &str, reference: &str, image: &Image) -> Result<()> {
-        let request = http.put(format!("http://{}/v2/{path}/manifests/{reference}", self.host));
-        let reply = request.header("content-type", image.media_type).body(Bytes::clone(&image.manifest)).send().await?;
-        anyhow::ensure!(reply.status().is_success(), "the manifest was refused: {}", reply.text().await?);
         Ok(())
     }
 
@@ -100,4 +82,33 @@ impl Registry {
         sandbox::http().delete(url).send().await?.error_for_status()?;
         Ok(())
     }
+}
+
+/// Waits until a plain-HTTP registry answers.
+pub async fn ready(host: &str) -> Result<()> {
+    let (http, url) = (sandbox::http(), format!("http://{host}/v2/"));
+    eventually("the registry", async || Ok(http.get(&url).send().await?.status().is_success())).await.map(drop)
+}
+
+/// Pushes an image as `path:tag` to a plain-HTTP registry.
+pub async fn push(host: &str, name: &str, image: &Image) -> Result<()> {
+    let (path, tag) = name.rsplit_once(':').context("a name needs a tag")?;
+    let (http, base) = (sandbox::http(), format!("http://{host}/v2/{path}"));
+    for blob in image.blobs() {
+        let started = http.post(format!("{base}/blobs/uploads/")).send().await?.error_for_status()?;
+        let location = started.headers().get("location").context("no upload location")?.to_str()?;
+        http.put(format!("{location}&digest={}", Digest::of(&blob))).body(blob).send().await?.error_for_status()?;
+    }
+    for child in image.descendants() {
+        put_manifest(&http, host, path, child.digest.as_str(), child).await?;
+    }
+    put_manifest(&http, host, path, tag, image).await?;
+    Ok(())
+}
+
+async fn put_manifest(http: &reqwest::Client, host: &str, path: &str, reference: &str, image: &Image) -> Result<()> {
+    let request = http.put(format!("http://{host}/v2/{path}/manifests/{reference}"));
+    let reply = request.header("content-type", image.media_type).body(Bytes::clone(&image.manifest)).send().await?;
+    anyhow::ensure!(reply.status().is_success(), "the manifest was refused: {}", reply.text().await?);
+    Ok(())
 }

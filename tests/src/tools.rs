@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 pub enum Source {
     /// A pinned conda-forge package.
     Conda(&'static str),
-    /// A Debian package, unpacked without installing it.
-    Debian(&'static str),
+    /// The first of these Debian packages that the release has, unpacked without installing it.
+    Debian(&'static [&'static str]),
 }
 
 /// Every program, by name.
@@ -25,7 +25,10 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("oras", Source::Conda("oras=1.2.3")),
     ("flux", Source::Conda("flux=2.8.8")),
     ("trivy", Source::Conda("trivy=0.70.0")),
-    ("docker-registry", Source::Debian("docker-registry")),
+    ("actionlint", Source::Conda("actionlint=1.7.12")),
+    ("shellcheck", Source::Conda("shellcheck=0.11.0")),
+    ("promtool", Source::Debian(&["promtool", "prometheus"])),
+    ("docker-registry", Source::Debian(&["docker-registry"])),
 ];
 
 /// The directory of links to the installed programs.

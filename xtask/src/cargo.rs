@@ -30,6 +30,13 @@ pub fn build() -> Result<()> {
     run(command().args(["build", "--workspace", "--locked"]))
 }
 
+/// A release build. Features are resolved over all five controllers, so each binary is the same whichever are built.
+pub fn release() -> Command {
+    let mut command = command();
+    command.args(["build", "--release", "--locked", "--workspace", "--exclude=xtask", "--exclude=kuik-tests"]);
+    command
+}
+
 pub fn test(args: &[String]) -> Result<()> {
     build()?;
     let threads = (std::thread::available_parallelism()?.get() * TESTS_PER_CORE).min(MAX_TESTS_AT_ONCE);

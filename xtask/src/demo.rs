@@ -3,8 +3,7 @@
 use anyhow::Result;
 use kuik_core::rewrite::DEFAULT_PROXY_PORT;
 use kuik_tests::{
-    Local,
-    cache::ImageCache,
+    CONTROLLERS, Local,
     story::{self, Narrator},
 };
 
@@ -21,7 +20,7 @@ pub async fn run() -> Result<()> {
     progress.show("the two nodes are simulated: they pull with crane, and run nothing");
 
     progress.step("Install the image cache, under the RBAC that it ships with");
-    let _cache = start_cache(&local).await?;
+    let _cache = local.install(&["image-cache"], proxy_port(&local)?).await?;
     story::survive_an_outage(&local, &progress).await?;
 
     progress.step("Every step held. Stopping all processes");
@@ -29,10 +28,16 @@ pub async fn run() -> Result<()> {
     Ok(())
 }
 
-/// Starts the cache on its usual port, if that is free.
-pub async fn start_cache(local: &Local) -> Result<ImageCache> {
-    let port = local.sandbox.claim(DEFAULT_PROXY_PORT).or_else(|_| local.sandbox.port())?;
-    let mut cache = ImageCache::prepare(local, port, &[]).await?;
-    cache.launch(local).await?;
-    Ok(cache)
+/// `cargo xtask e2e --provider local`.
+pub async fn all_scenarios() -> Result<()> {
+    tools::ensure()?;
+    cargo::build()?;
+    let local = Local::start().await?;
+    let _processes = local.install(&CONTROLLERS, local.sandbox.port()?).await?;
+    story::all(&local, &Progress::new()).await.map(|()| local.sandbox.silence())
+}
+
+/// The proxy's usual port, if that is free.
+pub fn proxy_port(local: &Local) -> Result<u16> {
+    local.sandbox.claim(DEFAULT_PROXY_PORT).or_else(|_| local.sandbox.port())
 }

@@ -4,7 +4,12 @@ mod bench;
 mod cargo;
 mod demo;
 mod generate;
+mod images;
+mod kind;
+#[cfg(test)]
+mod layers;
 mod progress;
+mod reference;
 mod tools;
 mod up;
 
@@ -22,6 +27,22 @@ enum Task {
         /// Passed to the test binaries, such as a part of a test's name
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<String>,
+    },
+    /// Runs one scenario for each controller, with all five installed
+    E2e {
+        #[arg(long, value_enum, default_value_t = Provider::Kind)]
+        provider: Provider,
+    },
+    /// Builds an OCI image for each controller, in target/images
+    Images {
+        /// The controllers to build [default: all]
+        controllers: Vec<Controller>,
+        /// Also push each as REGISTRY/kuik-CONTROLLER:TAG, with crane's credentials
+        #[arg(long, value_name = "REGISTRY")]
+        push: Option<String>,
+        /// The images' version
+        #[arg(long, default_value = env!("CARGO_PKG_VERSION"))]
+        tag: String,
     },
     /// Leaves a local cluster running, to try things on
     Up {
@@ -56,6 +77,12 @@ enum Controller {
     RemoteSync,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Provider {
+    Kind,
+    Local,
+}
+
 impl Controller {
     fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
@@ -77,7 +104,13 @@ async fn main() -> std::process::ExitCode {
             Task::Outage { change } => up::outage(change).await,
             Task::Down => up::down().await,
             Task::Supervise { controllers } => up::supervise(&controllers).await,
-            Task::Generate => generate::write(),
+            Task::E2e { provider: Provider::Kind } => kind::run().await,
+            Task::E2e { provider: Provider::Local } => demo::all_scenarios().await,
+            Task::Images { controllers, push, tag } => {
+                push.as_ref().map(|_| tools::ensure()).transpose()?;
+                images::run(&Controller::or_all(controllers), push.as_deref(), &tag)
+            }
+            Task::Generate => generate::write().await,
             Task::Bench { group, json } => bench::run(&Controller::or_all(group.into_iter().collect()), json).await,
         }
     };

@@ -21,7 +21,7 @@ pub fn ensure() -> Result<()> {
     for (name, source) in missing {
         let directory = match source {
             Source::Conda(_) => "conda/bin",
-            Source::Debian(package) => unpack_debian(&root, package).map(|()| "debian/usr/bin")?,
+            Source::Debian(packages) => unpack_debian(&root, name, packages).map(|()| "debian/usr/bin")?,
         };
         // Only the programs that we name are linked: the packages hold others, such as a kubelet.
         let link = tools::bin().join(name);
@@ -68,10 +68,10 @@ fn install_conda(root: &Path, packages: &BTreeSet<&str>) -> Result<()> {
     quietly(command.env("MAMBA_ROOT_PREFIX", root.join("mamba")))
 }
 
-fn unpack_debian(root: &Path, package: &str) -> Result<()> {
-    eprintln!("Installing {package} from Debian");
+fn unpack_debian(root: &Path, name: &str, packages: &[&str]) -> Result<()> {
+    eprintln!("Installing {name} from Debian");
     let apt =
-        tools::on_path("apt-get").with_context(|| format!("there is no apt-get, so put {package} on PATH yourself"))?;
+        tools::on_path("apt-get").with_context(|| format!("there is no apt-get, so put {name} on PATH yourself"))?;
     let scratch = tempfile::tempdir_in(root)?;
     fs::create_dir_all(scratch.path().join("lists/partial"))?;
     let apt_get = |args: &[&str]| {
@@ -84,7 +84,11 @@ fn unpack_debian(root: &Path, package: &str) -> Result<()> {
     };
     // An unrelated source that cannot be reached fails the update. The download then tells whether that matters.
     let updated = apt_get(&["update"]);
-    apt_get(&["download", package]).or_else(|error| updated.and(Err(error)))?;
+    let download = |so_far: Result<()>, package: &&str| so_far.or_else(|_| apt_get(&["download", package]));
+    packages
+        .iter()
+        .fold(Err(anyhow::anyhow!("no package is named")), download)
+        .or_else(|error| updated.and(Err(error)))?;
     let mut files = fs::read_dir(scratch.path())?.flatten().map(|entry| entry.path());
     let archive =
         files.find(|path| path.extension().is_some_and(|extension| extension == "deb")).context("no package came")?;

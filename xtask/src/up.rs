@@ -91,27 +91,9 @@ pub async fn supervise(controllers: &[Controller]) -> Result<()> {
         ("KUIK_UPSTREAM", local.upstream.host.clone()),
         ("KUIK_MIRROR", local.mirror.host.clone()),
     ];
-    let mut running = Vec::new();
-    for controller in controllers {
-        match controller {
-            Controller::ImageCache => {
-                let cache = demo::start_cache(&local).await?;
-                env.push(("KUIK_PROXY", format!("localhost:{}", cache.port)));
-                running.extend(cache.proxies.into_iter().chain([cache.controller]));
-            }
-            Controller::NodeEraser => {
-                let mut process = kuik_tests::eraser::prepare(&local).await?;
-                process.start().await?;
-                running.push(process);
-            }
-            single => {
-                let mut process = local.prepare(&single.name()).await?;
-                process.command.arg(local.insecure_flag());
-                process.start().await?;
-                running.push(process);
-            }
-        }
-    }
+    let names: Vec<_> = controllers.iter().map(|controller| controller.name()).collect();
+    let (running, proxy) = local.install(&names, demo::proxy_port(&local)?).await?;
+    env.extend(proxy.map(|proxy| ("KUIK_PROXY", proxy)));
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
     let mut script: String = env.iter().map(|(name, value)| format!("export {name}={}\n", quote(value))).collect();
     let ours = std::env::join_paths([kuik_tests::tools::bin(), kuik_tests::target().join("debug")])?;

@@ -44,6 +44,8 @@ pub struct Metrics {
 #[derive(Default)]
 struct Inner {
     registry: Registry,
+    /// The HELP and TYPE lines of each metric.
+    headers: Vec<String>,
     before_scrape: Vec<Box<dyn Fn() + Send>>,
 }
 
@@ -64,7 +66,9 @@ impl Metrics {
 
     /// Exports `metric`. A counter's name gains `_total`.
     pub fn register(&self, name: &str, help: &str, metric: impl Metric) {
-        self.inner.lock().registry.register(name, help, metric);
+        let mut inner = self.inner.lock();
+        inner.headers.push(format!("# HELP {name} {help}.\n# TYPE {name} {}\n", metric.metric_type().as_str()));
+        inner.registry.register(name, help, metric);
     }
 
     /// Exports a new metric and returns its handle.
@@ -95,7 +99,10 @@ impl Metrics {
         inner.before_scrape.iter().for_each(|refresh| refresh());
         let mut text = String::new();
         // Writing to a String cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &inner.registry);
-        text
+        let _ = prometheus_client::encoding::text::encode_registry(&mut text, &inner.registry);
+        // The library leaves out a metric that has no series yet. With them, the page lists all that there are.
+        let unused: String =
+            inner.headers.iter().filter(|header| !text.contains(*header)).map(String::as_str).collect();
+        text + &unused + "# EOF\n"
     }
 }

@@ -6,6 +6,7 @@ mod kit;
 mod node_eraser;
 mod registry_client;
 mod remote_sync;
+mod shipping;
 mod tag_policy;
 
 /// Fails unless `text` contains every one of `parts`.

@@ -61,14 +61,7 @@ impl Row {
 
 pub async fn run(groups: &[Controller], json: bool) -> Result<()> {
     tools::ensure()?;
-    cargo::run(cargo::command().args([
-        "build",
-        "--release",
-        "--locked",
-        "--workspace",
-        "--exclude=xtask",
-        "--exclude=kuik-tests",
-    ]))?;
+    cargo::run(&mut cargo::release())?;
     if !json {
         println!("{:<66} {:>9} {:>9} {:<7} {:<13} met", "name", "ours", "peer", "unit", "target");
     }

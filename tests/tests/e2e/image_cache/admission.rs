@@ -153,7 +153,7 @@ async fn its_own_certificate_is_rotated_and_its_bundle_repaired() -> Result<()> 
     };
     let first = bundle().await?;
     consistently(14, "pods are rewritten past the first certificate's end", async || {
-        ImageCache::check_webhook(&world).await
+        ImageCache::check_webhook(&world.api).await
     })
     .await?;
     assert_ne!(bundle().await?, first);
@@ -164,7 +164,7 @@ async fn its_own_certificate_is_rotated_and_its_bundle_repaired() -> Result<()> 
     world.api.until("Secret", "kuik-image-cache/kuik-image-cache-webhook", |_| true).await?;
     eventually("the repair", async || {
         ensure!(bundle().await?.is_string());
-        ImageCache::check_webhook(&world).await
+        ImageCache::check_webhook(&world.api).await
     })
     .await
 }
@@ -188,7 +188,7 @@ async fn a_given_certificate_is_used_and_reloaded() -> Result<()> {
     world.launch().await?;
     provide().await?;
     tokio::time::sleep(Duration::from_secs(1)).await;
-    eventually("the new certificate", async || ImageCache::check_webhook(&world).await).await?;
+    eventually("the new certificate", async || ImageCache::check_webhook(&world.api).await).await?;
     assert!(world.api.get("Secret", "kuik-image-cache/kuik-image-cache-webhook").await.is_err());
     Ok(())
 }

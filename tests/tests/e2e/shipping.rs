@@ -1,0 +1,224 @@
+//! What is shipped beside the binaries: overlays, samples, GitOps examples, alerts and the dashboard.
+
+use std::{collections::BTreeSet, fs};
+
+use anyhow::{Context, Result};
+use http::Method;
+use kuik_tests::{
+    CONTROLLERS, Local,
+    api::{items, text},
+    control_plane::ControlPlane,
+    controller::kustomize,
+    objects::with,
+    sandbox::{self, Sandbox},
+    story, workspace,
+};
+use serde_json::{Value, json};
+
+use crate::assert_mentions;
+
+fn path(relative: &str) -> String {
+    workspace().join(relative).display().to_string()
+}
+
+fn read(relative: &str) -> Result<Value> {
+    Ok(serde_yaml::from_str(&fs::read_to_string(path(relative))?)?)
+}
+
+fn workloads(objects: &[Value]) -> impl Iterator<Item = &Value> {
+    objects.iter().filter(|object| matches!(text(&object["kind"]), "Deployment" | "DaemonSet"))
+}
+
+/// Only an API server runs, and every pod here carries the label that keeps it from the webhook's Service.
+#[tokio::test]
+async fn every_overlay_and_sample_is_accepted_and_no_two_controllers_share_an_object() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let plane = ControlPlane::api_only(&sandbox).await?;
+    let api = &plane.api;
+    let restricted = json!({"name": "restricted", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
+    api.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": restricted})).await?;
+    api.kubectl(&["create", "serviceaccount", "default", "--namespace=restricted"]).await?;
+
+    let mut all = BTreeSet::new();
+    let identity = |object: &Value| {
+        json!([object["kind"], object["metadata"]["namespace"], object["metadata"]["name"]]).to_string()
+    };
+    for (controller, variant) in
+        ["dev", "prod"].into_iter().flat_map(|variant| CONTROLLERS.map(|controller| (controller, variant)))
+    {
+        let objects = kustomize(&sandbox, &format!("kustomize/overlays/{controller}/{variant}")).await?;
+        api.apply(&objects).await?;
+        assert!(
+            variant == "dev" || objects.iter().all(|object| all.insert(identity(object))),
+            "{controller} shares an object"
+        );
+        assert!(!objects.iter().any(|object| object["rules"].to_string().contains('*')), "{controller} has a wildcard");
+        for workload in workloads(&objects) {
+            let template = &workload["spec"]["template"];
+            assert_eq!(template["metadata"]["labels"][kuik_core::rewrite::POLICY_LABEL], "ignore");
+            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": with(template["metadata"].clone(), "/name", "trial"), "spec": template["spec"]});
+            let admit = async |namespace: &str, pod: &Value| {
+                api.request(
+                    Method::POST,
+                    &format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"),
+                    "application/json",
+                    pod,
+                )
+                .await
+            };
+            admit(text(&workload["metadata"]["namespace"]), &pod).await?;
+            let is_restricted = admit("restricted", &with(pod, "/spec/serviceAccountName", "default")).await.is_ok();
+            assert_eq!(is_restricted, workload["kind"] == "Deployment", "only the proxy has host access");
+        }
+    }
+    assert_eq!(kustomize(&sandbox, "kustomize/overlays/all").await?.iter().map(identity).collect::<BTreeSet<_>>(), all);
+    api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]).await?;
+    api.kubectl(&["apply", "--validate=strict", "-f", &path("deploy/samples")]).await?;
+
+    api.kubectl(&["delete", "--wait=false", "-k", &path("kustomize/overlays/tag-policy/prod")]).await?;
+    for controller in CONTROLLERS.into_iter().filter(|controller| *controller != "tag-policy") {
+        api.kubectl(&["diff", "--server-side", "-k", &path(&format!("kustomize/overlays/{controller}/prod"))]).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let directory = sandbox.path("components");
+    fs::create_dir(&directory)?;
+    std::os::unix::fs::symlink(path("kustomize"), directory.join("shipped"))?;
+    let components = json!({"resources": ["shipped/overlays/all"], "components": ["shipped/components/prometheus", "shipped/components/cert-manager"]});
+    fs::write(directory.join("kustomization.yaml"), components.to_string())?;
+    let overlays = CONTROLLERS.map(|controller| format!("kustomize/overlays/{controller}/dev"));
+
+    for overlay in overlays.into_iter().chain([directory.display().to_string()]) {
+        let objects = kustomize(&sandbox, &overlay).await?;
+        for workload in workloads(&objects) {
+            let container = &workload["spec"]["template"]["spec"]["containers"][0];
+            let (binary, args): (_, Vec<_>) =
+                (text(&container["image"]), items(&container["args"]).iter().map(text).collect());
+            let mut command = sandbox.command(binary)?;
+            command.args(&args).envs(
+                items(&container["env"])
+                    .iter()
+                    .map(|it| (text(&it["name"]), it["value"].as_str().unwrap_or("from-the-pod"))),
+            );
+            command.env("KUBECONFIG", sandbox.path("absent"));
+            assert_mentions(sandbox::output(command).await?.stderr, &["error: cannot read the kubeconfig"]);
+
+            let help = sandbox.run(binary, &[args[0], "-h"]).await?;
+            let port_of = |name: &str| {
+                let flag = format!("--{name}-addr");
+                let given = args.iter().find_map(|arg| arg.strip_prefix(&flag));
+                let default = help.split_once(&flag)?.1.split_once("[default: ")?.1.split(']').next();
+                given.or(default)?.rsplit(':').next()?.parse::<u64>().ok()
+            };
+            let ports = items(&container["ports"]);
+            assert!(
+                ports.iter().all(|port| port["containerPort"].as_u64() == port_of(text(&port["name"]))),
+                "{binary}"
+            );
+            let labels = &workload["spec"]["template"]["metadata"]["labels"];
+            let selects = |service: &&Value| {
+                service["kind"] == "Service"
+                    && service["spec"]["selector"]
+                        .as_object()
+                        .is_some_and(|all| all.iter().all(|(key, value)| labels[key] == *value))
+            };
+            let targets = objects
+                .iter()
+                .filter(selects)
+                .flat_map(|service| items(&service["spec"]["ports"]))
+                .map(|port| &port["targetPort"]);
+            for target in ["livenessProbe", "readinessProbe"]
+                .map(|probe| &container[probe]["httpGet"]["port"])
+                .into_iter()
+                .chain(targets)
+            {
+                assert!(ports.iter().any(|port| port["name"] == *target), "{binary} has no port {target}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_gitops_example_builds_its_overlay() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    for controller in CONTROLLERS {
+        let (file, name, overlay) = (
+            format!("deploy/flux/{controller}.yaml"),
+            format!("kuik-{controller}"),
+            format!("kustomize/overlays/{controller}/prod"),
+        );
+        let flux = read(&file)?;
+        assert_eq!(flux["spec"]["path"], format!("./{overlay}"));
+        // flux edits the kustomization that it builds, so it gets a copy.
+        let copy = sandbox.path("checkout");
+        fs::create_dir(&copy)?;
+        anyhow::ensure!(
+            std::process::Command::new("cp")
+                .args(["-r", &path("kustomize"), &path("deploy")])
+                .arg(&copy)
+                .status()?
+                .success()
+        );
+        let args = [
+            "build",
+            "kustomization",
+            &name,
+            "--dry-run",
+            "--kustomization-file",
+            &path(&file),
+            "--path",
+            &copy.join(&overlay).to_string_lossy(),
+        ]
+        .map(str::to_owned);
+        let built = sandbox.run("flux", &args.each_ref().map(String::as_str)).await?;
+        assert_mentions(&built, &[&format!("image: registry.example/{name}:")]);
+        assert!(!built.contains("caBundle"), "a field that is not declared cannot drift");
+
+        let objects = kustomize(&sandbox, &overlay).await?;
+        let checked: Vec<_> = items(&flux["spec"]["healthChecks"]).iter().map(|check| &check["name"]).collect();
+        assert_eq!(checked, workloads(&objects).map(|workload| &workload["metadata"]["name"]).collect::<Vec<_>>());
+        assert_eq!(read(&format!("deploy/argocd/{controller}.yaml"))?["spec"]["source"]["path"], overlay);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_alert_rules_pass_their_tests() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    assert_mentions(sandbox.run("promtool", &["test", "rules", &path("deploy/alerts_test.yaml")]).await?, &["SUCCESS"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn all_five_work_side_by_side_and_export_every_metric_that_is_charted_or_alerted_on() -> Result<()> {
+    let local = Local::start().await?;
+    let (processes, _) = local.install(&CONTROLLERS, local.sandbox.port()?).await?;
+    story::all(&local, &story::Plain).await?;
+
+    let mut exported = BTreeSet::new();
+    for process in &processes {
+        exported.extend(
+            process
+                .admin("/metrics")
+                .await?
+                .1
+                .lines()
+                .filter_map(|line| line.split(['{', ' ']).next())
+                .map(str::to_owned),
+        );
+    }
+    let (alerts, dashboard) = (read("deploy/alerts.yaml")?, read("deploy/dashboard.json")?);
+    let panels = items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"]));
+    for query in items(&alerts["groups"][0]["rules"]).iter().chain(panels).map(|holder| text(&holder["expr"])) {
+        let words = query.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let names: Vec<_> = words.filter(|word| word.matches('_').count() >= 2 || word.starts_with("kuik_")).collect();
+        names.first().with_context(|| format!("{query} names no metric"))?;
+        assert!(names.iter().all(|name| exported.contains(*name)), "{query}");
+    }
+    Ok(())
+}
