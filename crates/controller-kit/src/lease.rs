@@ -143,13 +143,15 @@ impl Candidate {
     }
 
     async fn release(&self) {
-        let release = async {
+        let attempt = async || {
             let mut lease = self.api.get(self.name).await?;
             if lease.spec.get_or_insert_default().holder_identity.take_if(|holder| *holder == self.identity).is_some() {
                 self.api.replace(self.name, &PostParams::default(), &lease).await?;
             }
             kube::Result::<()>::Ok(())
         };
+        // A renewal that was on its way when the work ended makes the first attempt conflict.
+        let release = async { if attempt().await.is_ok() { Ok(()) } else { attempt().await } };
         if !matches!(timeout(self.duration / 3, release).await, Ok(Ok(()))) {
             tracing::warn!("the lease was not released; the next leader waits for it to expire");
         }

@@ -90,7 +90,7 @@ impl Package {
             }
             for document in yaml::documents(content).map_err(|error| format!("{path}: {error}"))? {
                 let place = format!("{path}: document {}, line {}", document.number, document.line);
-                if is_kustomization(path, &document.value) || (is_json && document.value.get("kind").is_none()) {
+                if is_kustomization(path, &document.value) || (is_json && document.value.get("apiVersion").is_none()) {
                     continue;
                 }
                 for value in flatten(document.value).into_iter().filter(|value| !is_local(value)) {
@@ -278,6 +278,7 @@ mod tests {
                 "kustomization.yaml needs `kustomize build`",
             ),
             ("b.yaml", &MAP.replace("name: a", "name: ../x"), "b.yaml: document 1, line 1: it has no metadata.name"),
+            ("b.json", r#"{"apiVersion": "v1"}"#, "b.json: document 1, line 1: it is not a Kubernetes object"),
             ("b.yaml", "- 1", "b.yaml: document 1, line 1: it is not"),
         ] {
             let found = parse(&[("a.yaml", MAP), (path, text)]).unwrap_err();

@@ -121,11 +121,12 @@ async fn a_crash_an_edit_and_a_second_job_neither_repeat_nor_lose_a_node() -> Re
         Ok(world.pods(2).await?.iter().any(|pod| pod["status"]["phase"] == "Succeeded"))
     })
     .await?;
+    world.a.pause(true);
     world.controller.start().await?;
     let pods = world.pods(3).await?;
     let at_work: Vec<_> =
         pods.iter().filter(|pod| pod["status"]["phase"] != "Succeeded").map(|pod| &pod["spec"]["nodeName"]).collect();
-    assert!(at_work.len() < 2 || at_work[0] != at_work[1], "jobs take turns on a node");
+    assert!(at_work.len() == 2 && at_work[0] != at_work[1], "jobs take turns on a node");
     nodes.iter().for_each(|node| node.pause(false));
     for name in ["list", "other"] {
         world.outcome(name).await?;
