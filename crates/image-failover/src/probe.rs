@@ -135,7 +135,9 @@ impl Content {
 
     /// Whether a node of `platform` would get from this what one of the `running` images gives. With none, anything does.
     pub fn qualifies(&self, platform: Option<&Platform>, running: &[Arc<Self>]) -> Result<(), Refusal> {
+        // An image that states no platform is pulled by every node.
         let ours = platform
+            .filter(|_| !self.platforms.is_empty())
             .map(|platform| self.manifest_for(platform).ok_or_else(|| Refusal::Platform(platform.clone())))
             .transpose()?;
         let is_same = |other: &Arc<Self>| {
@@ -166,6 +168,11 @@ mod tests {
         let platforms =
             children.iter().map(|(platform, child)| (platform.parse().unwrap(), Digest::of(child))).collect();
         Arc::new(Content { digest: Digest::of(name), platforms })
+    }
+
+    #[test]
+    fn an_image_without_a_platform_serves_any_node() {
+        assert_eq!(index("plain", &[]).qualifies(Some(&"arm64".parse().unwrap()), &[index("plain", &[])]), Ok(()));
     }
 
     #[test]

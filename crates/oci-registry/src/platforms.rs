@@ -39,7 +39,7 @@ impl Remote {
         Ok(found)
     }
 
-    /// The platform in an image's configuration. An artifact has none.
+    /// The platform in an image's configuration. An artifact has none, nor has an image that `crane append` began.
     async fn platform_in(&self, config: &Descriptor) -> Result<Option<Platform>, Error> {
         #[derive(Deserialize)]
         struct Config {
@@ -49,7 +49,8 @@ impl Remote {
         }
 
         let config = serde_json::from_slice::<Config>(&self.whole_blob(config, MAX_MANIFEST_BYTES).await?);
-        Ok(config.ok().map(|config| Platform::new(&config.os, &config.architecture, config.variant.as_deref())))
+        let config = config.ok().filter(|config| !config.architecture.is_empty());
+        Ok(config.map(|config| Platform::new(&config.os, &config.architecture, config.variant.as_deref())))
     }
 
     /// Downloads a blob of at most `limit` bytes into memory.

@@ -338,6 +338,9 @@ async fn templates_are_switched_and_switched_back_unless_edited() -> Result<()> 
 async fn bad_lists_are_reported_while_a_cluster_wide_prefix_works() -> Result<()> {
     let world = World::start(&[]).await?;
     let web = world.publish("team/web").await?;
+    // The alternate's image states no platform, like one that `crane append` began.
+    let layer = world.sandbox.write("layer.tgz", kuik_tests::image::layer(&[("file", b"text")]))?;
+    world.sandbox.run("crane", &["append", "-f", &layer, "-t", &format!("{}/team/web:1", world.mirror.host)]).await?;
     for (name, list, why) in [
         ("single", vec![web[0].clone()], "needs 2 to"),
         ("twice", vec!["nginx".into(), "docker.io/library/nginx".into()], "duplicate"),

@@ -42,9 +42,10 @@ impl Disk {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         let open = || {
             fs::create_dir_all(root)?;
-            let lock = File::open(root)?;
-            lock.try_lock().context("another process is using it")?;
             check_format(root)?;
+            // Opened for writing, which NFS needs for an exclusive lock.
+            let lock = File::options().write(true).open(root.join(MARKER))?;
+            lock.try_lock().context("another process is using it")?;
             ignore_missing(fs::remove_dir_all(root.join("incoming")))?;
             for directory in ["incoming", "images", "blobs/sha256", "blobs/sha512"] {
                 fs::create_dir_all(root.join(directory))?;
