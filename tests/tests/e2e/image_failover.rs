@@ -123,6 +123,9 @@ async fn every_kind_of_pod_runs_from_the_alternate_and_nothing_else_changes() ->
     };
     let init = json!([{"name": "init", "image": primary, "imagePullPolicy": "Always"}]);
     let pinned = format!("{primary}@{}", Image::new("web").digest);
+    // The node may hold this digest already, from the Deployment's pod.
+    let two = pod("two", "node-a", &[&healthy, &pinned, &format!("{}:1", admin[0])]);
+    let two = with(two, "/spec/containers/1/imagePullPolicy", "Always");
     for object in [
         workload("StatefulSet", "stateful", spec.clone()),
         workload("DaemonSet", "daemon", spec.clone()),
@@ -130,11 +133,7 @@ async fn every_kind_of_pod_runs_from_the_alternate_and_nothing_else_changes() ->
         bare("bare"),
         owned("custom", "example.com/v1", "Widget"),
         with(pod("init", "node-a", &[&healthy]), "/spec/initContainers", init),
-        with(
-            pod("two", "node-a", &[&healthy, &pinned, &format!("{}:1", admin[0])]),
-            "/metadata/annotations",
-            json!({"kept": "yes"}),
-        ),
+        with(two, "/metadata/annotations", json!({"kept": "yes"})),
     ] {
         world.api.create(object).await?;
     }
