@@ -204,6 +204,14 @@ impl Api {
         self.until("ServiceAccount", &format!("{name}/default"), |_| true).await.map(drop)
     }
 
+    /// A token of a ServiceAccount, from a TokenRequest with this spec.
+    pub async fn token(&self, account: &str, mut spec: Value) -> Result<String> {
+        spec["expirationSeconds"] = json!(30 * 86_400);
+        let path = path("ServiceAccount", &format!("{account}/token"))?;
+        let reply = self.request(Method::POST, &path, "application/json", &json!({"spec": spec})).await?;
+        Ok(text(&reply["status"]["token"]).into())
+    }
+
     /// Runs a program that reads `KUBECONFIG`.
     pub async fn output(&self, program: &str, args: &[&str]) -> Result<Output> {
         let mut command = self.sandbox.command(program)?;

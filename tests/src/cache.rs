@@ -3,11 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kuik_core::{Digest, ImageRef, names, rewrite::Proxy};
+use kuik_core::{Digest, ImageRef, names, rewrite::Proxy, transfer::CACHE_NAME};
+use serde_json::json;
 
 use crate::{
     Local,
+    api::Api,
+    bucket::Bucket,
     controller::{self, Controller},
+    node::RUN_AS_PROCESS,
+    objects::{pod, with},
 };
 
 /// The cache's processes.
@@ -22,11 +27,24 @@ pub struct ImageCache {
     pub pull_host: String,
     /// The store's directory.
     pub store: PathBuf,
+    /// The flags of every process.
+    common: Vec<String>,
 }
 
 /// The usual name of an image's CachedImage.
 pub fn object_name(image: &str) -> String {
     image.parse::<ImageRef>().map(|image| names::candidates(&image.to_string()).remove(0)).unwrap_or_default()
+}
+
+/// The token that a kubelet would project into a pod of `account` (`namespace/name`) on `node`, for the cache.
+pub async fn node_token(api: &Api, account: &str, node: &str) -> Result<String> {
+    let (namespace, name) = account.split_once('/').unwrap_or(("default", account));
+    let labels = json!({RUN_AS_PROCESS: "true", kuik_core::rewrite::POLICY_LABEL: "ignore"});
+    let metadata = json!({"generateName": format!("{name}-"), "namespace": namespace, "labels": labels});
+    let bound =
+        with(with(pod("", node, &["localhost/process"]), "/metadata", metadata), "/spec/serviceAccountName", name);
+    let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": api.create(bound).await?["metadata"]["name"]});
+    api.token(account, json!({"audiences": [CACHE_NAME], "boundObjectRef": bound})).await
 }
 
 impl ImageCache {
@@ -43,21 +61,32 @@ impl ImageCache {
         let address = || anyhow::Ok(format!("127.0.0.1:{}", local.sandbox.port()?));
         let (pull_host, webhook, store) = (address()?, address()?, local.sandbox.path("store"));
         controller::install(&local.api, "image-cache", Some(&format!("https://{webhook}"))).await?;
-        let common = [format!("--proxy-port={port}"), local.insecure_flag()];
+        let mut common = vec![format!("--proxy-port={port}"), local.insecure_flag()];
+        common.extend(shared.iter().map(ToString::to_string));
 
         let mut controller = Controller::new(&local.plane, "image-cache").await?;
-        controller.command.args(&common).args(shared).args(["--pull-addr", &pull_host, "--webhook-addr", &webhook]);
-        controller.command.arg("--store").arg(&store);
+        controller.command.args(&common).args(["--pull-addr", &pull_host, "--webhook-addr", &webhook]);
+        controller.command.env("KUIK_STORE", &store);
         let mut proxies = Vec::new();
         for node in local.nodes.names() {
             let own_port = if proxies.is_empty() { port } else { local.sandbox.port()? };
             local.nodes.get(&node)?.route_proxy(port, own_port);
-            let mut proxy = Controller::of(&local.plane, "kuik-image-cache", "proxy", "-proxy").await?;
-            proxy.command.args(&common).args(shared).args(["--node-name", &node, &format!("--listen-port={own_port}")]);
-            proxy.command.arg(format!("--cache-url=http://{pull_host}"));
+            let mut proxy = Controller::of(&local.plane, CACHE_NAME, "proxy", "-proxy").await?;
+            proxy.command.args(&common).args(["--node-name", &node, &format!("--listen-port={own_port}")]);
+            proxy.command.env("KUIK_CACHE_URL", format!("http://{pull_host}"));
+            let token = node_token(&local.api, "kuik-image-cache/kuik-image-cache-proxy", &node).await?;
+            proxy.command.env("KUIK_TOKEN_FILE", local.sandbox.write("token", token)?);
             proxies.push(proxy);
         }
-        Ok(Self { controller, proxies, port, pull_host, store })
+        Ok(Self { controller, proxies, port, pull_host, store, common })
+    }
+
+    /// Prepares one more replica on `bucket`, and gives it with the address of its pull API.
+    pub async fn replica(&self, local: &Local, bucket: &Bucket) -> Result<(Controller, String)> {
+        let [pull, webhook] = [local.sandbox.port()?, local.sandbox.port()?].map(|port| format!("127.0.0.1:{port}"));
+        let mut replica = Controller::new(&local.plane, "image-cache").await?;
+        replica.command.args(&self.common).args(["--pull-addr", &pull, "--webhook-addr", &webhook]).envs(bucket.env());
+        Ok((replica, pull))
     }
 
     /// Starts every process, and waits until the API server calls the webhook.
@@ -71,9 +100,9 @@ impl ImageCache {
     }
 
     /// Fails unless a pod that is created now is seen by the webhook.
-    pub async fn check_webhook(api: &crate::api::Api) -> Result<()> {
+    pub async fn check_webhook(api: &Api) -> Result<()> {
         let path = format!("{}?dryRun=All", crate::api::path("Pod", "")?);
-        let probe = crate::objects::pod("probe", "elsewhere", &["localhost/probe"]);
+        let probe = pod("probe", "elsewhere", &["localhost/probe"]);
         let admitted = api.request(http::Method::POST, &path, "application/json", &probe).await?;
         anyhow::ensure!(admitted["metadata"]["labels"]["kuik.enix.io/managed"] == "true", "the pod was not marked");
         Ok(())

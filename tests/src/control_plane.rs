@@ -4,11 +4,10 @@ use std::{process::Command, sync::Arc};
 
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{self, Api, text},
+    api::Api,
     eventually,
     pki::Authority,
     sandbox::{Process, Sandbox},
@@ -122,10 +121,8 @@ impl ControlPlane {
 
     /// Writes a kubeconfig that acts as a ServiceAccount, and gives its path.
     pub async fn kubeconfig_of(&self, namespace: &str, account: &str) -> Result<String> {
-        let path = api::path("ServiceAccount", &format!("{namespace}/{account}/token"))?;
-        let request = json!({"spec": {"expirationSeconds": 30 * 86_400}});
-        let reply = self.api.request(Method::POST, &path, "application/json", &request).await?;
-        self.api.sandbox.write("kubeconfig", self.kubeconfig(text(&reply["status"]["token"]), namespace).to_string())
+        let token = self.api.token(&format!("{namespace}/{account}"), json!({})).await?;
+        self.api.sandbox.write("kubeconfig", self.kubeconfig(&token, namespace).to_string())
     }
 }
 

@@ -1,7 +1,10 @@
 //! A real control plane, real registries and kuik's own binaries on loopback, with the harness playing the nodes.
 
 pub mod api;
+pub mod balancer;
+pub mod bucket;
 pub mod cache;
+pub mod chaos;
 mod cluster;
 pub mod control_plane;
 pub mod controller;

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`.
+//! The tasks that play a scenario on the local cluster.
 
 use anyhow::Result;
 use kuik_core::rewrite::DEFAULT_PROXY_PORT;
@@ -30,11 +30,21 @@ pub async fn run() -> Result<()> {
 
 /// `cargo xtask e2e --provider local`.
 pub async fn all_scenarios() -> Result<()> {
-    tools::ensure()?;
-    cargo::build()?;
-    let local = Local::start().await?;
+    let local = prepare().await?;
     let _processes = local.install(&CONTROLLERS, local.sandbox.port()?).await?;
     story::all(&local, &Progress::new()).await.map(|()| local.sandbox.silence())
+}
+
+/// `cargo xtask chaos`.
+pub async fn chaos(seed: u64, faults: usize) -> Result<()> {
+    let local = prepare().await?;
+    kuik_tests::chaos::run(&local, seed, faults, &Progress::new()).await.map(|()| local.sandbox.silence())
+}
+
+async fn prepare() -> Result<Local> {
+    tools::ensure()?;
+    cargo::build()?;
+    Local::start().await
 }
 
 /// The proxy's usual port, if that is free.

@@ -15,12 +15,16 @@ fn dependencies_point_down_and_no_controller_needs_another() {
         .iter()
         .filter(|package| !["xtask", "kuik-tests"].contains(&text(&package["name"])))
         .collect();
-    assert_eq!(products.len(), 8);
+    assert_eq!(products.len(), 9);
     for package in products {
         let name = text(&package["name"]);
         for dependency in items(&package["dependencies"]) {
             let needed = text(&dependency["name"]);
-            assert!(dependency["path"].is_null() || level(needed) < level(name), "{name} depends on {needed}");
+            let is_harness = needed == "kuik-tests" && dependency["kind"] == "dev";
+            assert!(
+                dependency["path"].is_null() || is_harness || level(needed) < level(name),
+                "{name} depends on {needed}"
+            );
             assert!(name != "oci-registry" || !["kube", "k8s-openapi"].contains(&needed));
         }
     }

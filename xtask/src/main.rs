@@ -58,6 +58,15 @@ enum Task {
     Supervise { controllers: Vec<Controller> },
     /// Writes the files that are generated from the Rust types
     Generate,
+    /// Kills replicas, the store and upstream while the cache pulls, fills, deletes and collects
+    Chaos {
+        /// Fixes the order of the faults
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        /// How many to inject
+        #[arg(long, default_value_t = 250, value_parser = clap::value_parser!(u16).range(10..=10_000))]
+        faults: u16,
+    },
     /// Measures speed and memory beside peers, with a release build
     Bench {
         /// The group to run [default: all]
@@ -110,6 +119,7 @@ async fn main() -> std::process::ExitCode {
                 push.as_ref().map(|_| tools::ensure()).transpose()?;
                 images::run(&Controller::or_all(controllers), push.as_deref(), &tag)
             }
+            Task::Chaos { seed, faults } => demo::chaos(seed, faults.into()).await,
             Task::Generate => generate::write().await,
             Task::Bench { group, json } => bench::run(&Controller::or_all(group.into_iter().collect()), json).await,
         }

@@ -31,11 +31,14 @@ fn lease_duration(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::from_secs(seconds))
 }
 
-/// Runs `act` whenever this replica leads, until shutdown.
+/// Once the caches have `synced`, runs `act` whenever this replica leads, until shutdown.
 ///
 /// `act` is dropped when the lease is lost, and called again when it is regained. On shutdown it should finish what
 /// it has in hand and return, and then the lease is released.
-pub async fn lead(process: &Process, flags: &LeaseFlags, act: impl AsyncFn()) {
+pub async fn lead(process: &Process, flags: &LeaseFlags, synced: impl Future, act: impl AsyncFn()) {
+    if process.shutdown.run_until_cancelled(synced).await.is_none() {
+        return;
+    }
     if !flags.leader_elect {
         process.metrics.leader.set(1);
         return act().await;

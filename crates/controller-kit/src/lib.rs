@@ -1,10 +1,12 @@
 //! The parts that every kuik controller process needs. It is a library of parts: a binary wires the ones it uses.
 
 mod admin;
+pub mod cached;
 pub mod events;
 pub mod flags;
 mod kubeconfig;
 pub mod lease;
+pub mod memo;
 pub mod metrics;
 pub mod nodes;
 pub mod pods;
@@ -14,6 +16,7 @@ pub mod secrets;
 pub mod server;
 mod telemetry;
 pub mod watch;
+pub mod workloads;
 pub mod write;
 
 pub use admin::{Gate, Health};

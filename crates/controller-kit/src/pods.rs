@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::{
     NamespaceResourceScope, api::core::v1::ObjectReference, apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use kuik_core::rewrite::ContainerKind;
+use kuik_core::rewrite::{self, ContainerKind};
 use serde::Deserialize;
 
 use crate::{secrets::PullIdentity, watch::Key};
@@ -153,6 +153,11 @@ impl Pod {
             .into_iter()
             .flatten()
             .find(|status| status.name == container)
+    }
+
+    /// A container's image as its author wrote it, whether or not the cache has rewritten it.
+    pub fn original(&self, kind: ContainerKind, container: &Container) -> String {
+        rewrite::see_through(&container.image, self.annotation(&kind.original_key(&container.name)))
     }
 
     /// The value of a label.

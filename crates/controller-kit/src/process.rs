@@ -41,8 +41,13 @@ impl Process {
     /// Serves `router` until shutdown, which then waits for the requests in hand.
     pub fn serve(&self, addr: SocketAddr, router: Router, tls: Option<TlsAcceptor>) -> std::io::Result<()> {
         let listener = server::bind(addr)?;
-        self.servers.spawn(server::serve(listener, router, tls, self.shutdown.clone()));
+        self.drain(server::serve(listener, router, tls, self.shutdown.clone()));
         Ok(())
+    }
+
+    /// Starts a task that ends on shutdown, which waits for it.
+    pub fn drain(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.servers.spawn(task);
     }
 }
 

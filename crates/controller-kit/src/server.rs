@@ -10,14 +10,14 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket},
+    net::{TcpListener, TcpSocket, TcpStream},
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Also how long an idle connection is kept. Go clients drop theirs after 90 seconds, so they close first.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a request's head may take, and an idle connection is kept. Go clients close theirs first, after 90 seconds.
+pub const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Listens on `addr`. An error names it.
 pub fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
@@ -30,32 +30,49 @@ pub fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
     listen().map_err(|error| io::Error::new(error.kind(), format!("{addr}: {error}")))
 }
 
-/// Serves until `stop` is cancelled and the requests in hand are answered.
-pub async fn serve(listener: TcpListener, router: Router, tls: Option<TlsAcceptor>, stop: CancellationToken) {
+/// Gives each connection a task, until `stop` is cancelled and those tasks have ended.
+pub async fn accept<F: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    stop: &CancellationToken,
+    converse: impl Fn(TcpStream) -> F,
+) {
     let connections = TaskTracker::new();
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-        let stream = match accepted {
-            Ok((stream, _)) => stream,
+        match accepted {
+            Ok((stream, _)) => {
+                let _ = stream.set_nodelay(true);
+                connections.spawn(converse(stream));
+            }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
             }
-        };
-        let _ = stream.set_nodelay(true);
-        let (router, tls, stop) = (router.clone(), tls.clone(), stop.clone());
-        connections.spawn(async move {
-            let Some(tls) = tls else { return converse(stream, router, stop).await };
-            match tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-                Ok(Ok(stream)) => Box::pin(converse(stream, router, stop)).await,
-                Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
-                Err(_) => tracing::debug!("a TLS handshake timed out"),
-            }
-        });
+        }
     }
     drop(listener);
     connections.close();
     connections.wait().await;
+}
+
+/// The server's side of a TLS handshake. A failure is the client's affair, and is only logged.
+pub async fn handshake(tls: &TlsAcceptor, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
+    let outcome = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await;
+    let outcome = outcome.map_err(io::Error::from).flatten();
+    outcome.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed")).ok()
+}
+
+/// Serves until `stop` is cancelled and the requests in hand are answered.
+pub async fn serve(listener: TcpListener, router: Router, tls: Option<TlsAcceptor>, stop: CancellationToken) {
+    let each = |stream| {
+        let (router, tls, stop) = (router.clone(), tls.clone(), stop.clone());
+        async move {
+            let Some(tls) = tls else { return converse(stream, router, stop).await };
+            if let Some(stream) = handshake(&tls, stream).await {
+                Box::pin(converse(stream, router, stop)).await;
+            }
+        }
+    };
+    accept(listener, &stop, each).await;
 }
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router, stop: CancellationToken) {

@@ -11,6 +11,7 @@ use std::{
 use futures::StreamExt;
 use kube::{
     Api, Resource,
+    api::ListParams,
     core::DeserializeGuard,
     runtime::watcher::{self, Event},
 };
@@ -71,6 +72,7 @@ struct Shared<V, I> {
     index_keys: fn(&V) -> Vec<I>,
     listeners: RwLock<Vec<Listener<V>>>,
     synced: watch::Sender<bool>,
+    installed: watch::Sender<bool>,
 }
 
 struct Table<V, I> {
@@ -95,7 +97,8 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
     /// An empty cache whose values are also found by what `index_keys` gives for them.
     pub fn indexed(index_keys: fn(&V) -> Vec<I>) -> Self {
         let table = RwLock::new(Table { objects: BTreeMap::new(), index: HashMap::new() });
-        Self(Arc::new(Shared { table, index_keys, listeners: RwLock::default(), synced: watch::Sender::new(false) }))
+        let [synced, installed] = [false; 2].map(watch::Sender::new);
+        Self(Arc::new(Shared { table, index_keys, listeners: RwLock::default(), synced, installed }))
     }
 
     /// Calls `listener` with the old and the new value after each change. It may read any cache.
@@ -219,17 +222,39 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         config: watcher::Config,
         keep: F,
     ) -> impl Future<Output = ()> + Send + use<K, F, V, I> {
-        let name = format!("{}.{}", K::plural(&()), K::group(&())).trim_end_matches('.').to_owned();
-        let mut feed =
-            Feed { cache: self.clone(), gate: process.health.gate(&name), name, stale: HashSet::new(), failures: 0 };
-        async move {
-            let mut events = watcher::watcher(api, config.page_size(PAGE_SIZE)).boxed();
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(event) => feed.apply(event, &keep),
-                    Err(error) => tokio::time::sleep(feed.fail(&error)).await,
-                }
-            }
+        let feed = Feed::new::<K>(self.clone(), process, false);
+        feed.run(api, config, keep)
+    }
+
+    /// Like [`Self::watch`], for a kind of another controller. While that is not installed, the cache is empty.
+    pub fn watch_optional<K: Watchable>(&self, process: &Process, keep: impl Fn(K) -> Option<V> + Send + 'static) {
+        let feed = Feed::new::<K>(self.clone(), process, true);
+        tokio::spawn(feed.run(Api::all(process.client.clone()), watcher::Config::default(), keep));
+    }
+
+    /// Whether the kind is served.
+    pub fn is_installed(&self) -> bool {
+        *self.0.installed.borrow()
+    }
+
+    /// Waits until the kind is installed, or removed.
+    pub async fn installation_changed(&self) {
+        let _ = self.0.installed.subscribe().changed().await;
+    }
+}
+
+/// Passes every object to `each`, with one page in memory at a time.
+pub async fn list_pages<K: Watchable>(api: &Api<K>, params: &ListParams, mut each: impl FnMut(K)) -> kube::Result<()> {
+    let mut params = params.clone().limit(500);
+    loop {
+        let page = api.list(&params).await?;
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        for mut object in page.items {
+            object.meta_mut().managed_fields = None;
+            each(object);
+        }
+        if params.continue_token.is_none() {
+            return Ok(());
         }
     }
 }
@@ -258,9 +283,52 @@ struct Feed<V, I> {
     /// During a list, the keys that it has not shown yet.
     stale: HashSet<Key>,
     failures: u32,
+    is_optional: bool,
 }
 
 impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> {
+    fn new<K: Watchable>(cache: Cache<V, I>, process: &Process, is_optional: bool) -> Self {
+        let name = format!("{}.{}", K::plural(&()), K::group(&())).trim_end_matches('.').to_owned();
+        Self { cache, gate: process.health.gate(&name), name, stale: HashSet::new(), failures: 0, is_optional }
+    }
+
+    async fn run<K: Watchable>(
+        mut self,
+        api: Api<DeserializeGuard<K>>,
+        config: watcher::Config,
+        keep: impl Fn(K) -> Option<V>,
+    ) {
+        let start = || watcher::watcher(api.clone(), config.clone().page_size(PAGE_SIZE)).boxed();
+        let mut events = start();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(event) => self.apply(event, &keep),
+                Err(error) => {
+                    let (code, cause) = explain(&error);
+                    // A kind that comes back is listed anew.
+                    if code == 404 || (code == 403 && self.is_optional) {
+                        events = start();
+                    }
+                    tokio::time::sleep(self.fail(code, cause)).await;
+                }
+            }
+        }
+    }
+
+    /// An API server that has just started refuses for a moment what it will serve, so one refusal proves nothing.
+    fn go_without(&mut self) {
+        if !self.cache.is_installed() || self.failures >= 5 {
+            self.cache.keys().iter().for_each(|key| self.cache.set(key, None, |_| true));
+            self.set_installed(false);
+        }
+        self.gate.open();
+    }
+
+    fn set_installed(&self, now: bool) {
+        self.cache.0.installed.send_if_modified(|before| std::mem::replace(before, now) != now);
+        self.cache.0.synced.send_replace(true);
+    }
+
     fn apply<K: Watchable>(&mut self, event: Event<DeserializeGuard<K>>, keep: &impl Fn(K) -> Option<V>) {
         let listed = matches!(event, Event::InitApply(_));
         match event {
@@ -283,7 +351,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
             Event::Delete(object) => self.cache.set(&Key::of(&object), None, |_| true),
             Event::InitDone => {
                 std::mem::take(&mut self.stale).iter().for_each(|key| self.cache.set(key, None, |_| true));
-                self.cache.0.synced.send_replace(true);
+                self.set_installed(true);
             }
         }
         self.failures = 0;
@@ -291,16 +359,13 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
     }
 
     /// Reports a failure, and gives the pause before the next try.
-    fn fail(&mut self, error: &watcher::Error) -> Duration {
-        use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-        let (code, cause) = match error {
-            InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-                (if let kube::Error::Api(status) = error { status.code } else { 0 }, describe(error))
-            }
-            WatchError(status) => (status.code, status.message.clone()),
-            other => (0, other.to_string()),
-        };
+    fn fail(&mut self, code: u16, cause: String) -> Duration {
         match code {
+            403 if self.is_optional && self.failures == 5 => {
+                tracing::warn!("going without {}: {cause}", self.name);
+                self.go_without();
+            }
+            403 | 404 if self.is_optional => self.go_without(),
             404 => self.gate.close("its CustomResourceDefinition is not installed".into()),
             403 if !self.cache.is_synced() || self.failures >= 5 => self.gate.close(format!("no permission: {cause}")),
             // Once synced, the process stays ready: it should go on serving while the API server is away.
@@ -310,6 +375,18 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
         }
         self.failures += 1;
         backoff(self.failures, Duration::from_millis(200), Duration::from_secs(10))
+    }
+}
+
+/// The HTTP status of a failure, or 0, and its cause.
+fn explain(error: &watcher::Error) -> (u16, String) {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
+            (if let kube::Error::Api(status) = error { status.code } else { 0 }, describe(error))
+        }
+        WatchError(status) => (status.code, status.message.clone()),
+        other => (0, other.to_string()),
     }
 }
 
@@ -333,7 +410,8 @@ mod tests {
     fn feed(events: Vec<Event<DeserializeGuard<ConfigMap>>>) -> Feed<String, String> {
         let cache = Cache::indexed(|colour: &String| vec![colour.clone()]);
         let gate = Health::default().gate("maps");
-        let mut feed = Feed { cache, gate, name: "maps".into(), stale: HashSet::new(), failures: 0 };
+        let mut feed =
+            Feed { cache, gate, name: "maps".into(), stale: HashSet::new(), failures: 0, is_optional: false };
         events.into_iter().for_each(|event| feed.apply(event, &colour));
         feed
     }

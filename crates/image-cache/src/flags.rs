@@ -20,16 +20,34 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct ControllerFlags {
-    /// The directory that holds the cached images
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/kuik")]
+    /// The directory that holds the cached images, or s3://BUCKET[/PREFIX] with the usual AWS_* variables
+    #[arg(long, value_name = "DIR|URL", default_value = "/var/lib/kuik")]
     pub store: PathBuf,
-    /// Where to serve the read-only pull API
+    /// The most that the store may hold, such as 45Gi. Unused images are evicted to stay within it
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    pub store_limit: Option<u64>,
+    /// How many bytes a second are read to check stored content against its digests. 0 turns that off
+    #[arg(long, value_name = "BYTES", default_value = "8Mi", value_parser = bytes)]
+    pub scrub_rate: u64,
+    /// The pause between two checks of the whole store
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = at_least_a_second)]
+    pub scrub_interval: Duration,
+    /// Point pods' images at the proxy. Turn it off where the proxy is the runtime's mirror
+    #[arg(long, default_value_t = true)]
+    pub rewrite_images: bool,
+    /// A kubelet CredentialProviderConfig, or a directory of them, whose plugins log in to cloud registries
+    #[arg(long, value_name = "PATH", requires = "image_credential_provider_bin_dir")]
+    pub image_credential_provider_config: Option<PathBuf>,
+    /// The directory of those plugins
+    #[arg(long, value_name = "DIR", requires = "image_credential_provider_config")]
+    pub image_credential_provider_bin_dir: Option<PathBuf>,
+    /// Where to serve the read-only pull API, with and without TLS
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:5000")]
     pub pull_addr: SocketAddr,
     /// Where to serve the admission webhook
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:9443")]
     pub webhook_addr: SocketAddr,
-    /// A directory with tls.crt and tls.key for the webhook [default: issue and rotate our own]
+    /// A directory with tls.crt and tls.key for the webhook and the pull API [default: issue and rotate our own]
     #[arg(long, value_name = "DIR")]
     pub webhook_cert_dir: Option<PathBuf>,
     /// How long a certificate of our own is valid. It is replaced after two thirds of that
@@ -75,9 +93,15 @@ pub struct ProxyFlags {
     /// The node that this proxy serves
     #[arg(long, value_name = "NAME")]
     pub node_name: String,
-    /// The controller's pull API
+    /// The controller's pull API. TLS is spoken on the same port
     #[arg(long, value_name = "URL", default_value = "http://kuik-image-cache.kuik-image-cache.svc:5000")]
-    pub cache_url: reqwest::Url,
+    pub cache_url: url::Url,
+    /// A ServiceAccount token that is bound to this pod, for the audience kuik-image-cache. It proves the node
+    #[arg(long, value_name = "FILE", default_value = "/var/run/secrets/kuik/token")]
+    pub token_file: PathBuf,
+    /// containerd's config_path, such as /etc/containerd/certs.d. The proxy is a mirror there while it runs
+    #[arg(long, value_name = "DIR")]
+    pub containerd_hosts_dir: Option<PathBuf>,
     /// The port in rewritten image names
     #[arg(long, value_name = "PORT", default_value_t = DEFAULT_PROXY_PORT)]
     pub proxy_port: u16,
@@ -94,9 +118,19 @@ fn days_or_duration(text: &str) -> Result<Duration, duration::InvalidDuration> {
     text.parse::<u16>().map_or_else(|_| duration::parse(text), |days| Ok(Duration::from_secs(u64::from(days) * 86_400)))
 }
 
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    text.parse::<bytesize::ByteSize>().map(|size| size.0).map_err(|_| "write a number of bytes, such as 500Mi or 45Gi")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes_are_spelled_as_in_kubernetes() {
+        assert_eq!(["0", "8Mi", "1.5Gi", "2G"].map(bytes), [0, 8 << 20, 3 << 29, 2_000_000_000].map(Ok));
+        assert!(bytes("lots").is_err() && bytes("-1").is_err());
+    }
 
     #[test]
     fn a_bare_expiry_delay_is_days() {

@@ -4,6 +4,7 @@ mod controller;
 mod fill;
 mod flags;
 mod http;
+mod providers;
 mod proxy;
 mod selection;
 mod store;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use flags::Command;
 
-const NAME: &str = "kuik-image-cache";
+const NAME: &str = kuik_core::transfer::CACHE_NAME;
 
 fn main() -> ExitCode {
     controller_kit::exit_code(match controller_kit::flags::parse() {

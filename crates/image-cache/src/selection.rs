@@ -14,6 +14,8 @@ pub struct Rules {
     pub ignore: Vec<Pattern>,
     pub accept: Vec<Pattern>,
     pub ignore_always: bool,
+    /// Off in mirror mode.
+    pub rewrite: bool,
 }
 
 /// A container whose image is cached.
@@ -38,6 +40,7 @@ impl Rules {
             ignore: Vec::new(),
             accept: Vec::new(),
             ignore_always: false,
+            rewrite: true,
         }
     }
 

@@ -17,6 +17,7 @@ pub type Pods = Cache<Usage, Use>;
 pub struct Usage {
     pub images: Box<[UsedImage]>,
     pub identity: Arc<PullIdentity>,
+    pub node: Option<Arc<str>>,
     /// Whether the node reports that nothing listens on the proxy's port.
     pub proxy_refused: bool,
 }
@@ -30,7 +31,7 @@ pub struct UsedImage {
     proxied: bool,
 }
 
-/// A way to look up pods, CachedImages and recent admissions.
+/// A way to look up pods, workloads, CachedImages and recent admissions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Use {
     Image(ImageRef),
@@ -39,6 +40,10 @@ pub enum Use {
     Proxied(Repo),
     /// A tag that is pulled on every start.
     Always(ImageRef),
+    /// The pods that are bound to a node.
+    Node(Arc<str>),
+    /// The ReplicaSets of the Deployment with this UID.
+    Revisions(Arc<str>),
 }
 
 impl Usage {
@@ -60,12 +65,13 @@ impl Usage {
         (pod.is_live() && !selected.is_empty()).then(|| Self {
             images: selected.iter().map(used).collect(),
             identity: Arc::new(pod.spec.pull_identity(namespace)),
+            node: pod.spec.node_name.as_deref().map(Into::into),
             proxy_refused: selected.iter().any(refused),
         })
     }
 
     pub fn keys(&self) -> Vec<Use> {
-        let mut keys = Vec::new();
+        let mut keys: Vec<_> = self.node.clone().map(Use::Node).into_iter().collect();
         for UsedImage { image, always, proxied, .. } in &self.images {
             keys.extend([Use::Image(image.clone()), Use::Repo(image.repo().clone())]);
             keys.extend(proxied.then(|| Use::Proxied(image.repo().clone())));

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kuik_core::{ImageRef, api::failover::Switch};
-
-use crate::equivalence::Alternate;
+use kuik_core::{ImageRef, api::failover::Switch, equivalence::Alternate};
 
 const MAX_DOUBLINGS: usize = 4;
 

@@ -125,8 +125,7 @@ async fn check(
 ) -> (Option<Uncovered>, Vec<Arc<Content>>) {
     let Use { image, namespace, identity, platform } = used;
     let running: Vec<_> = digests.into_iter().map(|digest| (image.clone(), Arc::new(Content::bare(digest)))).collect();
-    let alternates =
-        source.list(image.repo()).map(|list| list.alternates(&image.to_string(), image.repo())).unwrap_or_default();
+    let alternates = source.lists.alternates(&image);
     let (mut refusals, mut indexes) = (Vec::new(), Vec::new());
     for alternate in &alternates {
         let verdict = match state.prober.probe_within(&alternate.image, &identity, interval.mul_f32(0.9)).await {

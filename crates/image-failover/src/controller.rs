@@ -148,9 +148,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
         tokio::join!(state.pods.synced(), state.nodes.synced(), state.namespaced.synced(), state.cluster_wide.synced());
         futures::future::join_all(state.workloads.caches.iter().map(Cache::synced)).await;
     };
-    if process.shutdown.run_until_cancelled(synced).await.is_some() {
-        lease::lead(&process, &flags.lease, async || lead(&state).await).await;
-    }
+    lease::lead(&process, &flags.lease, synced, async || lead(&state).await).await;
     Ok(())
 }
 

@@ -3,9 +3,7 @@
 mod backoff;
 mod check;
 mod controller;
-mod equivalence;
 mod history;
-mod memo;
 mod owner;
 mod pods;
 mod probe;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use controller_kit::memo::Memo;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Api, Client,
@@ -12,7 +13,7 @@ use kuik_core::{
     names::is_object_name,
 };
 
-use crate::{memo::Memo, pods};
+use crate::pods;
 
 const MAX_DEPTH: usize = 5;
 const REUSE: Duration = Duration::from_secs(600);

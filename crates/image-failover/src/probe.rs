@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use controller_kit::secrets::{self, PullIdentity};
+use controller_kit::{
+    memo::Memo,
+    secrets::{self, PullIdentity},
+};
 use kuik_core::{Digest, ImageRef, Platform, Reference, text::some_of};
 use oci_registry::{Error, Retry};
-
-use crate::memo::Memo;
 
 /// What a repository has under a name.
 #[derive(Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! Sources of either scope, with their specs parsed.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use controller_kit::watch::Key;
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -9,12 +9,10 @@ use kuik_core::{
     Repo,
     api::failover::{AlternateImageSource, ClusterAlternateImageSource, SourceSpec, SourceStatus},
     duration,
+    equivalence::{List, Lists},
 };
 
-use crate::equivalence::List;
-
 const DEFAULT_CHECK_INTERVAL: Duration = Duration::from_secs(3600);
-const MAX_LISTS: usize = 1000;
 
 pub struct Source {
     /// Its namespace is empty for the cluster-scoped kind.
@@ -27,7 +25,7 @@ pub struct Source {
     pub check_interval: Option<Duration>,
     /// What is wrong with the spec. The rest of it is still used.
     pub problems: Vec<String>,
-    lists: Vec<List>,
+    pub lists: Lists,
 }
 
 impl Source {
@@ -40,18 +38,7 @@ impl Source {
     }
 
     fn new(object: &impl Resource<DynamicType = ()>, spec: SourceSpec, status: Option<SourceStatus>) -> Self {
-        let (mut lists, mut problems) = (Vec::new(), Vec::new());
-        for (index, replacement) in spec.image_source_replacements.iter().enumerate().take(MAX_LISTS) {
-            match List::parse(&replacement.equivalent_repositories) {
-                Ok(list) => lists.push(list),
-                Err(why) => {
-                    problems.push(format!("spec.imageSourceReplacements[{index}].equivalentRepositories: {why}"))
-                }
-            }
-        }
-        if spec.image_source_replacements.len() > MAX_LISTS {
-            problems.push(format!("spec.imageSourceReplacements has more than {MAX_LISTS} lists"));
-        }
+        let (lists, mut problems) = Lists::of(&spec);
         let mut duration = |field: &str, text: &Option<String>| {
             duration::parse(text.as_ref()?).inspect_err(|why| problems.push(format!("spec.{field}: {why}"))).ok()
         };
@@ -73,8 +60,6 @@ impl Source {
 
     /// The list that fits `repo` best, and of equals the first.
     pub fn list(&self, repo: &Repo) -> Option<&List> {
-        let fits: BTreeMap<_, _> =
-            self.lists.iter().rev().filter_map(|list| Some((list.remainder(repo)?.len(), list))).collect();
-        fits.into_values().next()
+        self.lists.find(repo)
     }
 }

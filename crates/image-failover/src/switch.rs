@@ -14,13 +14,13 @@ use kube::{Api, api::Patch};
 use kuik_core::{
     ImageRef,
     api::failover::{SWITCHES_ANNOTATION, Strategy, Switch},
+    equivalence::Alternate,
 };
 use serde_json::{Value, json};
 
 use crate::{
     backoff, check,
     controller::{GATHER, State, Work},
-    equivalence::Alternate,
     history,
     owner::Owner,
     pods::{Container, Entry, Index},

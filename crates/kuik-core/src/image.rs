@@ -241,6 +241,7 @@ impl fmt::Debug for ImageRef {
 }
 
 crate::serde_as_text!(ImageRef);
+crate::serde_as_text!(Repo);
 
 /// Whether a registry (`host` or `host:port`) is on the machine that dials it.
 pub fn is_loopback_host(registry: &str) -> bool {

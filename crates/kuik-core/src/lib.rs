@@ -6,13 +6,16 @@ pub mod api;
 pub mod conditions;
 mod digest;
 pub mod duration;
+pub mod equivalence;
 mod image;
 pub mod names;
 pub mod pattern;
 mod platform;
+pub mod record;
 pub mod rewrite;
 pub mod selector;
 pub mod text;
+pub mod transfer;
 pub mod yaml;
 
 pub use digest::{Digest, Hasher, InvalidDigest};

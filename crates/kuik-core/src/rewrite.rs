@@ -50,6 +50,11 @@ impl Proxy {
         Self { prefix: format!("localhost:{port}/") }
     }
 
+    /// The proxy that `image` would be pulled through, if its registry is a port of `localhost`.
+    pub fn named_in(image: &str) -> Option<Self> {
+        Some(Self::new(image.strip_prefix("localhost:")?.split_once('/')?.0.parse().ok()?))
+    }
+
     /// `image` as it is pulled through the proxy, unless a runtime would refuse that name.
     pub fn rewrite(&self, image: &str) -> Option<String> {
         let rewritten = match split_registry(image) {
@@ -83,6 +88,15 @@ impl Proxy {
         let known = readings.iter().position(|text| text.parse().is_ok_and(|image| is_known(&image)));
         readings.swap_remove(known.unwrap_or(0))
     }
+}
+
+/// The image as it was written, for those who do not know the proxy's port.
+///
+/// Any port but the usual one may be a registry of the user's, so there the annotation must show the rewrite.
+pub fn see_through(image: &str, annotation: Option<&str>) -> String {
+    let is_shown = |proxy: &Proxy| annotation.and_then(|written| proxy.rewrite(written)).as_deref() == Some(image);
+    let proxy = Proxy::named_in(image).filter(is_shown).unwrap_or_else(|| Proxy::new(DEFAULT_PROXY_PORT));
+    proxy.original(image, annotation, |_| false)
 }
 
 /// The repositories that a path under the proxy can stand for, the likelier first.
@@ -130,5 +144,12 @@ mod tests {
         assert_eq!(proxy.original(image, Some("stale:2"), |_| false), "registry-5000/app:1");
         assert_eq!(proxy.original("localhost:7439/r.example-5000/app", None, |_| false), "r.example:5000/app");
         assert_eq!(proxy.original("localhost:5001/app:1", Some("nginx"), |_| true), "localhost:5001/app:1");
+    }
+
+    #[test]
+    fn another_port_is_seen_through_only_with_its_annotation() {
+        assert_eq!(see_through("localhost:7439/r.example-5000/a:1", None), "r.example:5000/a:1");
+        assert_eq!(see_through("localhost:8000/a:1", Some("a:1")), "a:1");
+        assert_eq!(see_through("localhost:8000/a:1", Some("b:1")), "localhost:8000/a:1");
     }
 }

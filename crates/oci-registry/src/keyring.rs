@@ -86,6 +86,11 @@ fn pattern(key: &str) -> String {
     if matches!(path, "" | "v1" | "v2") { host } else { format!("{host}/{path}") }
 }
 
+/// Whether a key of a Docker configuration, or an entry of a credential provider's `matchImages`, covers `repo`.
+pub fn pattern_matches(key: &str, repo: &Repo) -> bool {
+    matches(&pattern(key), repo)
+}
+
 fn matches(pattern: &str, repo: &Repo) -> bool {
     let (host, path) = pattern.split_once('/').unwrap_or((pattern, ""));
     let parts = |host: &str| -> (Vec<String>, String) {

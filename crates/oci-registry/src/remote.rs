@@ -40,6 +40,11 @@ impl Remote {
         Self { retry, ..self }
     }
 
+    /// The same repository with one credential alone.
+    pub fn with_credential(&self, credential: Credential) -> Self {
+        Self::new(self.client.clone(), self.repo.clone(), vec![credential]).with_retry(self.retry)
+    }
+
     /// The repository.
     pub fn repo(&self) -> &Repo {
         &self.repo

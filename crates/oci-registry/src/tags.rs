@@ -3,8 +3,9 @@
 use std::{borrow::Cow, collections::HashSet};
 
 use kuik_core::Digest;
-use reqwest::{Method, header::LINK};
+use reqwest::{Method, Response, header::LINK};
 use serde::Deserialize;
+use url::Url;
 
 use crate::{
     Error, Remote,
@@ -40,9 +41,7 @@ impl Remote {
         while visited.len() < MAX_PAGES {
             let page = self.retrying(|| async {
                 let reply = self.send(&request).await?;
-                let links = reply.headers().get_all(LINK).iter().filter_map(|value| value.to_str().ok());
-                let next = links.filter_map(next_link).next().map(|link| self.client.follow(reply.url(), link));
-                Ok((next.transpose()?, read_body(reply, MAX_PAGE_BYTES, "tag list").await?))
+                Ok((self.next_page(&reply)?, read_body(reply, MAX_PAGE_BYTES, "tag list").await?))
             });
             let (next, body) = page.await?;
             let page: Page = serde_json::from_slice(&body)
@@ -61,6 +60,11 @@ impl Remote {
             request = Request::new(Method::GET, next);
         }
         Err(invalid(format!("passes the limit of {MAX_PAGES} pages")))
+    }
+
+    pub(crate) fn next_page(&self, reply: &Response) -> Result<Option<Url>, Error> {
+        let links = reply.headers().get_all(LINK).iter().filter_map(|value| value.to_str().ok());
+        links.filter_map(next_link).next().map(|link| self.client.follow(reply.url(), link)).transpose()
     }
 }
 

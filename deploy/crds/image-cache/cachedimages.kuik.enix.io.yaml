@@ -45,6 +45,32 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              requests:
+                additionalProperties:
+                  description: A wish for an image that no pod may use yet, with the credentials to pull it.
+                  properties:
+                    namespace:
+                      description: The namespace of the pull secrets and the ServiceAccount.
+                      type: string
+                    pullSecretNames:
+                      description: Pull secrets to try.
+                      items:
+                        type: string
+                      type: array
+                    serviceAccountName:
+                      description: A ServiceAccount whose pull secrets are tried too.
+                      nullable: true
+                      type: string
+                    until:
+                      description: When the request is dropped. Without it, it stands until it is withdrawn.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - namespace
+                  type: object
+                description: Who else has the image kept, such as `ImagePolicy shop/web`. The controllers that ask maintain this.
+                type: object
               retain:
                 description: Keeps the image while no pod uses it.
                 type: boolean
@@ -95,6 +121,10 @@ spec:
                 description: The digest that the cache serves, as bare hex.
                 nullable: true
                 type: string
+              filledFrom:
+                description: The equivalent repository that it was filled from, while its own was down.
+                nullable: true
+                type: string
               isCached:
                 default: false
                 description: Whether the image can be pulled without its registry.
@@ -114,6 +144,11 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              lastUsed:
+                description: Since when no pod, workload or request has wanted the image. Those unused the longest are evicted first.
+                format: date-time
+                nullable: true
+                type: string
               observedGeneration:
                 description: The generation that this status describes.
                 format: int64
@@ -123,6 +158,14 @@ spec:
                 description: Synchronizing, Pulling, Ready, ErrImagePull or Terminating.
                 nullable: true
                 type: string
+              private:
+                description: Whether upstream wants credentials for it, so that only nodes with a pod that has them are served.
+                type: boolean
+              size:
+                description: The bytes that it takes, some of which it may share with other images.
+                format: int64
+                nullable: true
+                type: integer
               upToDate:
                 default: false
                 description: Whether the last check found the cached copy equal to upstream's.
@@ -149,6 +192,11 @@ spec:
                           description: '`namespace/name`.'
                           type: string
                       type: object
+                    type: array
+                  workloads:
+                    description: The first 10 workloads whose templates name the image, such as `CronJob shop/report`.
+                    items:
+                      type: string
                     type: array
                 type: object
             type: object

@@ -56,7 +56,8 @@ spec:
       containers:
         - name: controller
           image: kuik-image-cache
-          args: [controller]
+          # The limit leaves room on the volume for the downloads that are under way.
+          args: [controller, --store-limit=45Gi]
           ports:
             - {name: admin, containerPort: 8080}
             - {name: pull, containerPort: 5000}

@@ -9,6 +9,7 @@ resources:
   - ../../../deploy/crds/image-cache
   - namespace.yaml
   - rbac.yaml
+  - transfer.yaml
   - controller.yaml
   - proxy.yaml
   - webhook.yaml

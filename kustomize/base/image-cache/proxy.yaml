@@ -51,3 +51,11 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: token, mountPath: /var/run/secrets/kuik, readOnly: true}
+      volumes:
+        # Proves this node to the cache. The API server does not take it.
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: kuik-image-cache, expirationSeconds: 3600}

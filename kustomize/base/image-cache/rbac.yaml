@@ -15,6 +15,24 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # The images of workloads are cached before there is a pod.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets, replicasets]
+    verbs: [list, watch]
+  - apiGroups: [batch]
+    resources: [cronjobs, jobs]
+    verbs: [list, watch]
+  # The image failover's lists, where that is installed.
+  - apiGroups: [saffire.fairwinds.com]
+    resources: [alternateimagesources]
+    verbs: [list, watch]
+  - apiGroups: [failover.kuik.dev]
+    resources: [clusteralternateimagesources]
+    verbs: [list, watch]
+  # A token proves a proxy's node, or the right to export or import.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
   # Pull secrets are read by name.
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
@@ -78,8 +96,14 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: kuik-image-cache-proxy
-# With the cache away, these tell the proxy what it may fetch. It reads no Secret.
+# It reads no Secret.
 rules:
+  # The authority of the cache's certificate.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [kuik-image-cache]
+    verbs: [list, watch]
+  # With the cache away, these tell the proxy what it may fetch.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]

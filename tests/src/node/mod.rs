@@ -21,6 +21,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::{Api, text};
 
+/// Labels a pod that stands for one of the harness's own processes, and that its node leaves alone.
+pub const RUN_AS_PROCESS: &str = "run-as-process";
+
 /// One node.
 pub struct Node {
     /// Its name.
@@ -42,6 +45,11 @@ impl Node {
     /// Sends pulls for `localhost:<named>` to the port `actual`.
     pub fn route_proxy(&self, named: u16, actual: u16) {
         *self.proxy.lock() = Some((named, actual));
+    }
+
+    /// The port that its proxy really has.
+    pub fn proxy_port(&self) -> Option<u16> {
+        self.proxy.lock().map(|(_, actual)| actual)
     }
 
     /// Makes pulls fail of images whose name starts with `prefix`, as a firewall would.
@@ -128,7 +136,8 @@ async fn dispatch(api: Api, nodes: Arc<Mutex<HashMap<String, Arc<Node>>>>) {
     while let Some(event) = events.next().await {
         match event {
             Ok(watcher::Event::Apply(pod) | watcher::Event::InitApply(pod)) => {
-                let Some(node) = nodes.lock().get(text(&pod.data["spec"]["nodeName"])).cloned() else { continue };
+                let node = nodes.lock().get(text(&pod.data["spec"]["nodeName"])).cloned();
+                let Some(node) = node.filter(|_| !pod.labels().contains_key(RUN_AS_PROCESS)) else { continue };
                 let (latest, _) = running.entry(pod.uid()).or_insert_with(|| {
                     let (latest, updates) = watch::channel(json!(pod));
                     (latest, AbortOnDropHandle::new(tokio::spawn(kubelet::run(api.clone(), node, updates))))

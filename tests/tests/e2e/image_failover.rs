@@ -18,19 +18,13 @@ use crate::assert_mentions;
 const SOURCE: &str = "AlternateImageSource";
 
 /// A cluster with the controller, and two fronts before the mirror registry.
+#[derive(derive_more::Deref)]
 struct World {
     controller: Controller,
     second: Front,
     third: Front,
+    #[deref]
     local: Local,
-}
-
-impl std::ops::Deref for World {
-    type Target = Local;
-
-    fn deref(&self) -> &Local {
-        &self.local
-    }
 }
 
 fn source(name: &str, lists: &[&[String]], settings: Value) -> Value {

@@ -79,6 +79,12 @@ async fn every_overlay_and_sample_is_accepted_and_no_two_controllers_share_an_ob
     for controller in CONTROLLERS.into_iter().filter(|controller| *controller != "tag-policy") {
         api.kubectl(&["diff", "--server-side", "-k", &path(&format!("kustomize/overlays/{controller}/prod"))]).await?;
     }
+
+    api.apply(&kustomize(&sandbox, "kustomize/overlays/image-cache/mirror").await?).await?;
+    let on_s3 = kustomize(&sandbox, "kustomize/overlays/image-cache/s3").await?;
+    assert!(on_s3.iter().all(|object| object["kind"] != "PersistentVolumeClaim"));
+    api.apply(&on_s3).await?;
+    assert_eq!(api.get("Deployment", "kuik-image-cache/kuik-image-cache").await?["spec"]["replicas"], 3);
     Ok(())
 }
 
@@ -88,7 +94,9 @@ async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result
     let directory = sandbox.path("components");
     fs::create_dir(&directory)?;
     std::os::unix::fs::symlink(path("kustomize"), directory.join("shipped"))?;
-    let components = json!({"resources": ["shipped/overlays/all"], "components": ["shipped/components/prometheus", "shipped/components/cert-manager"]});
+    let components = ["prometheus", "cert-manager", "s3", "mirror", "credential-providers"]
+        .map(|it| format!("shipped/components/{it}"));
+    let components = json!({"resources": ["shipped/overlays/all"], "components": components});
     fs::write(directory.join("kustomization.yaml"), components.to_string())?;
     let overlays = CONTROLLERS.map(|controller| format!("kustomize/overlays/{controller}/dev"));
 

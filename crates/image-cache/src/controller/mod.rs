@@ -1,35 +1,89 @@
 //! `kuik-image-cache controller`: every replica serves pulls and admissions, and the leader reconciles.
 
+mod access;
 mod admitted;
 mod adopt;
-mod collect;
+mod callers;
+mod capacity;
+mod equivalences;
 mod image;
 mod metrics;
 mod pull;
 mod repository;
 mod restore;
+mod scrub;
 mod state;
+mod templates;
+mod transfer;
+mod upkeep;
 mod work;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use controller_kit::{Process, lease};
+use object_store::aws::AmazonS3Builder;
 pub use state::State;
 
-use crate::{flags::ControllerFlags, store::Store, webhook};
+use crate::{
+    flags::ControllerFlags,
+    http::server,
+    store::{Bucket, Store},
+    webhook,
+};
+
+/// A replica is taken for dead by the store later than by the election, since more depends on it.
+const LEASES_PER_NOTE: u32 = 4;
 
 pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()> {
-    let store = Arc::new(Store::open(&flags.store)?);
-    let state = State::new(process.clone(), flags, store)?;
+    let Some(store) = process.shutdown.run_until_cancelled(open_store(&process, flags)).await else { return Ok(()) };
+    let store = store.with_context(|| format!("cannot open the store at {}", flags.store.display()))?;
+    let state = State::new(process.clone(), flags, Arc::new(store))?;
     work::watch(&state);
     metrics::count_on_scrape(&state);
-    process.serve(flags.pull_addr, pull::router(state.clone()), None).context("cannot listen on --pull-addr")?;
-    webhook::serve(&state, flags)?;
-    tokio::spawn(collect::periodically(state.clone(), flags.collect_interval));
+    let tls = webhook::certificate::keep_current(&process, flags)?;
+    server::serve(&process, flags.pull_addr, Some(tls.clone()), Arc::new(pull::PullApi(state.clone())))
+        .context("cannot listen on --pull-addr")?;
+    let router = webhook::router().merge(transfer::router()).with_state(state.clone());
+    process.serve(flags.webhook_addr, router, Some(tls)).context("cannot listen on --webhook-addr")?;
+    upkeep::start(&state, flags.collect_interval);
 
-    if process.shutdown.run_until_cancelled(state.synced()).await.is_some() {
-        lease::lead(&process, &flags.lease, async || work::run(&state).await).await;
-    }
+    let lead = async || {
+        // What the last leader stored must be known before its statuses are judged. A failure shows as trouble.
+        let _ = state.store.survey().await;
+        tokio::select! {
+            () = work::run(&state) => {}
+            () = upkeep::lead(&state, flags.collect_interval) => {}
+            () = scrub::run(&state, flags) => {}
+        }
+    };
+    lease::lead(&process, &flags.lease, state.synced(), lead).await;
     Ok(())
+}
+
+/// Waits, not ready, for a bucket that cannot be reached.
+async fn open_store(process: &Process, flags: &ControllerFlags) -> anyhow::Result<Store> {
+    let gate = process.health.gate("store");
+    let store = match flags.store.to_str().and_then(|store| store.strip_prefix("s3://")) {
+        None => Store::on_disk(&flags.store)?,
+        Some(location) => {
+            let (authorities, lease) = (flags.registries.config()?.tls.authorities, flags.lease.lease_duration);
+            let bucket = Bucket::new(AmazonS3Builder::from_env(), location, &authorities, lease * LEASES_PER_NOTE)?;
+            patiently(&gate, async || bucket.check_format().await).await?;
+            Store::in_bucket(bucket)
+        }
+    };
+    patiently(&gate, async || store.survey().await).await;
+    gate.open();
+    Ok(store)
+}
+
+async fn patiently<T>(gate: &controller_kit::Gate, attempt: impl AsyncFn() -> std::io::Result<T>) -> T {
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) => gate.close(error.to_string()),
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }

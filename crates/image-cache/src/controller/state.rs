@@ -16,15 +16,27 @@ use controller_kit::{
 };
 use futures::FutureExt;
 use jiff::Timestamp;
-use kuik_core::{ImageRef, Platform, Repo};
+use kuik_core::{Digest, ImageRef, Platform, Repo};
 use oci_registry::Credential;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
-use super::{admitted::Admitted, image, metrics::Counters, repository, work::Work};
+use super::{
+    access::Permits,
+    admitted::Admitted,
+    callers::Callers,
+    capacity::{self, Capacity},
+    equivalences::Equivalences,
+    image,
+    metrics::Counters,
+    repository,
+    templates::Templates,
+    work::{GATHER, Work},
+};
 use crate::{
-    fill::{Access, Change, Filler, Job, Order},
+    fill::{Access, Change, Equivalent, Filler, Job, Login, Order},
     flags::ControllerFlags,
+    providers::Providers,
     selection::Rules,
     store::Store,
     usage::{Pods, Usage, Use},
@@ -32,25 +44,42 @@ use crate::{
 
 /// The most sets of pull secrets that are read for one fill.
 const MAX_IDENTITIES: usize = 256;
+const VETS_AT_ONCE: usize = 8;
+
+/// Whether credential providers are run, or only named.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Plugins {
+    Run,
+    Idle,
+}
 
 pub struct State {
     pub process: Process,
-    pub rules: Rules,
+    pub rules: Arc<Rules>,
     pub expiry_delay: Duration,
     pub restore_delay: Duration,
     pub pods: Pods,
     pub images: Cache<image::Entry, Use>,
     pub repositories: Cache<repository::Entry, Repo>,
     pub nodes: Platforms,
+    pub templates: Templates,
+    pub equivalences: Equivalences,
     pub admitted: Admitted,
     /// Woken when a pod or a CachedImage appears.
     pub named: Notify,
+    /// Woken when a status shows that another replica may have changed the store.
+    pub outdated: Notify,
     /// When each pending `forceUpdate` was first seen.
     pub forced: Mutex<HashMap<Key, Timestamp>>,
     pub store: Arc<Store>,
     pub filler: Arc<Filler>,
     pub queue: Queue<Work>,
     pub counters: Counters,
+    pub capacity: Capacity,
+    pub callers: Callers,
+    pub permits: Permits,
+    pub vetting: Semaphore,
+    providers: Providers,
     fixed_platforms: Vec<Platform>,
     registry: oci_registry::Client,
 }
@@ -64,18 +93,29 @@ impl State {
             move |image: &ImageRef, change: Change| {
                 if let Change::Finished { outcome, stored } = change {
                     counters.filled(image, outcome.error.is_none(), stored);
+                    // Pods may have come while it ran.
+                    if stored {
+                        queue.push_after(Work::Vet(image.clone(), false), GATHER / 4);
+                    }
                 }
                 images.find_keys(&Use::Image(image.clone())).into_iter().for_each(|key| queue.push(Work::Image(key)));
             }
         };
         let per_registry = flags.max_concurrent_cached_image_reconciles.get().into();
+        let providers =
+            flags.image_credential_provider_config.as_ref().zip(flags.image_credential_provider_bin_dir.as_ref());
         Ok(Arc::new(Self {
-            rules: Rules {
+            providers: providers
+                .map(|(config, programs)| Providers::load(config, programs))
+                .transpose()?
+                .unwrap_or_default(),
+            rules: Arc::new(Rules {
+                rewrite: flags.rewrite_images,
                 ignore: flags.ignore_images.clone(),
                 accept: flags.accept_images.clone(),
                 ignore_always: flags.ignore_pull_policy_always,
                 ..Rules::new(flags.proxy_port, &process.namespace, &flags.registries.insecure_registries)
-            },
+            }),
             expiry_delay: flags.expiry_delay,
             restore_delay: flags.restore_delay,
             pods: Cache::indexed(Usage::keys),
@@ -84,8 +124,20 @@ impl State {
             nodes: nodes::watch_platforms(&process),
             admitted: Admitted::default(),
             named: Notify::new(),
+            outdated: Notify::new(),
+            templates: Templates::new(),
+            equivalences: Equivalences::watch(&process),
+            capacity: Capacity::new(flags.store_limit),
+            callers: Callers::new(&process),
+            permits: Permits::default(),
+            vetting: Semaphore::new(VETS_AT_ONCE),
             forced: Mutex::default(),
-            filler: Arc::new(Filler::new(store.clone(), per_registry, Box::new(listener))),
+            filler: Arc::new(Filler::new(
+                store.clone(),
+                per_registry,
+                counters.received_bytes.clone(),
+                Box::new(listener),
+            )),
             store,
             queue,
             counters,
@@ -100,12 +152,31 @@ impl State {
     }
 
     pub async fn synced(&self) {
-        tokio::join!(self.pods.synced(), self.images.synced(), self.repositories.synced(), self.nodes.synced());
+        tokio::join!(
+            self.pods.synced(),
+            self.images.synced(),
+            self.repositories.synced(),
+            self.nodes.synced(),
+            self.templates.synced()
+        );
     }
 
-    /// Whether a pod, seen or just admitted, or a CachedImage has this use.
+    /// Whether a pod or a workload has this use.
+    pub fn is_named(&self, key: &Use) -> bool {
+        let by_workload = || matches!(key, Use::Image(_) | Use::Repo(_)) && !self.templates.find(key).is_empty();
+        self.pods.count(key) > 0 || by_workload()
+    }
+
+    /// Whether those do, or a CachedImage, or a pod that has just been admitted.
     pub fn is_used(&self, key: &Use) -> bool {
-        self.pods.count(key) > 0 || self.images.count(key) > 0 || self.admitted.identity(key).is_some()
+        self.images.count(key) > 0 || self.is_named(key) || self.admitted.identity(key).is_some()
+    }
+
+    /// The pods and the workloads that have this use.
+    pub fn usages(&self, key: &Use) -> Vec<Arc<Usage>> {
+        let mut usages = self.pods.find(key);
+        usages.extend(self.templates.find(key).iter().filter_map(|template| template.usage.clone()));
+        usages
     }
 
     /// Whether the image's repository is one that we have heard of.
@@ -123,57 +194,83 @@ impl State {
         platforms
     }
 
-    /// Whose credentials may pull: the pods that `users` finds, then the Repository.
-    fn identities(&self, repo: &Repo, users: &Use) -> Vec<Arc<PullIdentity>> {
-        let pods = self.pods.find(users).into_iter().map(|usage| usage.identity.clone());
-        let mut identities: Vec<_> =
-            pods.chain(self.admitted.identity(users)).collect::<BTreeSet<_>>().into_iter().collect();
+    /// Whose credentials may pull: those who use the image, then its Repository.
+    fn identities(&self, image: &ImageRef) -> Vec<Arc<PullIdentity>> {
+        // Nobody names the child of an index, so it is fetched for all users of its repository.
+        let users = Some(Use::Image(image.clone())).filter(|key| self.is_used(key));
+        let users = users.unwrap_or_else(|| Use::Repo(image.repo().clone()));
+        let mut identities: BTreeSet<_> = self.usages(&users).iter().map(|usage| usage.identity.clone()).collect();
+        identities.extend(self.admitted.identity(&users));
+        identities.extend(self.images.find(&users).iter().flat_map(|entry| entry.identities()).map(Arc::new));
+        let mut identities: Vec<_> = identities.into_iter().collect();
         // Those that name secrets are the likelier to have some, so the limit falls on the others.
         identities.sort_by_key(|identity| identity.secrets.is_empty());
         identities.truncate(MAX_IDENTITIES);
-        identities.extend(self.repositories.find(repo).iter().filter_map(|entry| entry.pull_identity().map(Arc::new)));
+        let repositories = self.repositories.find(image.repo());
+        identities.extend(repositories.iter().filter_map(|entry| entry.pull_identity().map(Arc::new)));
         identities
     }
 
-    /// Reads the credentials of those who use `repo` in the way given. Anonymous access comes last.
-    pub fn access(&self, repo: &Repo, users: &Use) -> impl Future<Output = Access> + Send + use<> {
-        let (identities, repo) = (self.identities(repo, users), repo.clone());
-        let (client, registry) = (self.process.client.clone(), self.registry.clone());
-        async move {
-            let (mut credentials, mut secret_problems) = (Vec::new(), Vec::new());
-            for identity in identities {
-                let found = secrets::credentials(&client, &identity, &repo).await;
-                add_new(&mut credentials, found.credentials);
-                add_new(&mut secret_problems, found.problems);
-            }
-            credentials.push(Credential::Anonymous);
-            secret_problems.truncate(5);
-            Access { remote: registry.remote(&repo, credentials), secret_problems }
-        }
+    /// Reads the credentials that the users of `image` have for `repo`, which is its own or an equivalent.
+    pub async fn access(&self, image: &ImageRef, repo: &Repo) -> Access {
+        Box::pin(self.access_as(self.identities(image), repo, Plugins::Run)).await
     }
 
-    /// Changes when a failed fill might go another way: a pod brings other secrets, or the platforms change.
+    /// Pull secrets come first, then the credential providers, and anonymous access last.
+    pub async fn access_as(&self, identities: Vec<Arc<PullIdentity>>, repo: &Repo, plugins: Plugins) -> Access {
+        let (mut logins, mut problems) = (Vec::new(), Vec::new());
+        for identity in identities {
+            let found = secrets::credentials(&self.process.client, &identity, repo).await;
+            add_new(&mut logins, found.credentials.into_iter().map(Login::Secret).collect());
+            add_new(&mut problems, found.problems);
+        }
+        problems.truncate(5);
+        if plugins == Plugins::Run {
+            let (provided, failures) = self.providers.logins(repo).await;
+            logins.extend(provided);
+            problems.extend(failures);
+        } else {
+            logins.extend(self.providers.idle(repo));
+        }
+        let credentials = logins.iter().flat_map(Login::credentials).cloned().chain([Credential::Anonymous]);
+        Access { remote: self.registry.remote(repo, credentials.collect()), logins, problems }
+    }
+
+    fn equivalents(&self, image: &ImageRef, identities: &[Arc<PullIdentity>]) -> Vec<(Repo, Option<Digest>)> {
+        let on_status = || self.images.find(&Use::Image(image.clone())).iter().find_map(|it| it.object.known_digest());
+        let known = self.store.image(image).map(|held| held.root.clone()).or_else(on_status);
+        let is_user = |namespace: &str| identities.iter().any(|identity| *identity.namespace == *namespace);
+        let mut equivalents = self.equivalences.of(image, known.as_ref(), is_user);
+        equivalents.retain(|(repo, _)| self.rules.can_reach(repo));
+        equivalents
+    }
+
+    /// Changes when a failed fill might go another way: other secrets, other platforms or other equivalents.
     pub fn inputs(&self, image: &ImageRef) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (self.identities(image.repo(), &self.users(image)), self.platforms()).hash(&mut hasher);
+        let (mut hasher, identities) = (DefaultHasher::new(), self.identities(image));
+        let equivalents: Vec<_> = self.equivalents(image, &identities).into_iter().map(|(repo, _)| repo).collect();
+        (identities, equivalents, self.platforms()).hash(&mut hasher);
         hasher.finish()
     }
 
-    /// Nobody names the child of an index, so it is fetched for all users of its repository.
-    fn users(&self, image: &ImageRef) -> Use {
-        Some(Use::Image(image.clone()))
-            .filter(|key| self.is_used(key))
-            .unwrap_or_else(|| Use::Repo(image.repo().clone()))
-    }
-
-    pub fn fill(&self, image: &ImageRef, urgent: bool) -> Job {
-        let access = self.access(image.repo(), &self.users(image)).boxed();
-        self.filler.start(Order {
+    pub fn fill(self: &Arc<Self>, image: &ImageRef, urgent: bool) -> Job {
+        let access = |repo: Repo| {
+            let (this, image) = (self.clone(), image.clone());
+            async move { this.access(&image, &repo).await }.boxed()
+        };
+        let equivalent = |(repo, expected)| Equivalent { access: access(repo), expected };
+        let this = self.clone();
+        let room = move |entry| {
+            let this = this.clone();
+            async move { capacity::make_room(&this, Some(entry)).await }.boxed()
+        };
+        self.filler.start(image, urgent, || Order {
             image: image.clone(),
             platforms: self.platforms(),
-            access,
+            access: access(image.repo().clone()),
+            equivalents: self.equivalents(image, &self.identities(image)).into_iter().map(equivalent).collect(),
+            room: Box::new(room),
             inputs: self.inputs(image),
-            urgent,
         })
     }
 }

@@ -6,13 +6,13 @@ use controller_kit::watch::{Key, is_edited};
 use kube::{Api, runtime::watcher};
 use kuik_core::{ImageRef, Repo};
 
-use super::{State, adopt, image, repository, restore};
+use super::{State, access, adopt, image, repository, restore, templates::Template};
 use crate::usage::{Usage, Use};
 
-/// Passes only talk to the API server. Fills run beside them.
-const PASSES_AT_ONCE: usize = 16;
+/// Fills run beside the passes, which wait for a registry only to vet credentials, and then not for long.
+const PASSES_AT_ONCE: usize = 32;
 /// Changes to a list or a count are gathered for this long, which bounds the rate of status writes.
-const GATHER: Duration = Duration::from_secs(1);
+pub const GATHER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Work {
@@ -22,12 +22,14 @@ pub enum Work {
     Repository(Key),
     /// Give a pod its original images back.
     Restore(Key),
+    /// Ask upstream about the credentials of those who use a private image. With `true`, about the accepted ones too.
+    Vet(ImageRef, bool),
 }
 
 impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Adopt(image) => write!(f, "image {image}"),
+            Self::Adopt(image) | Self::Vet(image, _) => write!(f, "image {image}"),
             Self::Image(key) => write!(f, "CachedImage {key}"),
             Self::Repository(key) => write!(f, "Repository {key}"),
             Self::Restore(key) => write!(f, "Pod {key}"),
@@ -42,7 +44,11 @@ pub async fn run(state: &Arc<State>) {
         for key in state.pods.keys() {
             state.pods.get(&key).inspect(|usage| pod_changed(state, &key, None, Some(usage)));
         }
-        images.chain(repositories)
+        let named = state.templates.images().into_iter().map(Work::Adopt);
+        images
+            .chain(repositories)
+            .chain(named)
+            .chain(access::private_images(state).map(|image| Work::Vet(image, false)))
     };
     let pass = |work| {
         let state = state.clone();
@@ -52,6 +58,7 @@ pub async fn run(state: &Arc<State>) {
                 Work::Image(key) => image::reconcile(&state, &key).await,
                 Work::Repository(key) => repository::reconcile(&state, &key).await,
                 Work::Restore(key) => restore::reconcile(&state, &key).await,
+                Work::Vet(image, again) => access::vet(&state, &image, again).await,
             }
         }
     };
@@ -68,11 +75,17 @@ pub fn watch(state: &Arc<State>) {
     let this = state.clone();
     state.nodes.on_change(move |_, old, new| {
         if old != new && new.is_some_and(|platform| this.nodes.count(platform) == 1) {
-            this.images.keys().into_iter().for_each(|key| this.queue.push(Work::Image(key)));
+            review_all(&this);
         }
     });
 
+    let this = state.clone();
+    state.templates.on_change(move |old, new| template_changed(&this, old, new));
+    let this = state.clone();
+    state.equivalences.on_change(move || review_failed(&this));
+
     let process = &state.process;
+    state.templates.watch(process, state.rules.clone());
     state.images.watch(process, |object| Some(image::Entry::new(object)));
     state.repositories.watch(process, |object| Some(repository::Entry::new(object)));
     let (this, images) = (state.clone(), state.images.clone());
@@ -90,10 +103,38 @@ fn pod_changed(state: &State, key: &Key, old: Option<&Usage>, new: Option<&Usage
     if new.is_some_and(|new| new.proxy_refused) {
         state.queue.push_after(Work::Restore(key.clone()), state.restore_delay);
     }
-    if old.map(|old| &old.images) == new.map(|new| &new.images) {
+    if old.map(|old| (&old.images, &old.node)) != new.map(|new| (&new.images, &new.node)) {
+        state.named.notify_waiters();
+    }
+    if old.map(|old| &old.images) != new.map(|new| &new.images) {
+        usage_changed(state, old, new);
+    }
+}
+
+fn template_changed(state: &State, old: Option<&Template>, new: Option<&Template>) {
+    if old == new {
         return;
     }
-    state.named.notify_waiters();
+    usage_changed(state, old.and_then(|old| old.usage.as_deref()), new.and_then(|new| new.usage.as_deref()));
+    // Another revision may have become the previous one, or stopped being that.
+    for sibling in old.or(new).map(|template| state.templates.siblings(template)).unwrap_or_default() {
+        usage_changed(state, sibling.usage.as_deref(), None);
+    }
+}
+
+pub fn review_all(state: &State) {
+    state.images.keys().into_iter().for_each(|key| state.queue.push(Work::Image(key)));
+}
+
+fn review_failed(state: &State) {
+    let failed = state.images.values().into_iter().filter(|entry| entry.object.failure().is_some());
+    failed.for_each(|entry| state.queue.push(Work::Image(Key::of(&entry.object))));
+}
+
+fn usage_changed(state: &State, old: Option<&Usage>, new: Option<&Usage>) {
+    for used in new.into_iter().flat_map(|usage| &usage.images) {
+        access::users_changed(state, &used.image);
+    }
     for used in old.into_iter().chain(new).flat_map(|usage| &usage.images) {
         let users = Use::Image(used.image.clone());
         let objects = state.images.find_keys(&users);
@@ -101,7 +142,7 @@ fn pod_changed(state: &State, key: &Key, old: Option<&Usage>, new: Option<&Usage
             state.queue.push(Work::Adopt(used.image.clone()));
         }
         // The first pod must clear an expiry date at once.
-        let delay = if new.is_some() && state.pods.count(&users) == 1 { Duration::ZERO } else { GATHER };
+        let delay = if new.is_some() && state.pods.count(&users) <= 1 { Duration::ZERO } else { GATHER };
         objects.into_iter().for_each(|key| state.queue.push_after(Work::Image(key), delay));
     }
 }
@@ -111,6 +152,11 @@ fn image_changed(state: &State, key: &Key, old: Option<&image::Entry>, new: Opti
     if is_edited(old.map(|old| &old.object), new.map(|new| &new.object)) {
         state.queue.push(Work::Image(key.clone()));
         state.named.notify_waiters();
+        new.and_then(image::Entry::image).inspect(|image| access::users_changed(state, image));
+    }
+    let digest = |entry: &image::Entry| entry.object.status.as_ref().and_then(|status| status.digest.clone());
+    if old.map(digest) != new.map(digest) {
+        state.outdated.notify_one();
     }
     let (old_image, new_image) = (old.and_then(image::Entry::image), new.and_then(image::Entry::image));
     if let Some(left) = old_image.filter(|_| old_image != new_image) {

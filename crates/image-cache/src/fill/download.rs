@@ -3,26 +3,28 @@
 //! A download is a task of its own that writes to a file, and each reader follows that file at its own pace. So a
 //! slow or vanishing reader neither holds it up nor makes it keep bytes in memory.
 
-use std::{collections::HashMap, fs::File, sync::Arc};
+use std::{collections::HashMap, fs::File, io, ops::Range, sync::Arc};
 
-use bytes::Bytes;
+use controller_kit::metrics::Counter;
 use futures::Stream;
 use kuik_core::Digest;
 use oci_registry::Remote;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tracing::Instrument;
 
 use super::FillError;
-use crate::store::{Store, blocking, read};
+use crate::store::{Entry, Store, Trust};
 
-/// How many chunks from the network may wait for the disk.
-const QUEUED_CHUNKS: usize = 4;
+/// A digest, its size, and the registry. One registry that stalls must not hold up the same blob from another.
+type Key = (Digest, u64, String);
 
 #[derive(Clone)]
 pub struct Downloads {
     store: Arc<Store>,
-    running: Arc<Mutex<HashMap<(Digest, u64), Download>>>,
+    /// With the image that each was begun for.
+    running: Arc<Mutex<HashMap<Key, (Download, Arc<Entry>)>>>,
+    received: Counter,
 }
 
 /// A view of one download.
@@ -37,79 +39,81 @@ struct Progress {
 }
 
 impl Downloads {
-    pub fn new(store: Arc<Store>) -> Self {
-        Self { store, running: Arc::default() }
+    pub fn new(store: Arc<Store>, received: Counter) -> Self {
+        Self { store, running: Arc::default(), received }
     }
 
-    /// Makes sure that a blob is stored.
-    pub async fn ensure(&self, remote: &Remote, digest: &Digest, size: u64) -> Result<(), FillError> {
+    /// Makes sure that a blob is stored, and proven for `entry`.
+    pub async fn ensure(&self, entry: &Arc<Entry>, remote: &Remote, digest: &Digest) -> Result<(), FillError> {
         loop {
-            let Some((download, is_ours)) = self.join_or_start(remote, digest, size) else { return Ok(()) };
+            let (download, is_ours) = self.join_or_start(entry, remote, digest).await?;
             match download.finished().await {
                 // Another image's download fails for that image's reasons, such as its credentials.
                 Err(_) if !is_ours => {}
-                outcome => return outcome,
+                outcome => return outcome.inspect(|()| entry.prove(digest)),
             }
         }
     }
 
-    /// The download of a blob and whether this call began it, or `None` if the blob is stored.
-    pub fn join_or_start(&self, remote: &Remote, digest: &Digest, size: u64) -> Option<(Download, bool)> {
-        let key = (digest.clone(), size);
-        let mut running = self.running.lock();
-        if let Some(download) = running.get(&key) {
-            return Some((download.clone(), false));
-        }
-        if self.store.disk.size(digest) == Some(size) {
-            return None;
-        }
+    /// The download of one of `entry`'s blobs, and whether this call began it. It ends at once if the blob is stored.
+    pub async fn join_or_start(
+        &self,
+        entry: &Arc<Entry>,
+        remote: &Remote,
+        digest: &Digest,
+    ) -> Result<(Download, bool), FillError> {
+        let size = entry.size_of(digest).ok_or(FillError::Cancelled)?;
+        let key = (digest.clone(), size, remote.repo().registry().to_owned());
         let (progress, receiver) = watch::channel(Progress::default());
-        running.insert(key.clone(), Download(receiver.clone()));
-        let (this, remote) = (self.clone(), remote.clone());
+        let (download, other) = self
+            .running
+            .lock()
+            .entry(key.clone())
+            .or_insert_with(|| (Download(receiver.clone()), entry.clone()))
+            .clone();
+        if !download.0.same_channel(&receiver) {
+            if other.trusts(remote.repo()) != Trust::Yes {
+                remote.blob_size(digest).await?;
+            }
+            return Ok((download, false));
+        }
+
+        let (this, entry, remote) = (self.clone(), entry.clone(), remote.clone());
         let task = async move {
-            let outcome = this.download(&remote, &key.0, size, progress.clone()).await;
+            let outcome = this.obtain(&entry, &remote, &key.0, size, &progress).await.inspect(|()| entry.prove(&key.0));
             this.running.lock().remove(&key);
             progress.send_modify(|progress| progress.outcome = Some(outcome));
         };
         tokio::spawn(task.in_current_span());
-        Some((Download(receiver), true))
+        Ok((download, true))
     }
 
-    async fn download(
+    async fn obtain(
         &self,
+        entry: &Entry,
         remote: &Remote,
         digest: &Digest,
         size: u64,
-        progress: watch::Sender<Progress>,
+        progress: &watch::Sender<Progress>,
     ) -> Result<(), FillError> {
-        let (store, name) = (self.store.clone(), digest.clone());
-        let mut incoming = blocking(move || store.disk.begin(&name, size)).await?;
-        let reader = Arc::new(incoming.reader()?);
-        progress.send_modify(|progress| progress.file = Some(reader));
+        let trust = if entry.has_proven(digest) { Trust::Yes } else { self.store.holds.trust(digest, remote.repo()) };
+        if trust != Trust::No && self.store.has(digest, size).await? {
+            if trust == Trust::IfListed {
+                remote.blob_size(digest).await?;
+            }
+            return Ok(());
+        }
 
-        let (sender, mut receiver) = mpsc::channel::<Bytes>(QUEUED_CHUNKS);
-        let receive = async move {
-            let mut blob = remote.blob(digest, Some(size)).await?;
-            while let Some(chunk) = blob.chunk().await? {
-                sender.send(chunk).await.map_err(|_| FillError::Cancelled)?;
-            }
-            Ok::<_, FillError>(())
-        };
-        let write = async move {
-            let mut chunks = Vec::new();
-            while receiver.recv_many(&mut chunks, QUEUED_CHUNKS).await > 0 {
-                let (batch, mut file) = (std::mem::take(&mut chunks), incoming);
-                let length: usize = batch.iter().map(Bytes::len).sum();
-                incoming =
-                    blocking(move || batch.iter().try_for_each(|chunk| file.write(chunk)).map(|()| file)).await?;
-                progress.send_modify(|progress| progress.written += length as u64);
-            }
-            Ok::<_, FillError>(incoming)
-        };
-        let (received, written) = tokio::join!(receive, write);
-        let incoming = written?;
-        received?;
-        Ok(blocking(move || incoming.finish()).await?)
+        let incoming = self.store.begin(size).await?;
+        progress.send_modify(|progress| progress.file = Some(incoming.file()));
+        let mut blob = remote.blob(digest, Some(size)).await?;
+        while let Some(chunk) = blob.chunk().await? {
+            let length = chunk.len() as u64;
+            incoming.write(chunk).await?;
+            self.received.inc_by(length);
+            progress.send_modify(|progress| progress.written += length);
+        }
+        Ok(self.store.keep(digest, incoming).await?)
     }
 }
 
@@ -124,23 +128,22 @@ impl Download {
         self.wait(|_| false).await.map(drop)
     }
 
-    /// The blob's bytes as they arrive. A failure before the first byte is returned here, in time for a status code.
+    /// The parts of the file as they are written, or `None` if nothing had to be downloaded.
     ///
-    /// The registry client holds back the end of a blob until it is verified, so a corrupt one is always cut short.
+    /// A failure before the first byte is returned here, in time for a status code. The registry client holds back
+    /// the end of a blob until it is verified, so a corrupt one is always cut short.
     pub async fn follow(
         mut self,
         size: u64,
-    ) -> Result<impl Stream<Item = Result<Bytes, FillError>> + Send + use<>, FillError> {
-        self.wait(|progress| progress.written > 0).await?;
-        Ok(futures::stream::try_unfold((self, 0), move |(mut download, offset)| async move {
+    ) -> Result<Option<(Arc<File>, impl Stream<Item = io::Result<Range<u64>>> + Send + use<>)>, FillError> {
+        let Some(file) = self.wait(|progress| progress.written > 0).await?.file else { return Ok(None) };
+        let parts = futures::stream::try_unfold((self, 0), move |(mut download, offset)| async move {
             if offset >= size {
                 return Ok(None);
             }
-            let Progress { file, written, .. } = download.wait(|progress| progress.written > offset).await?;
-            let file = file.filter(|_| written > offset).ok_or(FillError::Cancelled)?;
-            let bytes = read::chunk(&file, offset..written).await?;
-            let next = offset + bytes.len() as u64;
-            Ok(Some((bytes, (download, next))))
-        }))
+            let written = download.wait(|progress| progress.written > offset).await.map_err(io::Error::other)?.written;
+            Ok((written > offset).then_some((offset..written, (download, written))))
+        });
+        Ok(Some((file, parts)))
     }
 }

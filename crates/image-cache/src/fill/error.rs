@@ -4,6 +4,8 @@ use std::{
 };
 
 use http::StatusCode;
+use kuik_core::Digest;
+use oci_registry::GatherError;
 use oci_spec::distribution::ErrorCode;
 
 use crate::http::reply::Refusal;
@@ -19,6 +21,12 @@ pub enum FillError {
     TooLarge(String),
     #[error("the store's disk is full: {0}; enlarge the volume, or delete unused CachedImages")]
     DiskFull(String),
+    #[error("the store is full: {0}; raise --store-limit, or release retained images")]
+    OverLimit(String),
+    #[error("it has other content ({0}) than the image's own repository had")]
+    OtherContent(Digest),
+    #[error("its signatures were not fetched: {0}")]
+    Attachments(Box<Self>),
     #[error("the store failed: {0}")]
     Store(String),
     #[error("the fill was called off")]
@@ -32,12 +40,24 @@ impl FillError {
             Self::NoPlatform { .. } => "NoPlatform",
             Self::TooLarge(_) => "TooLarge",
             Self::DiskFull(_) => "DiskFull",
+            Self::OverLimit(_) => "StoreFull",
+            Self::OtherContent(_) => "OtherContent",
+            Self::Attachments(_) => "SignaturesFailed",
             Self::Store(_) | Self::Cancelled => "StoreFailed",
         }
     }
 
     pub fn retry_after(&self) -> Duration {
-        if let Self::Upstream(error, _) = self { error.retry_after().unwrap_or_default() } else { Duration::ZERO }
+        match self {
+            Self::Upstream(error, _) => error.retry_after().unwrap_or_default(),
+            Self::Attachments(error) => error.retry_after(),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Whether upstream has failed to give the image, as opposed to refusing it.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Upstream(error, _) if !matches!(error, oci_registry::Error::Unauthorized { .. }))
     }
 
     pub fn is_not_found(&self) -> bool {
@@ -65,6 +85,15 @@ impl From<oci_registry::Error> for FillError {
     }
 }
 
+impl From<GatherError> for FillError {
+    fn from(error: GatherError) -> Self {
+        match error {
+            GatherError::Fetch(error) => error.into(),
+            GatherError::TooLarge(limit) => Self::TooLarge(limit),
+        }
+    }
+}
+
 impl From<io::Error> for FillError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
@@ -81,7 +110,7 @@ impl From<FillError> for Refusal {
         match &error {
             FillError::Upstream(cause, _) => Self::upstream(cause, &error),
             FillError::NoPlatform { .. } => Self::new(StatusCode::NOT_FOUND, ErrorCode::ManifestUnknown, error),
-            FillError::DiskFull(_) => Self::failed(StatusCode::INSUFFICIENT_STORAGE, error),
+            FillError::DiskFull(_) | FillError::OverLimit(_) => Self::failed(StatusCode::INSUFFICIENT_STORAGE, error),
             _ => Self::failed(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

@@ -1,45 +1,53 @@
 //! Fills: bringing one image from upstream into the store, once at a time, for the reconciler and for pulls alike.
 
+mod attached;
 mod download;
 mod error;
 mod resolve;
+mod steps;
+mod vet;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use controller_kit::queue::backoff;
+use controller_kit::{metrics::Counter, queue::backoff};
 pub use download::Downloads;
 pub use error::FillError;
-use futures::{StreamExt, TryStreamExt, future::BoxFuture};
+use futures::future::BoxFuture;
 use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, Platform, Repo};
 use oci_registry::Remote;
 use parking_lot::Mutex;
+use steps::Fill;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
+pub use vet::{Access, Login, Verdict};
 
-use crate::store::{Held, Store, blocking};
+use crate::store::{Entry, Held, Store};
 
-const BLOBS_AT_ONCE: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
-/// A repository with the credentials found for it.
-#[derive(Clone)]
-pub struct Access {
-    pub remote: Remote,
-    pub secret_problems: Vec<String>,
-}
+/// Makes room in the store for an image, and reserves it.
+pub type Room = Box<dyn Fn(Arc<Entry>) -> BoxFuture<'static, Result<(), FillError>> + Send + Sync>;
 
 pub struct Order {
     pub image: ImageRef,
     pub platforms: Vec<Platform>,
     /// Awaited when the fill's turn comes.
     pub access: BoxFuture<'static, Access>,
-    /// A fingerprint of the platforms and of whose credentials are tried.
+    /// Tried in turn while the image's own repository is down.
+    pub equivalents: Vec<Equivalent>,
+    pub room: Room,
+    /// A fingerprint of the platforms, the equivalents, and whose credentials are tried.
     pub inputs: u64,
-    /// Whether a node is waiting, in which case the fill does not queue.
-    pub urgent: bool,
+}
+
+/// Another repository with the same image.
+pub struct Equivalent {
+    pub access: BoxFuture<'static, Access>,
+    /// What the image must be there.
+    pub expected: Option<Digest>,
 }
 
 /// What a running fill is doing.
@@ -76,6 +84,10 @@ impl Job {
         let resolved = self.resolved.wait_for(Option::is_some).await.ok().and_then(|resolved| resolved.clone());
         resolved.unwrap_or(Err(FillError::Cancelled)).map(|(held, _)| held)
     }
+
+    pub async fn ended(mut self) {
+        while self.resolved.changed().await.is_ok() {}
+    }
 }
 
 /// What the filler tells its owner.
@@ -103,8 +115,14 @@ struct State {
 }
 
 impl Filler {
-    pub fn new(store: Arc<Store>, per_registry: usize, listener: Listener) -> Self {
-        Self { downloads: Downloads::new(store.clone()), store, state: Mutex::default(), per_registry, listener }
+    pub fn new(store: Arc<Store>, per_registry: usize, received: Counter, listener: Listener) -> Self {
+        Self {
+            downloads: Downloads::new(store.clone(), received),
+            store,
+            state: Mutex::default(),
+            per_registry,
+            listener,
+        }
     }
 
     /// The running fill of an image and the last finished one, as of one moment.
@@ -117,14 +135,24 @@ impl Filler {
     /// The connection that a running fill uses for `repo`, which spares reading the pull secrets again.
     pub fn remote(&self, repo: &Repo) -> Option<Remote> {
         let state = self.state.lock();
-        let mut jobs = state.jobs.iter().filter(|(image, _)| image.repo() == repo);
-        jobs.find_map(|(_, job)| Some(job.resolved.borrow().as_ref()?.as_ref().ok()?.1.clone()))
+        state.jobs.values().find_map(|job| {
+            let resolved = job.resolved.borrow();
+            Some(&resolved.as_ref()?.as_ref().ok()?.1).filter(|remote| remote.repo() == repo).cloned()
+        })
     }
 
-    /// Starts a fill, or joins the one that is running.
-    pub fn start(self: &Arc<Self>, order: Order) -> Job {
-        let (urgent, mut state) = (order.urgent, self.state.lock());
-        let State { jobs, turns, .. } = &mut *state;
+    /// Starts a fill, or joins the one that is running. An `urgent` one has a node waiting, and does not queue.
+    pub fn start(self: &Arc<Self>, image: &ImageRef, urgent: bool, order: impl FnOnce() -> Order) -> Job {
+        let running = self.state.lock().jobs.get(image).cloned();
+        let job = running.unwrap_or_else(|| self.spawn(order()));
+        if urgent {
+            job.urgent.cancel();
+        }
+        job
+    }
+
+    fn spawn(self: &Arc<Self>, order: Order) -> Job {
+        let State { jobs, turns, .. } = &mut *self.state.lock();
         let job = jobs.entry(order.image.clone()).or_insert_with(|| {
             let (sender, resolved) = watch::channel(None);
             let job = Job { resolved, urgent: CancellationToken::new(), cancelled: CancellationToken::new() };
@@ -134,18 +162,15 @@ impl Filler {
             tokio::spawn(self.clone().run(order, job.clone(), turn, sender).instrument(span));
             job
         });
-        if urgent {
-            job.urgent.cancel();
-        }
         job.clone()
     }
 
     /// Stops the fill of an image, waits for its end, and forgets how the last one went.
     pub async fn cancel(&self, image: &ImageRef) {
         let job = self.state.lock().jobs.get(image).cloned();
-        if let Some(mut job) = job {
+        if let Some(job) = job {
             job.cancelled.cancel();
-            while job.resolved.changed().await.is_ok() {}
+            job.ended().await;
         }
         self.state.lock().outcomes.remove(image);
     }
@@ -158,36 +183,41 @@ impl Filler {
     }
 
     async fn run(self: Arc<Self>, order: Order, job: Job, turn: Arc<Semaphore>, sender: Resolution) {
-        let Order { image, platforms, access, inputs, .. } = order;
+        let Order { image, platforms, access, equivalents, room, inputs } = order;
         let mut started = Timestamp::now();
+        let (platforms, room, sender) = (&platforms, &room, &sender);
+        let mut fill =
+            Fill { filler: &self, image: &image, platforms, room, sender, claims: Vec::new(), upstream: None };
         let fetch = async {
-            let _turn = job.urgent.run_until_cancelled(turn.acquire()).await;
+            let turn = job.urgent.run_until_cancelled(turn.acquire()).await;
             started = Timestamp::now();
-            let Access { remote, secret_problems } = access.await;
-            self.fetch(&image, &platforms, &remote, &sender).await.map_err(|error| error.advise(&secret_problems))
+            // Boxed, so that the fills that wait their turn are small.
+            (Box::pin(fill.fetch(access.await, equivalents)).await, turn).0
         };
         let fetched = job.cancelled.run_until_cancelled(fetch).await.unwrap_or(Err(FillError::Cancelled));
+        let Fill { mut claims, upstream, .. } = fill;
         // The commit is not cancelled: whoever waits in `cancel` must find it done or not begun.
-        let result = match fetched {
-            Ok(held) if self.store.image(&image).is_some_and(|stored| Arc::ptr_eq(&stored, &held)) => Ok(false),
-            Ok(held) => {
-                let store = self.store.clone();
-                blocking(move || store.commit(&held)).await.map(|()| true).map_err(FillError::from)
-            }
-            Err(error) => Err(error),
+        let (stored, error) = match (fetched, claims.last()) {
+            (Ok(fetched), Some(claim)) => match Box::pin(self.store.commit(claim)).await {
+                Ok(()) => (true, fetched.flaw),
+                Err(error) => (false, Some(error.into())),
+            },
+            (fetched, _) => (false, fetched.map_or_else(Some, |fetched| fetched.flaw)),
         };
-
-        let held = sender.borrow().clone().and_then(Result::ok).map(|(held, _)| held);
-        let upstream = held.as_ref().map(|held| held.root.clone());
-        if let Err(error) = &result {
-            held.into_iter().for_each(|held| self.store.linger(held));
+        if let Some(error) = error.as_ref().filter(|_| !stored) {
+            claims.drain(..).for_each(|claim| self.store.linger(claim));
             sender.send_replace(Some(Err(error.clone())));
+            if matches!(error, FillError::Store(_)) {
+                self.store.doubted.notify_one();
+            }
         }
+        drop(claims);
+
         let outcome = {
             let mut state = self.state.lock();
             let earlier = state.outcomes.get(&image).map_or(0, |earlier| earlier.failures);
-            let failures = if result.is_ok() { 0 } else { earlier.saturating_add(1) };
-            let (error, finished) = (result.clone().err(), Timestamp::now());
+            let failures = if error.is_none() { 0 } else { earlier.saturating_add(1) };
+            let finished = Timestamp::now();
             let pause =
                 error.as_ref().map(|error| backoff(failures, FIRST_RETRY, LONGEST_RETRY).max(error.retry_after()));
             let retry_at = finished + pause.unwrap_or_default();
@@ -196,35 +226,7 @@ impl Filler {
             state.jobs.remove(&image);
             outcome
         };
-        (self.listener)(&image, Change::Finished { outcome: &outcome, stored: result == Ok(true) });
-    }
-
-    /// Stores all content of the image as upstream has it now.
-    async fn fetch(
-        &self,
-        image: &ImageRef,
-        platforms: &[Platform],
-        remote: &Remote,
-        sender: &Resolution,
-    ) -> Result<Arc<Held>, FillError> {
-        let stored = self.store.image(image).filter(|stored| stored.covers(platforms) && self.store.is_whole(stored));
-        let held = match stored {
-            Some(stored) if remote.digest(&image.reference()).await? == stored.root => stored,
-            _ => {
-                let resolve::Resolved { record, manifests } = resolve::resolve(remote, image, platforms).await?;
-                let (held, store) = (self.store.hold(record), self.store.clone());
-                blocking(move || manifests.iter().try_for_each(|(digest, bytes)| store.disk.put(digest, bytes)))
-                    .await?;
-                held
-            }
-        };
-        sender.send_replace(Some(Ok((held.clone(), remote.clone()))));
-        (self.listener)(image, Change::Resolved);
-
-        let blobs = futures::stream::iter(held.blobs.clone()).map(Ok);
-        let ensure = |(digest, size)| async move { self.downloads.ensure(remote, &digest, size).await };
-        blobs.try_for_each_concurrent(BLOBS_AT_ONCE, ensure).await?;
-        Ok(held)
+        (self.listener)(&image, Change::Finished { outcome: &outcome, stored });
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns a request into checked values. Nothing else of a path is ever used.
 
-use http::{Method, StatusCode, Uri};
+use http::{Method, StatusCode};
 use kuik_core::{
     Digest, Reference, Repo,
     rewrite::{self, Proxy},
@@ -14,59 +14,69 @@ pub struct Pull {
     /// What the name can stand for, the likelier first.
     pub readings: Vec<Repo>,
     pub wanted: Wanted,
+    /// Whether the runtime asks us as a mirror, and so goes on to upstream if we have nothing.
+    pub is_mirrored: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Wanted {
     Manifest(Reference),
     Blob(Digest),
+    /// Of a subject, and perhaps of one artifact type.
+    Referrers(Digest, Option<String>),
 }
 
 impl Pull {
     pub fn unknown(&self) -> Refusal {
         let code =
             if matches!(self.wanted, Wanted::Blob(_)) { ErrorCode::BlobUnknown } else { ErrorCode::ManifestUnknown };
-        Refusal::new(StatusCode::NOT_FOUND, code, "kuik serves only images that a pod or a CachedImage names")
+        Refusal::new(
+            StatusCode::NOT_FOUND,
+            code,
+            "kuik serves only images that a pod, a workload or a CachedImage names",
+        )
     }
 }
 
 /// Gives `None` for the version check at `/v2/`.
-pub fn parse(method: &Method, uri: &Uri, proxy: &Proxy) -> Result<Option<Pull>, Refusal> {
+pub fn parse(method: &Method, target: &str, proxy: &Proxy) -> Result<Option<Pull>, Refusal> {
     if method != Method::GET && method != Method::HEAD {
         return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, ErrorCode::Unsupported, "the cache is read-only"));
     }
-    if matches!(uri.path(), "/v2" | "/v2/") {
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let param = |name| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value);
+    if matches!(path, "/v2" | "/v2/") {
         return Ok(None);
     }
-    let unsupported =
-        || Refusal::new(StatusCode::NOT_FOUND, ErrorCode::Unsupported, "only manifests and blobs are served");
+    let unsupported = || {
+        Refusal::new(StatusCode::NOT_FOUND, ErrorCode::Unsupported, "only manifests, blobs and referrers are served")
+    };
     let invalid = |code, why: String| Refusal::new(StatusCode::BAD_REQUEST, code, why);
 
     // Read from the right, since a repository may have a segment called `manifests` or `blobs`.
-    let mut segments = uri.path().strip_prefix("/v2/").ok_or_else(unsupported)?.rsplitn(3, '/');
+    let mut segments = path.strip_prefix("/v2/").ok_or_else(unsupported)?.rsplitn(3, '/');
     let (Some(last), Some(verb), Some(name)) = (segments.next(), segments.next(), segments.next()) else {
         return Err(unsupported());
     };
     let last = last.replace("%3A", ":").replace("%3a", ":");
+    let digest = || last.parse().map_err(|why| invalid(ErrorCode::DigestInvalid, format!("{why}")));
     let wanted = match verb {
         "manifests" => {
             Wanted::Manifest(last.parse().map_err(|why| invalid(ErrorCode::ManifestInvalid, format!("{why}")))?)
         }
-        "blobs" => Wanted::Blob(last.parse().map_err(|why| invalid(ErrorCode::DigestInvalid, format!("{why}")))?),
+        "blobs" => Wanted::Blob(digest()?),
+        "referrers" => Wanted::Referrers(digest()?, param("artifactType").map(Into::into)),
         _ => return Err(unsupported()),
     };
 
     // containerd names the registry in `ns` when it uses us as a mirror, which may be a mirror of ourselves.
-    let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    let mirrored = query.filter(|(key, _)| key == "ns").map(|(_, registry)| format!("{registry}/{name}")).next();
-    let readings = match mirrored {
-        Some(full) if proxy.strip(&full).is_none() => full.parse().into_iter().collect(),
-        _ => rewrite::repositories(name),
-    };
+    let mirrored = param("ns").map(|registry| format!("{registry}/{name}")).filter(|full| proxy.strip(full).is_none());
+    let readings =
+        mirrored.as_ref().map_or_else(|| rewrite::repositories(name), |full| full.parse().into_iter().collect());
     if readings.is_empty() {
         return Err(invalid(ErrorCode::NameInvalid, "the repository name is invalid".into()));
     }
-    Ok(Some(Pull { readings, wanted }))
+    Ok(Some(Pull { readings, wanted, is_mirrored: mirrored.is_some() }))
 }
 
 #[cfg(test)]
@@ -74,7 +84,7 @@ mod tests {
     use super::*;
 
     fn readings(uri: &str) -> Result<Vec<String>, u16> {
-        let pull = parse(&Method::GET, &uri.parse().unwrap(), &Proxy::new(7439)).map_err(|no| no.status.as_u16())?;
+        let pull = parse(&Method::GET, uri, &Proxy::new(7439)).map_err(|no| no.status.as_u16())?;
         Ok(pull.unwrap().readings.iter().map(ToString::to_string).collect())
     }
 

@@ -1,65 +1,156 @@
 //! Passes a request on to the cache.
+//!
+//! Manifests go over TLS, with the node's token. A blob is first asked for in the clear, which the kernel can relay
+//! alone, and which the runtime checks against its digest. The cache refuses that for a private one.
 
-use std::time::Duration;
+use std::{io, sync::Arc, time::Duration};
 
-use axum::{body::Body, response::Response};
-use http::{
-    header::{CONNECTION, RANGE, TRANSFER_ENCODING},
-    request::Parts,
+use anyhow::Context;
+use http::{Method, StatusCode};
+use parking_lot::Mutex;
+use tokio::{net::TcpStream, time::timeout};
+use url::{Position, Url};
+
+use super::identity::Identity;
+use crate::http::{
+    reply::{Body, Reply},
+    route::Wanted,
+    server::Request,
+    wire::{MAX_HEADERS, Wire},
 };
-use kuik_core::text::root_cause;
-use reqwest::Url;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// While a reply is awaited, the cache is asked this often whether it is alive, and has this long to say so.
 const PULSE: Duration = Duration::from_secs(3);
-/// Longer than the cache keeps retrying a stalled upstream.
-const READ_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_IDLE: usize = 16;
+
+type Idle = Arc<Mutex<Vec<Wire>>>;
 
 pub struct Cache {
-    http: reqwest::Client,
-    base: String,
+    /// `host:port`.
+    address: String,
+    identity: Identity,
+    /// Connections that wait for a request: those in the clear, and those with TLS.
+    idle: [Idle; 2],
+}
+
+/// The body of the cache's reply, which is still in its connection.
+pub struct Relay {
+    wire: Wire,
+    length: u64,
+    /// Where the connection goes next, unless the cache closes it.
+    idle: Option<Idle>,
+}
+
+impl Relay {
+    pub async fn send(mut self, client: &mut Wire, head: &[u8]) -> io::Result<()> {
+        client.relay(head, &mut self.wire, self.length).await?;
+        if let Some(mut idle) = self.idle.as_ref().map(|idle| idle.lock()).filter(|idle| idle.len() < MAX_IDLE) {
+            idle.push(self.wire);
+        }
+        Ok(())
+    }
 }
 
 impl Cache {
-    pub fn new(url: &Url) -> anyhow::Result<Self> {
-        anyhow::ensure!(url.scheme() == "http", "--cache-url must start with http://");
-        let http = reqwest::Client::builder()
-            // Proxy variables are there for registries.
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .tls_certs_only([])
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(READ_TIMEOUT)
-            .pool_max_idle_per_host(8)
-            .build()?;
-        Ok(Self { http, base: url.as_str().trim_end_matches('/').into() })
+    pub fn new(url: &Url, identity: Identity) -> anyhow::Result<Self> {
+        let port = url.port_or_known_default().filter(|_| ["http", "https"].contains(&url.scheme()));
+        let port = port.context("--cache-url must start with http:// or https://")?;
+        let address = format!("{}:{port}", &url[Position::BeforeHost..Position::AfterHost]);
+        Ok(Self { address, identity, idle: Default::default() })
     }
 
     /// The cache's reply, whatever its status, or why there is none.
-    pub async fn forward(&self, request: &Parts) -> Result<Response, String> {
-        let path = request.uri.path_and_query().map_or("/", |path| path.as_str());
-        let mut forwarded = self.http.request(request.method.clone(), format!("{}{path}", self.base));
-        if let Some(range) = request.headers.get(RANGE) {
-            forwarded = forwarded.header(RANGE, range);
-        }
-        let reply = tokio::select! {
-            reply = forwarded.send() => reply.map_err(|error| root_cause(&error))?,
-            () = self.hangs() => return Err("it has stopped answering".into()),
+    pub async fn forward(&self, request: &Request, wanted: &Wanted) -> io::Result<Reply> {
+        let ask = async {
+            if matches!(wanted, Wanted::Blob(_)) {
+                return match self.ask(request, false).await? {
+                    refused if refused.status == StatusCode::FORBIDDEN => {
+                        Ok(self.ask(request, true).await.unwrap_or(refused))
+                    }
+                    reply => Ok(reply),
+                };
+            }
+            match self.ask(request, true).await {
+                // Public images are served even while the certificate is not to be had.
+                Err(error) => {
+                    tracing::debug!(%error, "cannot reach the cache over TLS");
+                    self.ask(request, false).await
+                }
+                reply => reply,
+            }
         };
-        let mut response = http::Response::from(reply).map(Body::new);
-        response.headers_mut().remove(CONNECTION);
-        response.headers_mut().remove(TRANSFER_ENCODING);
-        Ok(response)
+        tokio::select! {
+            reply = ask => reply,
+            () = self.hangs() => Err(io::Error::other("it has stopped answering")),
+        }
+    }
+
+    async fn ask(&self, request: &Request, secure: bool) -> io::Result<Reply> {
+        let mut head = format!("{} {} HTTP/1.1\r\nhost: {}\r\n", request.method, request.target, self.address);
+        head.extend(request.range.iter().map(|range| format!("range: {range}\r\n")));
+        head.extend(
+            secure.then(|| self.identity.token()).flatten().map(|it| format!("authorization: Bearer {it}\r\n")),
+        );
+        head += "\r\n";
+
+        let idle = &self.idle[usize::from(secure)];
+        let exchange = async |mut wire: Wire| {
+            wire.write(head.as_bytes()).await?;
+            let (mut reply, is_last) = wire.read_head(parse).await?;
+            let length = reply.length.filter(|_| request.method != Method::HEAD).unwrap_or(0);
+            reply.body = Body::Relay(Relay { wire, length, idle: (!is_last).then(|| idle.clone()) }.into());
+            Ok(reply)
+        };
+        let waiting = idle.lock().pop();
+        // The cache may have closed it in the meantime.
+        if let Some(wire) = waiting
+            && let Ok(reply) = exchange(wire).await
+        {
+            return Ok(reply);
+        }
+        exchange(timeout(CONNECT_TIMEOUT, Box::pin(self.connect(secure))).await??).await
+    }
+
+    async fn connect(&self, secure: bool) -> io::Result<Wire> {
+        let tls = secure.then(|| self.identity.tls()).transpose()?;
+        let stream = TcpStream::connect(&self.address).await?;
+        stream.set_nodelay(true)?;
+        let Some((connector, name)) = tls else { return Ok(stream.into()) };
+        Ok(tokio_rustls::TlsStream::from(connector.connect(name, stream).await?).into())
     }
 
     /// Tells a cache that hangs from one that waits for a slow upstream.
     async fn hangs(&self) {
         loop {
             tokio::time::sleep(PULSE).await;
-            if self.http.get(format!("{}/v2/", self.base)).timeout(PULSE).send().await.is_err() {
-                return;
+            let mut check = Request::default();
+            check.target = "/v2/".into();
+            if !matches!(timeout(PULSE, Box::pin(self.ask(&check, false))).await, Ok(Ok(_))) {
+                // They may all lead to that replica.
+                return self.idle.iter().for_each(|idle| idle.lock().clear());
             }
         }
     }
+}
+
+/// A reply's head, and whether it is the last of its connection. The cache states the length of every body.
+fn parse(bytes: &[u8]) -> io::Result<Option<(usize, (Reply, bool))>> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut head = httparse::Response::new(&mut headers);
+    let httparse::Status::Complete(length) = head.parse(bytes).map_err(io::Error::other)? else { return Ok(None) };
+    let status = StatusCode::from_u16(head.code.unwrap_or_default()).map_err(io::Error::other)?;
+    let (mut reply, mut is_last) = (Reply::new(status, None, Body::Bytes(Default::default())), false);
+    for header in head.headers {
+        let value = str::from_utf8(header.value).unwrap_or_default();
+        if header.name.eq_ignore_ascii_case("content-length") {
+            reply.length = value.parse().ok();
+        } else if header.name.eq_ignore_ascii_case("connection") {
+            is_last = value.eq_ignore_ascii_case("close");
+        } else {
+            reply = reply.with(header.name, value);
+        }
+    }
+    reply.length.ok_or_else(|| io::Error::other("its reply has no length"))?;
+    Ok(Some((length, (reply, is_last))))
 }

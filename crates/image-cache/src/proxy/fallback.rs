@@ -2,23 +2,19 @@
 
 use std::{sync::Arc, time::Duration};
 
-use axum::{body::Body, response::Response};
 use controller_kit::{
-    Process,
+    Process, cached,
     watch::{Cache, Key},
 };
+use futures::{StreamExt, TryStreamExt};
 use http::Method;
-use kube::{Api, api::ListParams, runtime::watcher};
-use kuik_core::{
-    ImageRef, Reference, Repo,
-    api::cache::{CachedImage, REPOSITORY_LABEL},
-    names,
-};
+use kube::{Api, runtime::watcher};
+use kuik_core::{ImageRef, Reference, Repo, names, record::Attached};
 
 use crate::{
     flags::ProxyFlags,
     http::{
-        reply::{self, Refusal},
+        reply::{self, Body, Refusal, Reply},
         route::{Pull, Wanted},
     },
     selection::Rules,
@@ -31,7 +27,7 @@ pub struct Fallback {
     rules: Arc<Rules>,
     /// The pods of this node.
     pods: Pods,
-    images: Api<CachedImage>,
+    client: kube::Client,
     registry: oci_registry::Client,
 }
 
@@ -44,40 +40,44 @@ impl Fallback {
         pods.watch_only(process, Api::all(process.client.clone()), on_this_node, move |pod| {
             Usage::of(&for_watch, Key::of(&pod).namespace(), &pod, |_| false)
         });
-        Ok(Self { rules, pods, images: Api::all(process.client.clone()), registry: flags.registries.client()? })
+        Ok(Self { rules, pods, client: process.client.clone(), registry: flags.registries.client()? })
     }
 
-    pub async fn fetch(&self, method: &Method, pull: &Pull) -> Result<Response, Refusal> {
+    pub async fn fetch(&self, method: &Method, pull: &Pull) -> Result<Reply, Refusal> {
         let repo = self.named(pull).await.ok_or_else(|| pull.unknown())?;
         let remote = self.registry.remote(repo, Vec::new());
-        let mut response = match &pull.wanted {
+        let reply = match &pull.wanted {
             Wanted::Manifest(reference) => {
-                let manifest = remote.manifest(reference).await?;
-                reply::content(
-                    &manifest.digest,
-                    manifest.media_type,
-                    Some(manifest.bytes.len() as u64),
-                    manifest.bytes.into(),
-                )
+                let oci_registry::Manifest { digest, media_type, bytes, .. } = remote.manifest(reference).await?;
+                Reply::content(&digest, media_type, Some(bytes.len() as u64), Body::Bytes(bytes))
             }
-            Wanted::Blob(digest) if method == Method::HEAD => {
-                reply::content(digest, reply::BLOB_TYPE, remote.blob_size(digest).await?, Body::empty())
+            Wanted::Referrers(subject, artifact_type) => {
+                let listed = remote.referrers(subject).await?.ok_or_else(|| pull.unknown())?;
+                Reply::referrers(&listed, artifact_type.as_deref())
             }
+            Wanted::Blob(digest) if method == Method::HEAD => Reply::content(
+                digest,
+                reply::BLOB_TYPE,
+                remote.blob_size(digest).await?,
+                Body::Bytes(Default::default()),
+            ),
             Wanted::Blob(digest) => {
                 let blob = remote.blob(digest, None).await?;
-                reply::content(digest, reply::BLOB_TYPE, blob.size(), Body::from_stream(blob.into_stream()))
+                let (size, chunks) = (blob.size(), blob.into_stream().map_err(std::io::Error::other));
+                Reply::content(digest, reply::BLOB_TYPE, size, Body::Stream(chunks.boxed()))
             }
         };
-        reply::set(&mut response, reply::REGISTRY, repo.registry());
-        Ok(response)
+        Ok(reply.with(reply::REGISTRY, repo.registry()))
     }
 
     /// The repository that is meant, if a pod of this node or a CachedImage names what is asked of it.
     ///
-    /// The proxy keeps no manifests, so for a digest it is enough that the repository is named.
+    /// The proxy keeps no manifests, so for a digest or a signature it is enough that the repository is named.
     async fn named<'a>(&self, pull: &'a Pull) -> Option<&'a Repo> {
         let key = |repo: &Repo| match &pull.wanted {
-            Wanted::Manifest(tag @ Reference::Tag(_)) => Use::Image(repo.image(tag.clone())),
+            Wanted::Manifest(tag @ Reference::Tag(name)) if Attached::subject(name).is_none() => {
+                Use::Image(repo.image(tag.clone()))
+            }
             _ => Use::Repo(repo.clone()),
         };
         let by_pod = || {
@@ -87,8 +87,7 @@ impl Fallback {
             return Some(repo);
         }
         for repo in pull.readings.iter().filter(|repo| self.rules.can_reach(repo)) {
-            let is_asked =
-                |image: ImageRef| [Use::Repo(image.repo().clone()), Use::Image(image.pulled())].contains(&key(repo));
+            let is_asked = |image: ImageRef| [Use::Repo(image.repo().clone()), Use::Image(image)].contains(&key(repo));
             if self.cached_images(repo).await.into_iter().any(is_asked) {
                 return Some(repo);
             }
@@ -98,9 +97,7 @@ impl Fallback {
     }
 
     async fn cached_images(&self, repo: &Repo) -> Vec<ImageRef> {
-        let values: Vec<_> = names::candidates(repo.as_str()).iter().map(|name| names::label_value(name)).collect();
-        let params = ListParams::default().labels(&format!("{REPOSITORY_LABEL} in ({})", values.join(",")));
-        let listed = tokio::time::timeout(API_DEADLINE, self.images.list(&params)).await;
-        listed.into_iter().flatten().flatten().filter_map(|object| object.spec.source_image.parse().ok()).collect()
+        let listed = tokio::time::timeout(API_DEADLINE, cached::of_repository(&self.client, repo)).await;
+        listed.into_iter().flatten().flatten().flatten().filter_map(|object| object.image()).collect()
     }
 }

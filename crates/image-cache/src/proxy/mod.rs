@@ -2,6 +2,8 @@
 
 mod cache;
 mod fallback;
+mod identity;
+mod mirror;
 
 use std::{
     io::ErrorKind,
@@ -10,23 +12,19 @@ use std::{
 };
 
 use anyhow::Context;
-use axum::{
-    Router,
-    extract::{Request, State},
-    response::{IntoResponse, Response},
-};
+pub use cache::Relay;
 use controller_kit::{
     Process,
     metrics::{BoundedValues, Counter, Labelled},
 };
-use http::request::Parts;
 use kuik_core::rewrite;
 
 use crate::{
     flags::ProxyFlags,
     http::{
-        reply::{self, Refusal},
+        reply::{self, Reply},
         route,
+        server::{self, Handler, Request},
     },
 };
 
@@ -42,48 +40,53 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     process.metrics.add_build_info("kube_image_keeper_proxy_build_info");
     let proxy = Proxy {
         address: rewrite::Proxy::new(flags.proxy_port),
-        cache: cache::Cache::new(&flags.cache_url)?,
+        cache: cache::Cache::new(&flags.cache_url, identity::Identity::watch(&process, &flags.token_file))?,
         fallback: fallback::Fallback::new(&process, flags)?,
-        requests: process.metrics.add("kube_image_keeper_proxy_http_requests", "Requests for manifests and blobs"),
+        requests: process
+            .metrics
+            .add("kube_image_keeper_proxy_http_requests", "Requests for manifests, blobs and referrers"),
         registries: BoundedValues::default(),
     };
-    let router = Router::new().fallback(handle).with_state(Arc::new(proxy));
-    let port = flags.listen_port.unwrap_or(flags.proxy_port);
-    process.serve((Ipv4Addr::LOCALHOST, port).into(), router.clone(), None).context("cannot listen")?;
-    match process.serve((Ipv6Addr::LOCALHOST, port).into(), router, None) {
+    let (proxy, port) = (Arc::new(proxy), flags.listen_port.unwrap_or(flags.proxy_port));
+    server::serve(&process, (Ipv4Addr::LOCALHOST, port).into(), None, proxy.clone()).context("cannot listen")?;
+    match server::serve(&process, (Ipv6Addr::LOCALHOST, port).into(), None, proxy) {
         Err(error) if error.kind() != ErrorKind::AddrInUse => tracing::info!(%error, "this node has no IPv6 loopback"),
         outcome => outcome.context("cannot listen")?,
     }
-    process.shutdown.cancelled().await;
-    Ok(())
+    match &flags.containerd_hosts_dir {
+        Some(directory) => mirror::keep_configured(&process, directory, port).await,
+        None => Ok(process.shutdown.cancelled().await),
+    }
 }
 
-async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Result<Response, Refusal> {
-    let (request, _) = request.into_parts();
-    let Some(pull) = route::parse(&request.method, &request.uri, &proxy.address)? else {
-        return Ok(reply::version_check());
-    };
-    let response = answer(&proxy, &request, &pull).await;
-
-    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-    let labels = [
-        ("registry", proxy.registries.label(header(reply::REGISTRY).unwrap_or_default())),
-        ("statusCode", response.status().as_str().into()),
-        ("cacheHit", (header(reply::CACHE) == Some("hit")).to_string()),
-    ];
-    proxy.requests.get_or_create(&labels).inc();
-    Ok(response)
+impl Handler for Proxy {
+    async fn handle(&self, request: &Request) -> Reply {
+        let reply = match route::parse(&request.method, &request.target, &self.address) {
+            Ok(Some(pull)) => self.answer(request, &pull).await,
+            Ok(None) => return Reply::version_check(),
+            Err(refusal) => return refusal.into(),
+        };
+        let labels = [
+            ("registry", self.registries.label(reply.header(reply::REGISTRY).unwrap_or_default())),
+            ("statusCode", reply.status.as_str().into()),
+            ("cacheHit", (reply.header(reply::CACHE) == Some("hit")).to_string()),
+        ];
+        self.requests.get_or_create(&labels).inc();
+        reply
+    }
 }
 
-async fn answer(proxy: &Proxy, request: &Parts, pull: &route::Pull) -> Response {
-    let failure = match proxy.cache.forward(request).await {
-        Ok(response) if !response.status().is_server_error() => return response,
-        failure => failure,
-    };
-    match (proxy.fallback.fetch(&request.method, pull).await, failure) {
-        (Ok(response), _) => response,
-        // The cache has tried with credentials, so its words say more than ours.
-        (Err(_), Ok(response)) => response,
-        (Err(refusal), Err(cause)) => refusal.after(&format!("the cache is unreachable ({cause})")).into_response(),
+impl Proxy {
+    async fn answer(&self, request: &Request, pull: &route::Pull) -> Reply {
+        let failure = match self.cache.forward(request, &pull.wanted).await {
+            Ok(reply) if !reply.status.is_server_error() => return reply,
+            failure => failure,
+        };
+        match (Box::pin(self.fallback.fetch(&request.method, pull)).await, failure) {
+            (Ok(reply), _) => reply,
+            // The cache has tried with credentials, so its words say more than ours.
+            (Err(_), Ok(reply)) => reply,
+            (Err(refusal), Err(cause)) => refusal.after(&format!("the cache is unreachable ({cause})")).into(),
+        }
     }
 }

@@ -1,128 +1,341 @@
-use std::fs;
+//! One suite, which runs on a directory and on a real SeaweedFS, and then what only one of the two has.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use std::{fs, time::Duration};
+
+use jiff::Timestamp;
+use kuik_core::{Repo, record::Visibility};
+use kuik_tests::{bucket, eventually, image::noise, sandbox::Sandbox};
+use object_store::multipart::MultipartStore;
 use tempfile::TempDir;
 
-use super::*;
+use super::{notes::SWEEPS, *};
 
-fn open() -> (TempDir, Store) {
-    let directory = TempDir::new().unwrap();
-    let store = Store::open(directory.path()).unwrap();
-    (directory, store)
+const LEASE: Duration = Duration::from_secs(8);
+
+/// A place for one store.
+enum Place<'a> {
+    Directory(TempDir),
+    Prefix(&'a bucket::Bucket, String),
 }
 
-fn hold(store: &Store, image: &str, blobs: &[&str]) -> Arc<Held> {
-    store.hold(Record {
-        image: image.parse().unwrap(),
-        root: Digest::of(blobs.concat()),
-        manifests: Default::default(),
-        blobs: blobs.iter().map(|blob| (Digest::of(blob), blob.len() as u64)).collect(),
-        skipped: Default::default(),
-        stored_at: Time(jiff::Timestamp::UNIX_EPOCH),
-    })
+impl Place<'_> {
+    async fn open(&self) -> anyhow::Result<Store> {
+        let store = match self {
+            Self::Directory(directory) => Store::on_disk(directory.path())?,
+            Self::Prefix(server, location) => {
+                let bucket = Bucket::new(bucket::builder(&server.endpoint), location, &[], LEASE)?;
+                bucket.check_format().await??;
+                Store::in_bucket(bucket)
+            }
+        };
+        store.survey().await?;
+        Ok(store)
+    }
 }
 
-fn fill(store: &Store, image: &str, blobs: &[&str]) -> ImageRef {
-    let held = hold(store, image, blobs);
-    blobs.iter().for_each(|blob| store.disk.put(&Digest::of(blob), blob.as_bytes()).unwrap());
-    store.commit(&held).unwrap();
-    held.image.clone()
+async fn suite<'a>(place: impl Fn() -> Place<'a>) {
+    a_blob_stays_while_an_image_or_a_fill_needs_it(place()).await;
+    an_image_with_a_missing_or_unproven_blob_is_not_committed(place()).await;
+    a_replaced_image_lingers_for_the_grace(place()).await;
+    a_large_blob_is_read_back_whole_and_in_part(place()).await;
+    lost_and_damaged_content_is_found_and_mended(place()).await;
+    a_wiped_store_is_made_again(place()).await;
+    grants_outlive_the_process_and_go_with_their_repository(place()).await;
+    a_newer_format_and_foreign_data_are_refused(&place).await;
+    format_1_opens(place()).await;
 }
 
-fn has(store: &Store, blob: &str) -> bool {
-    store.disk.size(&Digest::of(blob)).is_some()
+#[tokio::test]
+async fn the_suite_passes_on_disk() {
+    suite(|| Place::Directory(TempDir::new().unwrap())).await;
 }
 
-#[test]
-fn a_blob_stays_while_an_image_or_a_fill_needs_it() {
-    let (_directory, store) = open();
-    let first = fill(&store, "a:1", &["shared", "filling", "own"]);
-    fill(&store, "b:1", &["shared"]);
-    let filling = hold(&store, "c:1", &["filling", "not yet"]);
-    assert!(store.remove(&first).unwrap());
-    assert_eq!(["shared", "filling", "own"].map(|blob| has(&store, blob)), [true, true, false]);
+#[tokio::test]
+async fn the_suite_passes_on_s3() {
+    let server = bucket::Bucket::start(&Sandbox::new().unwrap()).await.unwrap();
+    let place = || Place::Prefix(&server, format!("{}/{}", bucket::LOCATION, fastrand::u64(..)));
+    suite(place).await;
+    tokio::join!(
+        a_fill_on_one_replica_is_safe_from_collection_on_another(place()),
+        a_fill_waits_out_a_sweep_of_its_content(place()),
+        what_a_dead_replica_left_is_cleared_after_a_lease(&server),
+    );
+}
+
+fn record(image: &str, blobs: &[&str]) -> Record {
+    let blank = Record::new(image.parse().unwrap(), Digest::of(blobs.concat()), Timestamp::UNIX_EPOCH);
+    Record { blobs: blobs.iter().map(|blob| (Digest::of(blob), blob.len() as u64)).collect(), ..blank }
+}
+
+async fn claim(store: &Store, image: &str, blobs: &[&str]) -> Claim {
+    store.claim(store.holds.hold(record(image, blobs))).await.unwrap()
+}
+
+async fn put(store: &Store, claim: &Claim, blob: &str) {
+    store.put(&Digest::of(blob), Bytes::copy_from_slice(blob.as_bytes())).await.unwrap();
+    claim.held.prove(&Digest::of(blob));
+}
+
+async fn fill(store: &Store, image: &str, blobs: &[&str]) -> ImageRef {
+    let claim = claim(store, image, blobs).await;
+    for blob in blobs {
+        put(store, &claim, blob).await;
+    }
+    store.commit(&claim).await.unwrap();
+    claim.held.image.clone()
+}
+
+/// The short blobs of these tests that are stored, in order.
+async fn stored(store: &Store) -> Vec<String> {
+    let mut texts = Vec::new();
+    for digest in store.stored_content().await.unwrap().keys() {
+        texts
+            .push(String::from_utf8_lossy(&store.backend.read(&blob_key(digest)).await.unwrap().unwrap()).into_owned());
+    }
+    texts.sort();
+    texts
+}
+
+async fn a_blob_stays_while_an_image_or_a_fill_needs_it(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    let first = fill(&store, "a:1", &["shared", "filling", "own"]).await;
+    fill(&store, "b:1", &["shared"]).await;
+    let filling = claim(&store, "c:1", &["filling", "not yet"]).await;
+    assert!(store.remove(&first).await.unwrap());
+    assert_eq!(stored(&store).await, ["filling", "shared"]);
     drop(filling);
-    store.collect(Duration::ZERO).unwrap();
-    assert_eq!(["shared", "filling"].map(|blob| has(&store, blob)), [true, false]);
+    store.collect(Duration::ZERO).await.unwrap();
+    assert_eq!(stored(&store).await, ["shared"]);
 }
 
-#[test]
-fn an_image_with_a_missing_blob_is_not_committed() {
-    let (_directory, store) = open();
-    let held = hold(&store, "a:1", &["absent"]);
-    assert!(store.commit(&held).is_err() && store.image(&held.image).is_none());
+async fn an_image_with_a_missing_or_unproven_blob_is_not_committed(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    fill(&store, "theirs:1", &["secret"]).await;
+    let (absent, borrowed) = (claim(&store, "a:1", &["absent"]).await, claim(&store, "b:1", &["secret"]).await);
+    absent.held.prove_all();
+    for claim in [absent, borrowed] {
+        assert!(store.commit(&claim).await.is_err() && store.image(&claim.held.image).is_none());
+    }
 }
 
-#[test]
-fn a_replaced_image_lingers_for_the_grace() {
-    let (_directory, store) = open();
-    fill(&store, "a:1", &["old"]);
-    fill(&store, "a:1", &["new"]);
-    store.collect(Duration::MAX).unwrap();
-    assert!(has(&store, "old"));
-    store.collect(Duration::ZERO).unwrap();
-    assert!(!has(&store, "old") && has(&store, "new"));
+async fn a_replaced_image_lingers_for_the_grace(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    fill(&store, "a:1", &["old"]).await;
+    fill(&store, "a:1", &["new"]).await;
+    store.collect(Duration::MAX).await.unwrap();
+    assert_eq!(stored(&store).await, ["new", "old"]);
+    store.collect(Duration::ZERO).await.unwrap();
+    assert_eq!(stored(&store).await, ["new"]);
 }
 
-#[test]
-fn content_is_found_only_under_its_own_repository() {
-    let (_directory, store) = open();
-    fill(&store, "a:1", &["layer"]);
-    let found = |repo: &str| store.describe(&repo.parse().unwrap(), Role::Blob, &Digest::of("layer")).is_some();
-    assert!(found("a") && !found("b"));
+async fn a_large_blob_is_read_back_whole_and_in_part(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    for size in [0, 17 << 20] {
+        let (bytes, incoming) = (noise("large", size), store.begin(size as u64).await.unwrap());
+        let digest = Digest::of(&bytes);
+        incoming.write(bytes.clone()).await.unwrap();
+        assert!(!store.has(&digest, size as u64).await.unwrap());
+        store.keep(&digest, incoming).await.unwrap();
+        for range in [0..size, size / 3..size / 2] {
+            let content = store.open(&digest, size as u64, range.start as u64..range.end as u64).await.unwrap();
+            let chunks: Vec<_> = content.unwrap().into_stream().try_collect().await.unwrap();
+            assert!(chunks.concat() == bytes[range]);
+        }
+        assert!(store.open(&digest, size as u64 + 1, 0..size as u64 + 1).await.unwrap().is_none());
+    }
 }
 
-#[test]
-fn reopening_keeps_whole_images_only() {
-    let (directory, store) = open();
-    let whole = fill(&store, "a:1", &["kept"]);
-    fill(&store, "b:1", &["lost"]);
-    store.disk.unlink(&Digest::of("lost")).unwrap();
-    fs::write(directory.path().join("images/junk.json"), "{").unwrap();
-    assert!(format!("{:#}", Store::open(directory.path()).err().unwrap()).contains("another process"));
+async fn lost_and_damaged_content_is_found_and_mended(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    for (image, blob) in [("whole:1", "kept"), ("lost:1", "lost"), ("cut:1", "cut"), ("flipped:1", "flipped")] {
+        fill(&store, image, &[blob]).await;
+    }
+    store.backend.delete(&blob_key(&Digest::of("lost"))).await.unwrap();
+    store.backend.write(&blob_key(&Digest::of("cut")), "c".into()).await.unwrap();
+    store.backend.write(&blob_key(&Digest::of("flipped")), "FLIPPED".into()).await.unwrap();
+    store.backend.write("images/junk.json", "{".into()).await.unwrap();
     drop(store);
-    assert_eq!(Store::open(directory.path()).unwrap().images(), [whole]);
+
+    let store = place.open().await.unwrap();
+    assert_eq!(store.manifest(&Digest::of("flipped")).await.unwrap(), None);
+    let intact = || store.images().iter().filter(|held| store.is_intact(held)).count();
+    assert_eq!((store.images().len(), intact()), (4, 1));
+    fill(&store, "other:1", &["lost", "cut", "flipped"]).await;
+    assert_eq!(intact(), 5);
 }
 
-#[test]
-fn a_newer_format_and_a_foreign_directory_are_left_untouched() {
-    for (file, content, why) in [("kuik-store.json", r#"{"format":2}"#, "format 2"), ("incoming", "", "other data")] {
-        let directory = TempDir::new().unwrap();
-        fs::write(directory.path().join(file), content).unwrap();
-        assert!(format!("{:#}", Store::open(directory.path()).err().unwrap()).contains(why));
-        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
+async fn a_wiped_store_is_made_again(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    let image = fill(&store, "a:1", &["layer"]).await;
+    match &place {
+        Place::Directory(directory) => fs::remove_dir_all(directory.path()).unwrap(),
+        Place::Prefix(..) => {
+            for key in [backend::MARKER, &format!("{IMAGES}/{}", record_name(&image)), &blob_key(&Digest::of("layer"))]
+            {
+                store.backend.delete(key).await.unwrap();
+            }
+        }
+    }
+    store.survey().await.unwrap();
+    assert!(store.image(&image).is_none());
+    fill(&store, "a:1", &["layer"]).await;
+    drop(store);
+    assert!(place.open().await.unwrap().image(&image).is_some());
+}
+
+async fn grants_outlive_the_process_and_go_with_their_repository(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    let image = fill(&store, "a:1", &["layer"]).await;
+    let (repo, secret) = (image.repo(), ["basic", "user", "password"]);
+    store.grant(&Fingerprint::new(repo, &secret)).await.unwrap();
+    drop(store);
+
+    let store = place.open().await.unwrap();
+    store.collect(Duration::ZERO).await.unwrap();
+    assert!(store.is_granted(&Fingerprint::new(repo, &secret)).await.unwrap());
+    for other in
+        [Fingerprint::new(&"b".parse().unwrap(), &secret), Fingerprint::new(repo, &["basic", "userpass", "word"])]
+    {
+        assert!(!store.is_granted(&other).await.unwrap());
+    }
+    store.remove(&image).await.unwrap();
+    store.collect(Duration::ZERO).await.unwrap();
+    assert!(store.grants_of(repo).await.unwrap().is_empty());
+}
+
+/// Opens a store anew over the given files.
+async fn reopen_with(place: &Place<'_>, files: &[(&str, &str)]) -> anyhow::Result<Store> {
+    let store = place.open().await?;
+    store.backend.delete(backend::MARKER).await?;
+    for (key, content) in files {
+        match place {
+            Place::Directory(directory) => fs::write(directory.path().join(key), content)?,
+            Place::Prefix(..) => store.backend.write(key, Bytes::copy_from_slice(content.as_bytes())).await?,
+        }
+    }
+    drop(store);
+    place.open().await
+}
+
+async fn a_newer_format_and_foreign_data_are_refused<'a>(place: &impl Fn() -> Place<'a>) {
+    for (file, why) in [(("kuik-store.json", r#"{"format":2}"#), "format 2"), (("images/cat.png", "x"), "other data")] {
+        let place = place();
+        assert!(format!("{:#}", reopen_with(&place, &[file]).await.err().unwrap()).contains(why));
+        assert!(place.open().await.is_err(), "the refusal wrote nothing");
     }
 }
 
 /// These files are what a release has stored. Every later version must open them.
-#[test]
-fn format_1_opens() {
+async fn format_1_opens(place: Place<'_>) {
     const MANIFEST: &str = "44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a";
     const BLOB: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
     const SKIPPED: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
-    let record = format!(
-        r#"{{"image":"docker.io/library/a:1","root":"sha256:{MANIFEST}",
-            "manifests":{{"sha256:{MANIFEST}":{{"mediaType":"application/vnd.oci.image.index.v1+json","size":2}}}},
-            "blobs":{{"sha256:{BLOB}":3}},"skipped":{{"sha256:{SKIPPED}":"linux/arm64/v8"}},
-            "storedAt":"2026-01-02T03:04:05Z"}}"#
+    const GRANT: &str = "31a26f9eeb18d3a3eef547ccf4ace0b6dae12bc9e091488e7031c914d698078b";
+    let record = |tag: &str, more: &str| {
+        let json = format!(
+            r#"{{"image":"docker.io/library/a:{tag}","root":"sha256:{MANIFEST}",
+                "manifests":{{"sha256:{MANIFEST}":{{"mediaType":"application/vnd.oci.image.index.v1+json","size":2}}}},
+                "blobs":{{"sha256:{BLOB}":3}},"skipped":{{"sha256:{SKIPPED}":"linux/arm64/v8"}},
+                "storedAt":"2026-01-02T03:04:05Z"{more}}}"#
+        );
+        (format!("images/{}.json", Digest::of(format!("docker.io/library/a:{tag}")).hex()), json)
+    };
+    let more = format!(
+        r#","visibility":"private","source":"m.example/a","attached":{{"tags":{{"t":"sha256:{MANIFEST}"}},
+            "referrers":{{"sha256:{BLOB}":[{{"digest":"sha256:{MANIFEST}"}}]}}}}"#
     );
-    let record_path = format!("images/{}.json", Digest::of("docker.io/library/a:1").hex());
-    let directory = TempDir::new().unwrap();
-    for (path, content) in [
+    let (least, most) = (record("1", ""), record("2", &more));
+    let files = [
         ("kuik-store.json", "{\"format\":1}\n"),
         (&format!("blobs/sha256/{MANIFEST}"), "{}"),
         (&format!("blobs/sha256/{BLOB}"), "abc"),
-        (&record_path, &record),
-    ] {
-        let path = directory.path().join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
+        (&format!("grants/{}-{GRANT}", Digest::of("m.example/a").hex()), ""),
+        (&least.0, &least.1),
+        (&most.0, &most.1),
+    ];
+    let store = reopen_with(&place, &files).await.unwrap();
+    let [first, second] = ["a:1", "a:2"].map(|image| store.image(&image.parse().unwrap()).unwrap().entry());
+    assert_eq!((first.root.hex(), first.visibility, store.is_intact(&first)), (MANIFEST, Visibility::Unchecked, true));
+    assert!(first.covers(&["amd64".parse().unwrap()]) && !first.covers(&["arm64".parse().unwrap()]));
+    assert_eq!((second.visibility, second.attached.roots().count()), (Visibility::Private, 2));
+    assert!(store.is_granted(&Fingerprint::new(second.origin(), &["basic", "user", "password"])).await.unwrap());
+    store.remove(&first.image).await.unwrap();
+    assert_eq!(store.backend.size(&least.0).await.unwrap(), None);
+}
+
+async fn a_fill_on_one_replica_is_safe_from_collection_on_another(place: Place<'_>) {
+    let (filling, collecting) = (place.open().await.unwrap(), place.open().await.unwrap());
+    let old = fill(&collecting, "old:1", &["shared", "own"]).await;
+    let claim = claim(&filling, "new:1", &["shared", "fresh"]).await;
+    put(&filling, &claim, "shared").await;
+    put(&filling, &claim, "fresh").await;
+    collecting.remove(&old).await.unwrap();
+    // A fill that lasts longer than a lease is kept by its heartbeat.
+    for pause in [LEASE, Duration::from_secs(1), Duration::ZERO] {
+        collecting.collect(Duration::ZERO).await.unwrap();
+        tokio::time::sleep(pause).await;
     }
-    let store = Store::open(directory.path()).unwrap();
-    let image = "a:1".parse().unwrap();
-    let held = store.image(&image).unwrap();
-    assert_eq!(held.root.hex(), MANIFEST);
-    assert!(held.covers(&["amd64".parse().unwrap()]) && !held.covers(&["arm64".parse().unwrap()]));
-    store.remove(&image).unwrap();
-    assert!(!directory.path().join(record_path).exists());
+    filling.commit(&claim).await.unwrap();
+    let image = claim.held.image.clone();
+    drop(claim);
+    collecting.catch_up_on(&image).await.unwrap();
+    collecting.collect(Duration::ZERO).await.unwrap();
+    assert!(collecting.image(&image).is_some());
+    assert_eq!(stored(&collecting).await, ["fresh", "shared"]);
+}
+
+async fn a_fill_waits_out_a_sweep_of_its_content(place: Place<'_>) {
+    let (filling, collecting) = (place.open().await.unwrap(), place.open().await.unwrap());
+    let sweep = collecting.bucket().unwrap().note(SWEEPS, &[Digest::of("doomed")]).await.unwrap();
+    claim(&filling, "other:1", &["unrelated"]).await;
+    let mut waiting = std::pin::pin!(claim(&filling, "a:1", &["doomed"]));
+    assert!(tokio::time::timeout(Duration::from_secs(1), &mut waiting).await.is_err());
+    drop(sweep);
+    waiting.await;
+}
+
+async fn what_a_dead_replica_left_is_cleared_after_a_lease(server: &bucket::Bucket) {
+    let place = Place::Prefix(server, format!("{}/dead", bucket::LOCATION));
+    let (dead, living) = (place.open().await.unwrap(), place.open().await.unwrap());
+    let mut claim = claim(&dead, "a:1", &["orphan"]).await;
+    put(&dead, &claim, "orphan").await;
+    claim.note.take().unwrap().leave();
+    let [abandoned, running] =
+        ["abandoned", "running"].map(|it| bucket::Bucket::path(&format!("dead/blobs/sha256/{it}")));
+    dead.bucket().unwrap().note(notes::UPLOADS, &abandoned.as_ref()).await.unwrap().leave();
+    let _note = living.bucket().unwrap().note(notes::UPLOADS, &running.as_ref()).await.unwrap();
+    for path in [&abandoned, &running] {
+        let id = server.s3.create_multipart(path).await.unwrap();
+        server.s3.put_part(path, &id, 0, vec![0; 1024].into()).await.unwrap();
+    }
+
+    let left = async || {
+        living.collect(Duration::ZERO).await?;
+        anyhow::Ok((stored(&living).await.len(), server.uploads().await?))
+    };
+    assert_eq!(left().await.unwrap(), (1, 2));
+    eventually("only the living upload to be left", async || Ok(left().await? == (0, 1))).await.unwrap();
+}
+
+#[test]
+fn a_directory_belongs_to_one_process() {
+    let directory = TempDir::new().unwrap();
+    let _first = Store::on_disk(directory.path()).unwrap();
+    assert!(format!("{:#}", Store::on_disk(directory.path()).err().unwrap()).contains("another process"));
+}
+
+#[test]
+fn a_blob_is_found_only_under_a_repository_that_names_it_and_shared_only_with_those_that_could_get_it() {
+    let (holds, layer) = (Holds::default(), Digest::of("layer"));
+    let repo = |name: &str| name.parse::<Repo>().unwrap();
+    let trust = || ["r.example/a", "r.example/b", "other.example/a"].map(|name| holds.trust(&layer, &repo(name)));
+    let private = holds.hold(record("r.example/a:1", &["layer"]));
+    let public = holds.hold(Record { visibility: Visibility::Public, ..record("r.example/a:2", &["layer"]) });
+    assert_eq!(trust(), [Trust::No; 3]);
+    private.prove_all();
+    assert_eq!(trust(), [Trust::Yes, Trust::IfListed, Trust::No]);
+    let found = |name| holds.find(&repo(name), Role::Blob, &layer).map(|entry| entry.visibility);
+    assert_eq!((found("r.example/a"), found("r.example/b")), (Some(Visibility::Private), None));
+    public.prove(&layer);
+    assert_eq!((trust(), found("r.example/a")), ([Trust::Yes; 3], Some(Visibility::Public)));
 }

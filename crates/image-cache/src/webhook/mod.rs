@@ -1,12 +1,11 @@
 //! The mutating admission webhook. It never refuses a pod.
 
-mod certificate;
-mod issue;
+pub mod certificate;
+pub mod issue;
 mod mutate;
 
 use std::sync::Arc;
 
-use anyhow::Context;
 use axum::{
     Json, Router,
     extract::{self, DefaultBodyLimit},
@@ -19,18 +18,13 @@ use kube::core::{
     admission::{AdmissionResponse, AdmissionReview},
 };
 
-use crate::{controller::State, flags::ControllerFlags, usage::Usage};
+use crate::{controller::State, usage::Usage};
 
 /// An update carries two pods, and the API server takes up to 3 MiB for one.
 const MAX_REVIEW_BYTES: usize = 8 << 20;
 
-pub fn serve(state: &Arc<State>, flags: &ControllerFlags) -> anyhow::Result<()> {
-    let tls = certificate::keep_current(&state.process, flags)?;
-    let router = Router::new().route("/mutate", post(review)).layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
-    state
-        .process
-        .serve(flags.webhook_addr, router.with_state(state.clone()), Some(tls))
-        .context("cannot listen on --webhook-addr")
+pub fn router() -> Router<Arc<State>> {
+    Router::new().route("/mutate", post(review)).layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
 }
 
 async fn review(

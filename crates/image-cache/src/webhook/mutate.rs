@@ -49,7 +49,7 @@ pub fn mutate<'a>(
     let selected = rules.select(namespace, pod, |image| is_used(&Use::Repo(image.repo().clone())));
     let mut taken: Vec<Repo> = selected.iter().filter(|it| it.proxied).map(|it| it.image.repo().clone()).collect();
     mutation.arriving = selected.into_iter().filter(|selected| is_arriving(selected.container)).collect();
-    if old.is_some() && pod.annotation(REWRITE_ANNOTATION) != Some("true") {
+    if !rules.rewrite || (old.is_some() && pod.annotation(REWRITE_ANNOTATION) != Some("true")) {
         return mutation;
     }
 

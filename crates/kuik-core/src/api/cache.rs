@@ -1,12 +1,17 @@
 //! `kuik.enix.io/v1alpha1`: the image cache's resources.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Definition, conditions_schema, definition_of, is_default};
-use crate::conditions::Condition;
+use crate::{
+    Digest, ImageRef,
+    conditions::{self, Condition},
+};
 
 /// Holds a CachedImage until its content has left the store.
 pub const CACHED_IMAGE_FINALIZER: &str = "cachedimage.kuik.enix.io/finalizer";
@@ -62,6 +67,52 @@ pub struct CachedImageSpec {
     /// Keeps the image while no pod uses it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retain: bool,
+    /// Who else has the image kept, such as `ImagePolicy shop/web`. The controllers that ask maintain this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub requests: BTreeMap<String, Request>,
+}
+
+/// A wish for an image that no pod may use yet, with the credentials to pull it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Request {
+    /// The namespace of the pull secrets and the ServiceAccount.
+    pub namespace: String,
+    /// Pull secrets to try.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pull_secret_names: Vec<String>,
+    /// A ServiceAccount whose pull secrets are tried too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<String>,
+    /// When the request is dropped. Without it, it stands until it is withdrawn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Time>,
+}
+
+impl CachedImage {
+    /// Its image as a registry sees it, unless that is invalid.
+    pub fn image(&self) -> Option<ImageRef> {
+        self.spec.source_image.parse().ok().map(|image: ImageRef| image.pulled())
+    }
+
+    /// Whether the image is served with or without its registry.
+    pub fn is_ready(&self) -> bool {
+        self.metadata.deletion_timestamp.is_none()
+            && self.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some(phase::READY))
+    }
+
+    /// Why the image is not cached, if a fill has failed.
+    pub fn failure(&self) -> Option<&str> {
+        let status = self.status.as_ref().filter(|status| status.phase.as_deref() == Some(phase::ERR_IMAGE_PULL))?;
+        conditions::find(&status.conditions, conditions::READY).map(|ready| &*ready.message)
+    }
+
+    /// The digest that is served, or else the one that upstream last gave.
+    pub fn known_digest(&self) -> Option<Digest> {
+        let status = self.status.as_ref()?;
+        let hex = status.digest.as_ref().or(status.upstream_digest.as_ref())?;
+        ["sha256", "sha512"].iter().find_map(|algorithm| format!("{algorithm}:{hex}").parse().ok())
+    }
 }
 
 /// What the cache holds of an image, and who uses it.
@@ -95,6 +146,18 @@ pub struct CachedImageStatus {
     /// When the cached copy was stored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_successful_pull: Option<Time>,
+    /// Since when no pod, workload or request has wanted the image. Those unused the longest are evicted first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_used: Option<Time>,
+    /// Whether upstream wants credentials for it, so that only nodes with a pod that has them are served.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private: bool,
+    /// The bytes that it takes, some of which it may share with other images.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<i64>,
+    /// The equivalent repository that it was filled from, while its own was down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filled_from: Option<String>,
     /// The pods that use the image, without those that are finished or terminating.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub used_by: Option<UsedBy>,
@@ -116,6 +179,9 @@ pub struct UsedBy {
     /// The first 50 by namespace and name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodReference>,
+    /// The first 10 workloads whose templates name the image, such as `CronJob shop/report`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub workloads: Vec<String>,
 }
 
 /// A pod that uses an image.

@@ -111,9 +111,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
     tokio::spawn(reload(state.clone(), flags.config.clone()));
     let synced =
         async { tokio::join!(state.lists.synced(), state.jobs.synced(), state.nodes.synced(), state.pods.synced()) };
-    if process.shutdown.run_until_cancelled(synced).await.is_some() {
-        lease::lead(&process, &flags.lease, async || lead(&state).await).await;
-    }
+    lease::lead(&process, &flags.lease, synced, async || lead(&state).await).await;
     Ok(())
 }
 

@@ -97,9 +97,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
     });
     watch(&state);
     let synced = async { tokio::join!(state.resources.synced(), state.inventories.synced()) };
-    if process.shutdown.run_until_cancelled(synced).await.is_some() {
-        lease::lead(&process, &flags.lease, async || lead(&state).await).await;
-    }
+    lease::lead(&process, &flags.lease, synced, async || lead(&state).await).await;
     Ok(())
 }
 

@@ -91,9 +91,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
     report::count_on_scrape(&state);
     let synced =
         async { tokio::join!(state.repositories.synced(), state.policies.synced(), state.namespaces.synced()) };
-    if process.shutdown.run_until_cancelled(synced).await.is_some() {
-        lease::lead(&process, &flags.lease, async || lead(&state).await).await;
-    }
+    lease::lead(&process, &flags.lease, synced, async || lead(&state).await).await;
     Ok(())
 }
 

@@ -3,8 +3,13 @@
 mod admission;
 mod faults;
 mod lifecycle;
+mod mirror;
 mod names;
+mod private;
 mod pulls;
+mod replicas;
+mod signatures;
+mod upkeep;
 
 use anyhow::Result;
 use kuik_tests::{
@@ -18,18 +23,12 @@ use kuik_tests::{
 use serde_json::{Value, json};
 
 /// A cluster with the cache, and a front before the upstream registry.
+#[derive(derive_more::Deref)]
 struct World {
     cache: ImageCache,
     front: Front,
+    #[deref]
     local: Local,
-}
-
-impl std::ops::Deref for World {
-    type Target = Local;
-
-    fn deref(&self) -> &Local {
-        &self.local
-    }
 }
 
 impl World {

@@ -19,20 +19,14 @@ use serde_json::{Value, json};
 
 const NAMESPACE: &str = "kuik-node-eraser";
 
+#[derive(derive_more::Deref)]
 struct World {
     controller: Controller,
     config: String,
     a: Arc<Node>,
     b: Arc<Node>,
+    #[deref]
     local: Local,
-}
-
-impl std::ops::Deref for World {
-    type Target = Local;
-
-    fn deref(&self) -> &Local {
-        &self.local
-    }
 }
 
 /// The report of one node in the status of a list or a job.

@@ -17,20 +17,14 @@ use serde_json::{Value, json};
 
 const SET: &str = "RemoteRootSyncSet";
 
+#[derive(derive_more::Deref)]
 struct World {
     controller: Controller,
     /// Their kubeconfigs are in the Secrets `east` and `west`. Only their API servers run.
     east: ControlPlane,
     west: ControlPlane,
+    #[deref]
     local: Local,
-}
-
-impl std::ops::Deref for World {
-    type Target = Local;
-
-    fn deref(&self) -> &Local {
-        &self.local
-    }
 }
 
 fn map(name: &str, value: &str) -> Value {

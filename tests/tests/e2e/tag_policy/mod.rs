@@ -12,18 +12,12 @@ const REPOSITORY: &str = "ImageRepository";
 const POLICY: &str = "ImagePolicy";
 
 /// A cluster with the controller, and a front before the upstream registry.
+#[derive(derive_more::Deref)]
 struct World {
     controller: Controller,
     front: Front,
+    #[deref]
     local: Local,
-}
-
-impl std::ops::Deref for World {
-    type Target = Local;
-
-    fn deref(&self) -> &Local {
-        &self.local
-    }
 }
 
 fn flux(kind: &str, name: &str, spec: Value) -> Value {

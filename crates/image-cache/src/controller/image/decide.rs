@@ -10,16 +10,15 @@ use kuik_core::{
     ImageRef, Platform,
     api::cache::{
         CACHED_IMAGE_FINALIZER, CachedImage, CachedImageStatus, FORCE_UPDATE_ANNOTATION, REPOSITORY_LABEL, Repository,
+        Request,
     },
     names,
+    record::{Record, Visibility},
 };
 use serde_json::{Value, json};
 
 use super::status;
-use crate::{
-    fill::{Outcome, Stage},
-    store::Record,
-};
+use crate::fill::{Outcome, Stage};
 
 /// How soon an overdue image is looked at again while a pod for it is being admitted.
 const ADMISSION_PAUSE: Duration = Duration::from_secs(2);
@@ -28,11 +27,16 @@ pub struct Observed<'a> {
     pub object: &'a CachedImage,
     pub image: &'a ImageRef,
     pub pods: Vec<Key>,
+    /// The workloads whose templates name it.
+    pub workloads: Vec<String>,
     pub just_admitted: bool,
     /// Absent while the Repository is being deleted.
     pub owner: Option<&'a Repository>,
     pub update_interval: Option<Duration>,
+    /// Absent too while some of its content is lost.
     pub stored: Option<&'a Record>,
+    /// Why the store can serve nothing.
+    pub trouble: Option<String>,
     pub platforms: Vec<Platform>,
     pub stage: Option<Stage>,
     pub outcome: Option<Outcome>,
@@ -40,6 +44,18 @@ pub struct Observed<'a> {
     pub inputs_changed: bool,
     pub forced_since: Option<Timestamp>,
     pub expiry_delay: Duration,
+}
+
+impl Observed<'_> {
+    pub fn is_wanted(&self, now: Timestamp) -> bool {
+        !self.pods.is_empty()
+            || !self.workloads.is_empty()
+            || self.object.spec.requests.values().any(|request| stands(request, now))
+    }
+}
+
+fn stands(request: &Request, now: Timestamp) -> bool {
+    request.until.as_ref().is_none_or(|until| until.0 > now)
 }
 
 #[derive(Debug, Default)]
@@ -66,23 +82,28 @@ pub fn invalid(object: &CachedImage, why: &str, now: Timestamp) -> Plan {
 
 pub fn decide(observed: &Observed, now: Timestamp) -> Plan {
     let spec = &observed.object.spec;
-    let is_kept = spec.retain || !observed.pods.is_empty();
+    let lapses = spec.requests.values().filter_map(|request| request.until.as_ref()).map(|until| until.0);
+    let is_kept = spec.retain || observed.is_wanted(now);
     let expires_at = (!is_kept).then(|| spec.expires_at.as_ref().map_or(now + observed.expiry_delay, |time| time.0));
     if spec.expires_at.is_some() && expires_at.is_some_and(|at| at <= now) && !observed.just_admitted {
         return Plan { expire: true, ..Plan::default() };
     }
 
-    let fill_at = next_fill(observed, now).filter(|_| observed.stage.is_none());
+    let fill_at = next_fill(observed, now).filter(|_| observed.stage.is_none() && observed.trouble.is_none());
     let fill = fill_at.is_some_and(|at| at <= now);
     let status = status::current(observed, now);
     let until = |at: Timestamp| Duration::try_from(now.duration_until(at)).ok().filter(|wait| !wait.is_zero());
-    let wakes = [fill_at.and_then(until), expires_at.map(|at| until(at).unwrap_or(ADMISSION_PAUSE))];
+    let wakes = [
+        fill_at.and_then(until),
+        lapses.filter_map(until).min(),
+        expires_at.map(|at| until(at).unwrap_or(ADMISSION_PAUSE)),
+    ];
     Plan {
         expire: false,
         fill,
         events: status::events(observed.object, &status),
         status,
-        patch: patch(observed, expires_at),
+        patch: patch(observed, expires_at, now),
         wake_after: wakes.into_iter().flatten().min(),
     }
 }
@@ -93,7 +114,8 @@ fn next_fill(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
     if observed.forced_since.is_some() && !force_is_done(observed) {
         return Some(now);
     }
-    let is_complete = stored.is_some_and(|stored| stored.covers(&observed.platforms));
+    let is_complete =
+        stored.is_some_and(|stored| stored.covers(&observed.platforms) && stored.visibility != Visibility::Unchecked);
     if let Some((last, error)) = outcome.as_ref().and_then(|last| Some((last, last.error.as_ref()?))) {
         // A tag that was deleted upstream is not expected back, so a complete copy is only checked on schedule.
         if !(is_complete && error.is_not_found()) {
@@ -117,7 +139,7 @@ fn force_is_done(observed: &Observed) -> bool {
     observed.forced_since.zip(observed.outcome.as_ref()).is_some_and(|(since, last)| last.started >= since)
 }
 
-fn patch(observed: &Observed, expires_at: Option<Timestamp>) -> Option<Value> {
+fn patch(observed: &Observed, expires_at: Option<Timestamp>, now: Timestamp) -> Option<Value> {
     let (object, mut patch) = (observed.object, Value::Null);
     if let Some(finalizers) = write::finalizers(object, CACHED_IMAGE_FINALIZER, true) {
         patch["metadata"]["finalizers"] = json!(finalizers);
@@ -139,6 +161,9 @@ fn patch(observed: &Observed, expires_at: Option<Timestamp>) -> Option<Value> {
     }
     if object.spec.expires_at.is_some() != expires_at.is_some() {
         patch["spec"]["expiresAt"] = json!(expires_at.map(Time));
+    }
+    for (by, _) in object.spec.requests.iter().filter(|(_, request)| !stands(request, now)) {
+        patch["spec"]["requests"][by] = Value::Null;
     }
     (!patch.is_null()).then_some(patch)
 }

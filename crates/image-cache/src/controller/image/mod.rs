@@ -7,7 +7,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use controller_kit::{describe, events::Event, queue::Next, watch::Key, write};
+use controller_kit::{describe, events::Event, queue::Next, secrets::PullIdentity, watch::Key, write};
 use decide::{Observed, Plan};
 use jiff::Timestamp;
 
@@ -19,7 +19,7 @@ use kuik_core::{
 use serde_json::json;
 
 use super::{State, adopt, repository};
-use crate::{store::blocking, usage::Use};
+use crate::usage::Use;
 
 /// A CachedImage with its image parsed.
 pub struct Entry {
@@ -40,12 +40,21 @@ impl Entry {
         self.image.iter().flat_map(|image| [Use::Image(image.clone()), Use::Repo(image.repo().clone())]).collect()
     }
 
+    /// The credentials that come with its requests.
+    pub fn identities(&self) -> impl Iterator<Item = PullIdentity> {
+        self.object.spec.requests.values().map(|request| PullIdentity {
+            namespace: request.namespace.as_str().into(),
+            service_account: request.service_account_name.as_deref().map(Into::into),
+            secrets: request.pull_secret_names.iter().map(|name| name.as_str().into()).collect(),
+        })
+    }
+
     pub fn phase(&self) -> &str {
         self.object.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or(phase::SYNCHRONIZING)
     }
 }
 
-pub async fn reconcile(state: &State, key: &Key) -> Next {
+pub async fn reconcile(state: &Arc<State>, key: &Key) -> Next {
     let Some(entry) = state.images.get(key) else {
         state.forced.lock().remove(key);
         return Ok(None);
@@ -80,18 +89,21 @@ pub async fn reconcile(state: &State, key: &Key) -> Next {
     };
     // The fill is read before the store: one that ends in between then shows as running, and calls for another pass.
     let (stage, outcome) = state.filler.observe(image);
-    let (stored, users) = (state.store.image(image), Use::Image(image.clone()));
+    let (stored, users) =
+        (state.store.image(image).filter(|held| state.store.is_intact(held)), Use::Image(image.clone()));
     let observed = Observed {
         object: &entry.object,
         image,
         pods: state.pods.find_keys(&users),
+        workloads: state.templates.find(&users).iter().map(|template| template.name.to_string()).collect(),
+        trouble: state.store.trouble(),
         just_admitted: state.admitted.identity(&users).is_some(),
         owner: repositories
             .iter()
             .map(|entry| &entry.object)
             .find(|object| object.metadata.deletion_timestamp.is_none()),
         update_interval: repositories.iter().filter_map(|repository| repository.update_interval(&entry)).min(),
-        stored: stored.as_ref().map(|held| &***held),
+        stored: stored.as_ref().map(|held| held.record()),
         platforms: state.platforms(),
         stage,
         inputs_changed: outcome.as_ref().is_some_and(|last| last.error.is_some() && last.inputs != state.inputs(image)),
@@ -106,7 +118,7 @@ pub async fn reconcile(state: &State, key: &Key) -> Next {
 
 /// The writes of one pass, each on the object as the one before left it.
 struct Pass<'a> {
-    state: &'a State,
+    state: &'a Arc<State>,
     api: Api<CachedImage>,
     object: CachedImage,
 }
@@ -143,7 +155,7 @@ impl Pass<'_> {
         Ok(outcome?)
     }
 
-    /// The stored copy outlives the object if a pod or another object needs it: upstream may be gone.
+    /// The stored copy outlives the object if a pod, a workload or another object needs it: upstream may be gone.
     async fn finalize(&mut self, image: Option<&ImageRef>) -> anyhow::Result<()> {
         let Some(finalizers) = write::finalizers(&self.object, CACHED_IMAGE_FINALIZER, false) else { return Ok(()) };
         let first_try =
@@ -153,8 +165,7 @@ impl Pass<'_> {
         let is_needed = |image: &ImageRef| {
             let users = Use::Image(image.clone());
             let others = self.state.images.find(&users);
-            self.state.pods.count(&users) > 0
-                || others.iter().any(|other| other.object.metadata.deletion_timestamp.is_none())
+            self.state.is_named(&users) || others.iter().any(|other| other.object.metadata.deletion_timestamp.is_none())
         };
         if let Some(image) = image.filter(|image| !is_needed(image)) {
             if first_try {
@@ -172,8 +183,7 @@ impl Pass<'_> {
     }
 
     async fn remove(&self, image: &ImageRef, first_try: bool) -> anyhow::Result<()> {
-        let (store, name) = (self.state.store.clone(), image.clone());
-        match blocking(move || store.remove(&name)).await {
+        match self.state.store.remove(image).await {
             Ok(was_stored) => {
                 self.state.counters.removed.inc_by(was_stored.into());
                 self.publish(Event::normal("CleanedUp", format!("{image} has left the store"))).await;

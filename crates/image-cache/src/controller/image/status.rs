@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     api::cache::{CachedImage, CachedImageStatus, PodReference, UsedBy, phase},
     conditions::{self, Condition, Conditions, READY},
+    record::Visibility,
     text::shorten,
 };
 
@@ -15,6 +16,8 @@ use crate::fill::Stage;
 /// False while a cached image cannot be refreshed.
 const UP_TO_DATE: &str = "UpToDate";
 const MAX_LISTED_PODS: usize = 50;
+const MAX_LISTED_WORKLOADS: usize = 10;
+const STORE_DOWN: &str = "StoreUnavailable";
 
 fn previous(object: &CachedImage) -> CachedImageStatus {
     CachedImageStatus { observed_generation: object.metadata.generation, ..object.status.clone().unwrap_or_default() }
@@ -36,8 +39,13 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
     let mut status = old.clone();
     let listed =
         observed.pods.iter().take(MAX_LISTED_PODS).map(|pod| PodReference { namespaced_name: pod.to_string() });
-    status.used_by = Some(UsedBy { count: observed.pods.len() as i64, pods: listed.collect() });
-    status.is_cached = observed.stored.is_some();
+    let workloads = observed.workloads.iter().take(MAX_LISTED_WORKLOADS).cloned().collect();
+    status.used_by = Some(UsedBy { count: observed.pods.len() as i64, pods: listed.collect(), workloads });
+    status.last_used = (!observed.is_wanted(now)).then(|| old.last_used.clone().unwrap_or(Time(now)));
+    status.is_cached = observed.stored.is_some() && observed.trouble.is_none();
+    status.private = observed.stored.is_some_and(|stored| stored.visibility != Visibility::Public);
+    status.size = observed.stored.and_then(|stored| stored.size().try_into().ok());
+    status.filled_from = observed.stored.and_then(|stored| stored.source.as_ref()).map(ToString::to_string);
     status.digest = observed.stored.map(|stored| stored.root.hex().into());
     status.last_successful_pull = observed.stored.map(|stored| stored.stored_at.clone());
 
@@ -53,9 +61,11 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         }
         // After a restart, the last failure stands until a fill has ended. An edit makes it another image's.
         None => failure(&old)
-            .filter(|failure| failure.reason != "InvalidImage")
+            .filter(|failure| !["InvalidImage", STORE_DOWN].contains(&&*failure.reason))
             .map(|failure| (failure.reason.clone(), failure.message.clone())),
     };
+    let failed =
+        observed.trouble.as_ref().map(|why| (STORE_DOWN.into(), format!("the store cannot be read: {why}"))).or(failed);
     status.up_to_date = failed.is_none() && status.is_cached && status.digest == status.upstream_digest;
 
     let conditions = Conditions::after(&old.conditions, status.observed_generation, now);

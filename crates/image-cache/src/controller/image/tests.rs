@@ -5,15 +5,13 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Digest, ImageRef,
-    api::cache::{CACHED_IMAGE_FINALIZER, CachedImage, CachedImageSpec},
+    api::cache::{CACHED_IMAGE_FINALIZER, CachedImage, CachedImageSpec, Request},
+    record::Record,
 };
 use serde_json::json;
 
 use super::decide::{Observed, Plan, decide};
-use crate::{
-    fill::{FillError, Outcome, Stage},
-    store::Record,
-};
+use crate::fill::{FillError, Outcome, Stage};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -34,12 +32,8 @@ fn cached() -> World {
         CachedImage::new("nginx", CachedImageSpec { source_image: "nginx:1".into(), ..Default::default() });
     object.metadata.finalizers = Some(vec![CACHED_IMAGE_FINALIZER.into()]);
     let record = Record {
-        image: image.clone(),
-        root: Digest::of("root"),
-        manifests: Default::default(),
-        blobs: Default::default(),
         skipped: [(Digest::of("arm"), Some("linux/arm64/v8".into()))].into(),
-        stored_at: Time(at(100)),
+        ..Record::new(image.clone(), Digest::of("root"), at(100))
     };
     let mut world = World { object, image, record };
     world.object.status = Some(world.plan(100, |observed| observed.outcome = Some(ended(100, None))).status);
@@ -69,6 +63,8 @@ impl World {
             object: &self.object,
             image: &self.image,
             pods: vec![Key::new("shop", "web")],
+            workloads: Vec::new(),
+            trouble: None,
             just_admitted: false,
             owner: None,
             update_interval: None,
@@ -177,4 +173,25 @@ fn the_list_of_pods_is_capped_and_the_count_is_exact() {
         cached().plan(200, |observed| observed.pods = (0..10_000).map(|n| Key::new("a", &n.to_string())).collect());
     let used_by = plan.status.used_by.unwrap();
     assert_eq!((used_by.count, used_by.pods.len()), (10_000, 50));
+}
+
+#[test]
+fn nothing_is_ready_or_filled_while_the_store_is_away() {
+    let plan = cached().plan(200, |observed| observed.trouble = Some("refused".into()));
+    assert_eq!((plan.fill, plan.status.is_cached, plan.status.phase.as_deref()), (false, false, Some("ErrImagePull")));
+}
+
+#[test]
+fn a_workload_keeps_an_image_and_a_request_keeps_it_until_it_lapses() {
+    let mut world = cached();
+    let named =
+        world.plan(200, |observed| (observed.pods, observed.workloads) = (Vec::new(), vec!["CronJob a/b".into()]));
+    assert!(named.patch.is_none() && named.status.last_used.is_none());
+
+    world.object.spec.requests.insert("sync".into(), Request { until: Some(Time(at(300))), ..Request::default() });
+    let before = world.plan(200, |observed| observed.pods.clear());
+    assert_eq!((before.patch, before.wake_after), (None, Some(Duration::from_secs(100))));
+    let after = world.plan(300, |observed| observed.pods.clear());
+    assert_eq!(after.patch, Some(json!({"spec": {"expiresAt": "1970-01-01T01:05:00Z", "requests": {"sync": null}}})));
+    assert_eq!(after.status.last_used, Some(Time(at(300))));
 }

@@ -1,9 +1,47 @@
 //! Lists of equivalent repositories, and the alternates that they give an image.
 
-use kuik_core::{ImageRef, Repo, text::shorten};
+use std::collections::BTreeMap;
+
+use crate::{ImageRef, Repo, api::failover::SourceSpec, text::shorten};
 
 const MAX_ENTRIES: usize = 16;
+const MAX_LISTS: usize = 1000;
 
+/// The lists of one source.
+pub struct Lists(Vec<List>);
+
+impl Lists {
+    /// The lists that can be read, and what is wrong with the others.
+    pub fn of(spec: &SourceSpec) -> (Self, Vec<String>) {
+        let (mut lists, mut problems) = (Vec::new(), Vec::new());
+        for (index, replacement) in spec.image_source_replacements.iter().enumerate().take(MAX_LISTS) {
+            match List::parse(&replacement.equivalent_repositories) {
+                Ok(list) => lists.push(list),
+                Err(why) => {
+                    problems.push(format!("spec.imageSourceReplacements[{index}].equivalentRepositories: {why}"))
+                }
+            }
+        }
+        if spec.image_source_replacements.len() > MAX_LISTS {
+            problems.push(format!("spec.imageSourceReplacements has more than {MAX_LISTS} lists"));
+        }
+        (Self(lists), problems)
+    }
+
+    /// The list that fits `repo` best, and of equals the first.
+    pub fn find(&self, repo: &Repo) -> Option<&List> {
+        let fits: BTreeMap<_, _> =
+            self.0.iter().rev().filter_map(|list| Some((list.remainder(repo)?.len(), list))).collect();
+        fits.into_values().next()
+    }
+
+    /// The image in each of the other repositories of that list.
+    pub fn alternates(&self, image: &ImageRef) -> Vec<Alternate> {
+        self.find(image.repo()).map(|list| list.alternates(&image.to_string(), image.repo())).unwrap_or_default()
+    }
+}
+
+/// Repositories, or prefixes of repositories, that hold the same images.
 pub struct List {
     entries: Vec<Entry>,
     is_prefix: bool,
@@ -21,10 +59,12 @@ struct Entry {
 pub struct Alternate {
     /// The list's spelling of the repository, with the pod's spelling of the tag and digest.
     pub written: String,
+    /// The same, parsed.
     pub image: ImageRef,
 }
 
 impl List {
+    /// Reads a list as it is written in a source.
     pub fn parse(names: &[String]) -> Result<Self, String> {
         if !(2..=MAX_ENTRIES).contains(&names.len()) {
             return Err(format!("it needs 2 to {MAX_ENTRIES} entries, and has {}", names.len()));
@@ -69,7 +109,7 @@ impl List {
 
 #[cfg(test)]
 mod tests {
-    use kuik_core::Digest;
+    use crate::Digest;
 
     use super::*;
 

@@ -1,4 +1,4 @@
-//! Answers that many passes want at once, computed by one of them.
+//! Answers that many callers want at once, computed by one of them.
 
 use std::{
     collections::HashMap,
@@ -11,13 +11,14 @@ use parking_lot::Mutex;
 
 type Slot<V> = Arc<tokio::sync::Mutex<Option<(Instant, V)>>>;
 
+/// The last answer for each key.
 pub struct Memo<K, V> {
     slots: Mutex<HashMap<K, Slot<V>>>,
-    /// An answer older than this may be dropped to make room.
     lifetime: Duration,
 }
 
 impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+    /// An empty memo, which may forget an answer once it is older than `lifetime`.
     pub fn new(lifetime: Duration) -> Self {
         Self { slots: Mutex::default(), lifetime }
     }

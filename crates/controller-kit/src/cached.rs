@@ -1,0 +1,133 @@
+//! The image cache as the other controllers and the plugin see it: through its CachedImages.
+
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, Patch, PatchParams, PostParams},
+};
+use kuik_core::{
+    ImageRef, Repo,
+    api::cache::{CachedImage, CachedImageSpec, REPOSITORY_LABEL, Request},
+    names,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    Process, has_code,
+    watch::{Cache, Watchable},
+};
+
+/// Creates an object under the first name for `text` that no other has, or finds that it exists.
+pub async fn create_named<K: Watchable + Serialize>(
+    api: &Api<K>,
+    manager: &str,
+    text: &str,
+    make: impl Fn(&str) -> K,
+    is_ours: impl Fn(&K) -> bool,
+) -> anyhow::Result<K> {
+    let params = PostParams { field_manager: Some(manager.into()), ..Default::default() };
+    for name in names::candidates(text) {
+        let object = match api.create(&params, &make(&name)).await {
+            Err(error) if has_code(&error, 409) => api.get(&name).await?,
+            created => created?,
+        };
+        if is_ours(&object) {
+            return Ok(object);
+        }
+    }
+    anyhow::bail!("every name for {text} is taken by another {}", K::kind(&()))
+}
+
+/// Creates the CachedImage that the cache would create for `spec.source_image`, or finds that it exists.
+pub async fn create(client: &Client, manager: &str, spec: &CachedImageSpec) -> anyhow::Result<CachedImage> {
+    let image: ImageRef = spec.source_image.parse()?;
+    let is_ours = |other: &CachedImage| other.image() == Some(image.pulled());
+    let make = |name: &str| CachedImage::new(name, spec.clone());
+    create_named(&Api::all(client.clone()), manager, &image.to_string(), make, is_ours).await
+}
+
+/// Has an image cached and kept on behalf of `by`, and gives its CachedImage.
+pub async fn request(
+    client: &Client,
+    manager: &str,
+    image: &ImageRef,
+    by: &str,
+    request: &Request,
+) -> anyhow::Result<CachedImage> {
+    let requests = [(by.to_owned(), request.clone())].into();
+    let spec = CachedImageSpec { source_image: image.to_string(), requests, ..Default::default() };
+    let object = create(client, manager, &spec).await?;
+    if object.spec.requests.get(by) == Some(request) {
+        return Ok(object);
+    }
+    Ok(set_request(client, manager, &object.name_any(), by, Some(request)).await?)
+}
+
+/// Replaces or withdraws the request of `by`. Those of others stay.
+pub async fn set_request(
+    client: &Client,
+    manager: &str,
+    name: &str,
+    by: &str,
+    request: Option<&Request>,
+) -> kube::Result<CachedImage> {
+    let params = PatchParams { field_manager: Some(manager.into()), ..Default::default() };
+    // A merge patch would keep a field that the new request lacks.
+    let whole = request.map(|Request { namespace, pull_secret_names, service_account_name, until }| {
+        json!({
+            "namespace": namespace,
+            "pullSecretNames": Some(pull_secret_names).filter(|names| !names.is_empty()),
+            "serviceAccountName": service_account_name,
+            "until": until,
+        })
+    });
+    Api::all(client.clone()).patch(name, &params, &Patch::Merge(json!({"spec": {"requests": {by: whole}}}))).await
+}
+
+/// The CachedImages that the cache has filed under a repository, or `None` in a cluster without the cache.
+pub async fn of_repository(client: &Client, repo: &Repo) -> kube::Result<Option<Vec<CachedImage>>> {
+    let values: Vec<_> = names::candidates(repo.as_str()).iter().map(|name| names::label_value(name)).collect();
+    let params = ListParams::default().labels(&format!("{REPOSITORY_LABEL} in ({})", values.join(",")));
+    match Api::<CachedImage>::all(client.clone()).list(&params).await {
+        Err(error) if has_code(&error, 404) => Ok(None),
+        listed => Ok(Some(listed?.items)),
+    }
+}
+
+/// Follows the CachedImages for as long as the cache is installed, without the lists of their pods.
+pub fn watch<I: Eq + std::hash::Hash + Send + Sync + 'static>(
+    process: &Process,
+    index_keys: fn(&Summary) -> Vec<I>,
+) -> Cache<Summary, I> {
+    let cache = Cache::indexed(index_keys);
+    cache.watch_optional(process, |object: CachedImage| Summary::of(&object));
+    cache
+}
+
+/// What another controller needs of a CachedImage.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Summary {
+    /// Its image, as a registry sees it.
+    pub image: ImageRef,
+    /// Whether it is served without its registry.
+    pub is_ready: bool,
+    /// The digest that is served, or else the one that upstream last gave.
+    pub digest: Option<kuik_core::Digest>,
+    /// Why its last fill failed, while it is not ready.
+    pub failure: Option<String>,
+    /// Who has asked for it.
+    pub requests: Vec<(String, Request)>,
+}
+
+impl Summary {
+    /// Gives `None` for an object whose image is invalid.
+    pub fn of(object: &CachedImage) -> Option<Self> {
+        Some(Self {
+            image: object.image()?,
+            is_ready: object.is_ready(),
+            digest: object.known_digest(),
+            failure: object.failure().map(Into::into),
+            requests: object.spec.requests.clone().into_iter().collect(),
+        })
+    }
+}

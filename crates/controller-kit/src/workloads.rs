@@ -1,0 +1,139 @@
+//! The objects that make pods, as their templates alone.
+
+use std::{borrow::Cow, fmt, marker::PhantomData};
+
+pub use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
+    batch::v1::{CronJob, Job},
+};
+use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::{Api, Client, Resource, api::ListParams};
+use serde::Deserialize;
+
+use crate::{
+    pods::Pod,
+    watch::{Watchable, list_pages},
+};
+
+/// A workload of the kind `K`. It may be scaled to zero, or suspended.
+#[derive(Deserialize)]
+#[serde(bound = "")]
+pub struct Workload<K> {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(skip)]
+    kind: PhantomData<fn() -> K>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    template: Pod,
+    suspend: bool,
+    job_template: Option<Box<JobTemplate>>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct JobTemplate {
+    spec: Spec,
+}
+
+/// A workload of any kind.
+#[derive(Clone, Debug)]
+pub struct Template {
+    /// Such as `Deployment`.
+    pub kind: Cow<'static, str>,
+    /// The workload's own metadata.
+    pub metadata: ObjectMeta,
+    /// What its pods are made from.
+    pub pod: Pod,
+    /// Whether `spec.suspend` is set.
+    pub is_suspended: bool,
+}
+
+impl<K: Resource<DynamicType = ()>> From<Workload<K>> for Template {
+    fn from(Workload { metadata, spec, .. }: Workload<K>) -> Self {
+        let pod = spec.job_template.map_or(spec.template, |job| job.spec.template);
+        Self { kind: K::kind(&()), metadata, pod, is_suspended: spec.suspend }
+    }
+}
+
+impl Template {
+    /// The UID of the Deployment that a ReplicaSet belongs to, and which revision of it this is.
+    pub fn revision(&self) -> Option<(&str, u64)> {
+        let owner = self.metadata.owner_references.iter().flatten().find(|owner| owner.kind == "Deployment")?;
+        let revision = self.metadata.annotations.as_ref()?.get("deployment.kubernetes.io/revision")?;
+        Some((&owner.uid, revision.parse().ok()?))
+    }
+
+    /// Whether pods may yet come of it. A Job that is not suspended already has its own.
+    pub fn is_pending(&self) -> bool {
+        self.metadata.deletion_timestamp.is_none() && (self.kind != "Job" || self.is_suspended)
+    }
+}
+
+/// The workloads of all six kinds, in one namespace or in all.
+pub async fn list(client: &Client, namespace: Option<&str>, params: &ListParams) -> kube::Result<Vec<Template>> {
+    async fn of<K: Watchable>(
+        client: &Client,
+        namespace: Option<&str>,
+        params: &ListParams,
+    ) -> kube::Result<Vec<Template>> {
+        let api = namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
+        let mut templates = Vec::new();
+        list_pages(&api, params, |workload: Workload<K>| templates.push(workload.into())).await.map(|()| templates)
+    }
+
+    let (a, b, c, d, e, f) = tokio::try_join!(
+        of::<Deployment>(client, namespace, params),
+        of::<StatefulSet>(client, namespace, params),
+        of::<DaemonSet>(client, namespace, params),
+        of::<ReplicaSet>(client, namespace, params),
+        of::<CronJob>(client, namespace, params),
+        of::<Job>(client, namespace, params),
+    )?;
+    Ok([a, b, c, d, e, f].into_iter().flatten().collect())
+}
+
+impl<K> Clone for Workload<K> {
+    fn clone(&self) -> Self {
+        Self { metadata: self.metadata.clone(), spec: self.spec.clone(), kind: PhantomData }
+    }
+}
+
+impl<K> fmt::Debug for Workload<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.metadata.name.fmt(f)
+    }
+}
+
+impl<K: Resource<DynamicType = ()>> Resource for Workload<K> {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind(unit: &()) -> Cow<'_, str> {
+        K::kind(unit)
+    }
+
+    fn group(unit: &()) -> Cow<'_, str> {
+        K::group(unit)
+    }
+
+    fn version(unit: &()) -> Cow<'_, str> {
+        K::version(unit)
+    }
+
+    fn plural(unit: &()) -> Cow<'_, str> {
+        K::plural(unit)
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}

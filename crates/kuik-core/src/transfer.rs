@@ -1,0 +1,34 @@
+//! What the cache and `kubectl kuik` say to each other in an export or an import.
+//!
+//! Each request carries a token of one of two ServiceAccounts. So the caller's RBAC decides, by whether it may ask for
+//! that token, and the caller's own credentials never leave the API server.
+
+use serde::{Deserialize, Serialize};
+
+use crate::record::Record;
+
+/// The audience of every token that the cache takes, and the name of its webhook configuration.
+pub const CACHE_NAME: &str = "kuik-image-cache";
+/// The header with the token. The API server's proxy would drop `Authorization`.
+pub const TOKEN_HEADER: &str = "kuik-token";
+/// The ServiceAccount whose token allows an export.
+pub const EXPORTER: &str = "kuik-image-cache-export";
+/// The ServiceAccount whose token allows an import.
+pub const IMPORTER: &str = "kuik-image-cache-import";
+
+/// `GET ?image=` gives a [`Parcel`]. `POST` takes one as a line of JSON, and then its content in the record's order.
+pub const IMAGE_PATH: &str = "/transfer/image";
+/// `GET ?image=&digest=` gives one file of that image.
+pub const CONTENT_PATH: &str = "/transfer/content";
+/// The longest JSON of a parcel.
+pub const MAX_PARCEL_BYTES: usize = 4 << 20;
+
+/// An image, and who may pull it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Parcel {
+    /// The image.
+    pub record: Record,
+    /// The fingerprints of the credentials that upstream has accepted for it.
+    #[serde(default)]
+    pub grants: Vec<String>,
+}
