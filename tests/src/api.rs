@@ -138,7 +138,17 @@ impl Api {
 
     /// The objects of [`Self::list`] as they are now, and then after each change.
     pub async fn watch(&self, kind: &str) -> Result<Changes> {
-        let request = Request::get(format!("{}?watch=true&resourceVersion=0", path(kind, "")?)).body(Vec::new())?;
+        self.changes(kind, "").await
+    }
+
+    /// The same for the object of one name.
+    pub async fn watch_named(&self, kind: &str, name: &str) -> Result<Changes> {
+        self.changes(kind, &format!("&fieldSelector=metadata.name%3D{name}")).await
+    }
+
+    async fn changes(&self, kind: &str, selector: &str) -> Result<Changes> {
+        let request =
+            Request::get(format!("{}?watch=true&resourceVersion=0{selector}", path(kind, "")?)).body(Vec::new())?;
         let lines = self.client.request_stream(request).await?.lines();
         Ok(Changes(lines.map(|line| Ok(serde_json::from_str::<Value>(&line?)?["object"].take())).boxed()))
     }
@@ -216,6 +226,13 @@ impl Api {
     pub async fn output(&self, program: &str, args: &[&str]) -> Result<Output> {
         let mut command = self.sandbox.command(program)?;
         command.args(args).env("KUBECONFIG", &self.kubeconfig);
+        sandbox::output(command).await
+    }
+
+    /// Runs `kubectl kuik`, which kubectl finds on `PATH`.
+    pub async fn kuik(&self, args: &[&str]) -> Result<Output> {
+        let (mut command, plugin) = (self.sandbox.command("kubectl")?, self.sandbox.binary("kubectl-kuik")?);
+        command.arg("kuik").args(args).env("KUBECONFIG", &self.kubeconfig).envs(plugin.parent().map(|it| ("PATH", it)));
         sandbox::output(command).await
     }
 

@@ -18,6 +18,7 @@ pub mod pki;
 pub mod registry;
 pub mod sandbox;
 pub mod story;
+pub mod together;
 pub mod tools;
 pub mod tunnel;
 mod wait;

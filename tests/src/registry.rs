@@ -28,12 +28,22 @@ pub struct Registry {
 impl Registry {
     /// Starts an empty registry.
     pub async fn start(sandbox: &Arc<Sandbox>) -> Result<Self> {
+        Self::with_proxy(sandbox, json!({})).await
+    }
+
+    /// Starts one that is a pull-through cache of another.
+    pub async fn pull_through(sandbox: &Arc<Sandbox>, upstream: &Self) -> Result<Self> {
+        Self::with_proxy(sandbox, json!({"remoteurl": format!("http://{}", upstream.host)})).await
+    }
+
+    async fn with_proxy(sandbox: &Arc<Sandbox>, proxy: serde_json::Value) -> Result<Self> {
         let (host, root) = (format!("127.0.0.1:{}", sandbox.port()?), sandbox.path("registry"));
         let config = json!({
             "version": "0.1",
             "log": {"level": "error", "accesslog": {"disabled": true}},
             "storage": {"filesystem": {"rootdirectory": root}, "delete": {"enabled": true}},
             "http": {"addr": host, "secret": "local"},
+            "proxy": proxy,
         });
         let config = sandbox.write("registry.yaml", config.to_string())?;
         let registry = Self { host, root, config, sandbox: sandbox.clone(), process: Mutex::default() };
@@ -56,9 +66,9 @@ impl Registry {
         ready(&self.host).await
     }
 
-    /// The most memory that it has had resident, in MiB.
-    pub fn peak_mib(&self) -> Result<f64> {
-        self.process.lock().as_ref().context("the registry is stopped")?.peak_mib()
+    /// Its process ID.
+    pub fn id(&self) -> Result<u32> {
+        Ok(self.process.lock().as_ref().context("the registry is stopped")?.id())
     }
 
     /// Pushes an image as `path:tag`, and gives its full name.

@@ -228,19 +228,25 @@ impl Process {
 
     /// The most memory that it has had resident, in MiB. Linux only.
     pub fn peak_mib(&self) -> Result<f64> {
-        self.memory("VmHWM:")
+        memory_mib(self.id(), "VmHWM:")
     }
 
     /// The memory that it has resident now, in MiB. Linux only.
     pub fn resident_mib(&self) -> Result<f64> {
-        self.memory("VmRSS:")
+        memory_mib(self.id(), "VmRSS:")
     }
 
-    fn memory(&self, field: &str) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("the process has ended")?;
-        Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
+    /// Its process ID.
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
+}
+
+/// A field of a process's status that is an amount of memory, in MiB.
+pub fn memory_mib(process: u32, field: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).context("the process has ended")?;
+    Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
 }
 
 impl Drop for Process {

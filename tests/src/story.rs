@@ -90,21 +90,23 @@ pub async fn survive_an_outage(cluster: &impl Cluster, narrator: &impl Narrator)
     Ok(())
 }
 
-async fn choose_a_tag(cluster: &impl Cluster, narrator: &impl Narrator) -> Result<()> {
-    narrator.step("Choose the newest 1.x of three releases");
+/// Pushes three releases, and waits until the ImagePolicy `api`, with these settings, has chosen the newest 1.x.
+pub(crate) async fn publish_releases(cluster: &impl Cluster, settings: Value) -> Result<()> {
     let (api, mut image) = (cluster.api(), String::new());
     for tag in ["1.9.0", "1.10.0", "2.0.0"] {
         image = cluster.push(&format!("shop/api:{tag}"), &Image::new(tag)).await?;
     }
     let flux = |kind, spec| object("image.toolkit.fluxcd.io/v1", kind, "api", spec);
     api.create(flux("ImageRepository", json!({"image": ImageRef::split(&image).0, "interval": "1h"}))).await?;
-    api.create(flux(
-        "ImagePolicy",
-        json!({"imageRepositoryRef": {"name": "api"}, "policy": {"semver": {"range": "1.x"}}}),
-    ))
-    .await?;
-    api.until("ImagePolicy", "api", |policy| policy["status"]["latestRef"]["tag"] == "1.10.0").await?;
-    narrator.show(&api.reason("ImagePolicy", "api", "Succeeded").await?);
+    let spec = with(with(settings, "/imageRepositoryRef/name", "api"), "/policy/semver/range", "1.x");
+    api.create(flux("ImagePolicy", spec)).await?;
+    api.until("ImagePolicy", "api", |policy| policy["status"]["latestRef"]["tag"] == "1.10.0").await.map(drop)
+}
+
+async fn choose_a_tag(cluster: &impl Cluster, narrator: &impl Narrator) -> Result<()> {
+    narrator.step("Choose the newest 1.x of three releases");
+    publish_releases(cluster, json!({})).await?;
+    narrator.show(&cluster.api().reason("ImagePolicy", "api", "Succeeded").await?);
     Ok(())
 }
 

@@ -33,6 +33,10 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("docker-registry", Source::Debian(&["docker-registry"])),
 ];
 
+/// What only the benchmarks need.
+pub const BENCH_TOOLS: &[(&str, Source)] =
+    &[("nginx", Source::Conda("nginx=1.31.1")), ("wrk", Source::Conda("wrk=4.2.0"))];
+
 /// The directory of links to the installed programs.
 pub fn bin() -> PathBuf {
     crate::target().join("tools/bin")

@@ -5,6 +5,7 @@ use kuik_core::rewrite::DEFAULT_PROXY_PORT;
 use kuik_tests::{
     CONTROLLERS, Local,
     story::{self, Narrator},
+    together,
 };
 
 use crate::{cargo, progress::Progress, tools};
@@ -22,6 +23,10 @@ pub async fn run() -> Result<()> {
     progress.step("Install the image cache, under the RBAC that it ships with");
     let _cache = local.install(&["image-cache"], proxy_port(&local)?).await?;
     story::survive_an_outage(&local, &progress).await?;
+
+    progress.step("Install the other four. The cache keeps running");
+    let _others = local.install(&CONTROLLERS[1..], 0).await?;
+    together::cover_for_each_other(&local, &progress).await?;
 
     progress.step("Every step held. Stopping all processes");
     local.sandbox.silence();

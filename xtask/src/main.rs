@@ -20,7 +20,7 @@ use clap::{Parser, ValueEnum};
 enum Task {
     /// Finds each program that the tests need, or installs it under target/tools
     Tools,
-    /// Shows pods starting while their registry is down
+    /// Shows pods starting while their registry is down, and then all five controllers together
     Demo,
     /// Runs every test, those against real servers included
     Test {
@@ -70,7 +70,7 @@ enum Task {
     /// Measures speed and memory beside peers, with a release build
     Bench {
         /// The group to run [default: all]
-        group: Option<Controller>,
+        group: Option<bench::Group>,
         /// Print one JSON object to a line
         #[arg(long)]
         json: bool,
@@ -121,7 +121,7 @@ async fn main() -> std::process::ExitCode {
             }
             Task::Chaos { seed, faults } => demo::chaos(seed, faults.into()).await,
             Task::Generate => generate::write().await,
-            Task::Bench { group, json } => bench::run(&Controller::or_all(group.into_iter().collect()), json).await,
+            Task::Bench { group, json } => bench::run(group, json).await,
         }
     };
     // Dropping the task ends its processes and removes its files.

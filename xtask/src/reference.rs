@@ -50,6 +50,13 @@ pub async fn page() -> Result<String> {
             }
         }
     }
+    page += "\n## kubectl kuik\n";
+    for command in ["", "audit", "why", "cache", "cache add", "export", "import"] {
+        let help = sandbox.run("kubectl-kuik", &command.split_whitespace().chain(["-h"]).collect::<Vec<_>>()).await?;
+        // The flags that all commands have are listed once.
+        let own = help.split("\nAs in kubectl:").next().filter(|_| !command.is_empty());
+        write!(page, "\n```text\n{}\n```\n", own.unwrap_or(&help).trim_end())?;
+    }
     Ok(page)
 }
 

@@ -6,11 +6,15 @@ use anyhow::{Context, Result};
 use kuik_tests::tools::{self, Source, TOOLS};
 
 pub fn ensure() -> Result<()> {
+    install(TOOLS)
+}
+
+pub fn install(wanted: &[(&str, Source)]) -> Result<()> {
     let root = kuik_tests::target().join("tools");
     fs::create_dir_all(tools::bin())?;
     let lock = fs::File::create(root.join("lock"))?;
     lock.lock()?;
-    let missing: Vec<_> = TOOLS.iter().filter(|(name, source)| !is_usable(name, *source)).collect();
+    let missing: Vec<_> = wanted.iter().filter(|(name, source)| !is_usable(name, *source)).collect();
     let packages: BTreeSet<_> = missing
         .iter()
         .filter_map(|(_, source)| if let Source::Conda(package) = source { Some(*package) } else { None })
@@ -20,6 +24,8 @@ pub fn ensure() -> Result<()> {
     }
     for (name, source) in missing {
         let directory = match source {
+            // The script of that name in `bin` does not work through a link.
+            Source::Conda(_) if *name == "nginx" => "conda/sbin",
             Source::Conda(_) => "conda/bin",
             Source::Debian(packages) => unpack_debian(&root, name, packages).map(|()| "debian/usr/bin")?,
         };

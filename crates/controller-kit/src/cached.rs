@@ -13,8 +13,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    Process, has_code,
-    watch::{Cache, Watchable},
+    has_code,
+    watch::{Watchable, list_pages},
 };
 
 /// Creates an object under the first name for `text` that no other has, or finds that it exists.
@@ -94,23 +94,26 @@ pub async fn of_repository(client: &Client, repo: &Repo) -> kube::Result<Option<
     }
 }
 
-/// Follows the CachedImages for as long as the cache is installed, without the lists of their pods.
-pub fn watch<I: Eq + std::hash::Hash + Send + Sync + 'static>(
-    process: &Process,
-    index_keys: fn(&Summary) -> Vec<I>,
-) -> Cache<Summary, I> {
-    let cache = Cache::indexed(index_keys);
-    cache.watch_optional(process, |object: CachedImage| Summary::of(&object));
-    cache
+/// Every CachedImage that `params` selects, or `None` in a cluster without the cache.
+pub async fn list(client: &Client, params: &ListParams) -> kube::Result<Option<Vec<Summary>>> {
+    let mut all = Vec::new();
+    match list_pages(&Api::all(client.clone()), params, |object| all.extend(Summary::of(&object))).await {
+        Err(error) if has_code(&error, 404) => Ok(None),
+        listed => listed.map(|()| Some(all)),
+    }
 }
 
 /// What another controller needs of a CachedImage.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Summary {
+    /// The object's name.
+    pub name: String,
     /// Its image, as a registry sees it.
     pub image: ImageRef,
     /// Whether it is served without its registry.
     pub is_ready: bool,
+    /// Whether the cache has taken on a pod or a workload that names it.
+    pub is_used: bool,
     /// The digest that is served, or else the one that upstream last gave.
     pub digest: Option<kuik_core::Digest>,
     /// Why its last fill failed, while it is not ready.
@@ -122,7 +125,10 @@ pub struct Summary {
 impl Summary {
     /// Gives `None` for an object whose image is invalid.
     pub fn of(object: &CachedImage) -> Option<Self> {
+        let used_by = object.status.as_ref().and_then(|status| status.used_by.as_ref());
         Some(Self {
+            name: object.name_any(),
+            is_used: used_by.is_some_and(|used_by| used_by.count > 0 || !used_by.workloads.is_empty()),
             image: object.image()?,
             is_ready: object.is_ready(),
             digest: object.known_digest(),

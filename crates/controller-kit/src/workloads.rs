@@ -1,6 +1,6 @@
 //! The objects that make pods, as their templates alone.
 
-use std::{borrow::Cow, fmt, marker::PhantomData};
+use std::{borrow::Cow, cmp::Reverse, collections::HashMap, fmt, marker::PhantomData};
 
 pub use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
@@ -14,6 +14,9 @@ use crate::{
     pods::Pod,
     watch::{Watchable, list_pages},
 };
+
+/// A Deployment's current revision, and the one that `kubectl rollout undo` goes back to.
+pub const KEPT_REVISIONS: usize = 2;
 
 /// A workload of the kind `K`. It may be scaled to zero, or suspended.
 #[derive(Deserialize)]
@@ -72,6 +75,18 @@ impl Template {
     pub fn is_pending(&self) -> bool {
         self.metadata.deletion_timestamp.is_none() && (self.kind != "Job" || self.is_suspended)
     }
+}
+
+/// The templates that pods may yet come of, with no more of a Deployment than [`KEPT_REVISIONS`].
+pub fn recent(mut templates: Vec<Template>) -> Vec<Template> {
+    let mut seen = HashMap::<String, usize>::new();
+    templates.sort_by_key(|template| Reverse(template.revision().map(|(_, revision)| revision)));
+    templates.retain(|template| {
+        let rank =
+            template.revision().map(|(owner, _)| *seen.entry(owner.into()).and_modify(|rank| *rank += 1).or_default());
+        template.is_pending() && rank.is_none_or(|rank| rank < KEPT_REVISIONS)
+    });
+    templates
 }
 
 /// The workloads of all six kinds, in one namespace or in all.

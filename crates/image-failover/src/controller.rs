@@ -10,7 +10,10 @@ use controller_kit::{
     watch::{Cache, Key},
 };
 use jiff::Timestamp;
-use kuik_core::{Repo, api::failover::Switch};
+use kuik_core::{
+    Digest, ImageRef, Repo,
+    api::{cache::CachedImage, failover::Switch},
+};
 use parking_lot::Mutex;
 
 use crate::{
@@ -55,6 +58,8 @@ pub struct State {
     /// Each is indexed by namespace.
     pub namespaced: Cache<Source, String>,
     pub cluster_wide: Cache<Source, String>,
+    /// The digest that the image cache knows for each image, where that is installed.
+    pub cached: Cache<(ImageRef, Option<Digest>), ImageRef>,
     pub workloads: workload::Switched,
     pub owners: Owners,
     pub prober: Prober,
@@ -130,6 +135,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
         nodes: nodes::watch_platforms(&process),
         namespaced: Cache::indexed(by_namespace),
         cluster_wide: Cache::indexed(by_namespace),
+        cached: Cache::indexed(|cached: &(ImageRef, _)| vec![cached.0.clone()]),
         workloads: workload::Switched::watch(&process),
         owners: Owners::new(process.client.clone()),
         prober: Prober::new(&process, flags)?,
@@ -145,7 +151,13 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
     watch(&state);
     count_on_scrape(&state);
     let synced = async {
-        tokio::join!(state.pods.synced(), state.nodes.synced(), state.namespaced.synced(), state.cluster_wide.synced());
+        tokio::join!(
+            state.pods.synced(),
+            state.nodes.synced(),
+            state.namespaced.synced(),
+            state.cluster_wide.synced(),
+            state.cached.synced()
+        );
         futures::future::join_all(state.workloads.caches.iter().map(Cache::synced)).await;
     };
     lease::lead(&process, &flags.lease, synced, async || lead(&state).await).await;
@@ -198,6 +210,7 @@ fn watch(state: &Arc<State>) {
         });
     }
     state.pods.watch(&state.process, |pod| pods::Entry::of(&pod));
+    state.cached.watch_optional(&state.process, |object: CachedImage| Some((object.image()?, object.known_digest())));
     state.namespaced.watch(&state.process, |object| Some(Source::namespaced(object)));
     state.cluster_wide.watch(&state.process, |object| Some(Source::cluster_wide(object)));
 }

@@ -29,7 +29,9 @@ pub enum Refusal {
     Timeout(Duration),
     #[error("it has nothing for {0}")]
     Platform(Platform),
-    #[error("it has other content ({0}) than the running pods; set allowDifferentContent to accept that")]
+    #[error(
+        "it has other content ({0}) than the running pods or the image cache; set allowDifferentContent to accept that"
+    )]
     Content(Digest),
 }
 

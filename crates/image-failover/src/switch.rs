@@ -147,7 +147,8 @@ impl Failure<'_> {
         Ok(Err(probe::explain(&refusals)))
     }
 
-    /// What running pods of the same owner got under this name, or under one that it was switched from.
+    /// What running pods of the same owner got under this name, or under one that it was switched from. With
+    /// none running, what the image cache last had.
     async fn running(&self, owner: &Owner, history: &[Switch]) -> anyhow::Result<Vec<(ImageRef, Arc<Content>)>> {
         let Self { state, pod, container, .. } = *self;
         let earlier = history.iter().filter_map(|switch| switch.old_image.parse::<ImageRef>().ok());
@@ -176,17 +177,23 @@ impl Failure<'_> {
                 }
             }
         }
+        if running.is_empty() && container.image.digest().is_none() {
+            let known = state.cached.find(&container.image).into_iter().filter_map(|cached| cached.1.clone());
+            running.extend(known.map(|digest| (container.image.clone(), Arc::new(Content::bare(digest)))));
+        }
         Ok(running)
     }
 
     /// Conditional on the image alone, so that the kubelet's status updates do not get in its way.
+    ///
+    /// The alternate is written plainly. For a rewritten pod, the cache's webhook then rewrites it in the same request.
     async fn patch_pod(&self, switch: &Switch) -> anyhow::Result<()> {
         let Self { state, source, pod, container } = *self;
         let image = format!("/spec/{}/{}/image", container.kind.field(), container.index);
         let operation = |op: &str, path: &str, value: Value| json!({"op": op, "path": path, "value": value});
         let mut operations = vec![
             operation("test", "/metadata/uid", json!(pod.uid)),
-            operation("test", &image, json!(switch.old_image)),
+            operation("test", &image, json!(container.rewritten.as_deref().unwrap_or(&switch.old_image))),
             operation("replace", &image, json!(switch.new_image)),
         ];
         if !pod.has_annotations {

@@ -15,7 +15,7 @@ const NAME: &str = "kuik-node-eraser";
 #[command(name = NAME, version)]
 enum Command {
     /// Starts jobs for ImageLists and on the schedule, and runs a pod on each node for each job
-    Controller(controller::Flags),
+    Controller(Box<controller::Flags>),
     /// Removes images from the node that it runs on
     Agent(agent::Flags),
 }

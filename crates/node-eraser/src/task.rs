@@ -15,6 +15,9 @@ pub struct Task {
     pub images: Vec<String>,
     pub dry_run: bool,
     pub keep_newest: u32,
+    /// The images to keep because no other copy of them is known.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub last_copies: Vec<String>,
     /// With a scanner, only the images that it rejects are removed.
     pub scanner: Option<ScannerConfig>,
 }

@@ -43,6 +43,12 @@ spec:
                 items:
                   type: string
                 type: array
+              keepLastCopy:
+                description: |-
+                  Keeps an image that a workload names, if neither its registry nor the image cache has it. By default the
+                  configuration's value.
+                nullable: true
+                type: boolean
               keepNewest:
                 description: Keeps so many of each repository's newest images. By default the configuration's value.
                 format: uint32
@@ -240,6 +246,12 @@ spec:
                 items:
                   type: string
                 type: array
+              keepLastCopy:
+                description: |-
+                  Keeps an image that a workload names, if neither its registry nor the image cache has it. By default the
+                  configuration's value.
+                nullable: true
+                type: boolean
               keepNewest:
                 description: Keeps so many of each repository's newest images. By default the configuration's value.
                 format: uint32

@@ -72,10 +72,25 @@ spec:
                 - Orphan
                 - Delete
                 type: string
+              imagePullSecrets:
+                description: Pull secrets in the resource's namespace that the pre-flight asks registries with, beside the package's own.
+                items:
+                  description: An object in the same namespace.
+                  properties:
+                    name:
+                      description: Its name.
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
               interval:
                 description: How often the tag and the selectors are looked at, and drift is corrected. By default `1m`.
                 nullable: true
                 type: string
+              preflight:
+                description: Applies a new package only once its images are found, and are cached on each target that runs the image cache.
+                type: boolean
               prune:
                 description: Deletes the objects that have left the package.
                 type: boolean

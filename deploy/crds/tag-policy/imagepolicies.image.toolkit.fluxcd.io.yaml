@@ -38,6 +38,15 @@ spec:
           spec:
             description: How one tag of a repository is chosen.
             properties:
+              cache:
+                description: |-
+                  Has the image cache keep the chosen image: Never, Prefetch, or BeforeAnnouncing, which also holds a new choice
+                  back until it is cached. Without the cache it does nothing.
+                enum:
+                - Never
+                - Prefetch
+                - BeforeAnnouncing
+                type: string
               digestReflectionPolicy:
                 default: Never
                 description: 'When the chosen tag''s digest is looked up: Never, IfNotPresent (when the tag changes), or Always.'
@@ -261,6 +270,15 @@ spec:
           spec:
             description: How one tag of a repository is chosen.
             properties:
+              cache:
+                description: |-
+                  Has the image cache keep the chosen image: Never, Prefetch, or BeforeAnnouncing, which also holds a new choice
+                  back until it is cached. Without the cache it does nothing.
+                enum:
+                - Never
+                - Prefetch
+                - BeforeAnnouncing
+                type: string
               digestReflectionPolicy:
                 default: Never
                 description: 'When the chosen tag''s digest is looked up: Never, IfNotPresent (when the tag changes), or Always.'

@@ -44,6 +44,10 @@ rules:
   - apiGroups: [batch]
     resources: [cronjobs]
     verbs: [get, list, watch, patch]
+  # They know an image's digest when no pod runs it, where the image cache is installed.
+  - apiGroups: [kuik.enix.io]
+    resources: [cachedimages]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -22,6 +22,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get]
+  # For spec.cache, where the image cache is installed.
+  - apiGroups: [kuik.enix.io]
+    resources: [cachedimages]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

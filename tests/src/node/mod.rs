@@ -67,7 +67,7 @@ impl Node {
 pub struct Nodes {
     api: Api,
     nodes: Arc<Mutex<HashMap<String, Arc<Node>>>>,
-    _watch: AbortOnDropHandle<()>,
+    watch: AbortOnDropHandle<()>,
 }
 
 impl Nodes {
@@ -75,7 +75,7 @@ impl Nodes {
     pub fn start(api: &Api) -> Self {
         let nodes = Arc::<Mutex<HashMap<_, _>>>::default();
         let watch = AbortOnDropHandle::new(tokio::spawn(dispatch(api.clone(), nodes.clone())));
-        Self { api: api.clone(), nodes, _watch: watch }
+        Self { api: api.clone(), nodes, watch }
     }
 
     /// Registers a ready Linux node, and runs its pods.
@@ -95,6 +95,11 @@ impl Nodes {
         // Admission taints every new node as not ready, and no node controller runs to lift that.
         self.api.patch("Node", name, json!({"spec": {"taints": null}})).await?;
         Ok(node)
+    }
+
+    /// Stops running pods, and following them.
+    pub fn stop(&self) {
+        self.watch.abort();
     }
 
     /// A node that was added.

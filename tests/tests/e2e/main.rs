@@ -3,7 +3,9 @@
 mod image_cache;
 mod image_failover;
 mod kit;
+mod links;
 mod node_eraser;
+mod plugin;
 mod registry_client;
 mod remote_sync;
 mod shipping;

@@ -3,22 +3,31 @@ use kuik_core::ImageRef;
 use kuik_tests::{
     Local,
     cache::ImageCache,
+    front::Front,
     image::{Image, noise},
     objects::object,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Row, race};
+use super::{Row, filling, race, serving};
+
+pub fn cached_image(name: &str, image: &str) -> Value {
+    object("kuik.enix.io/v1alpha1", "CachedImage", name, json!({"sourceImage": image, "retain": true}))
+}
+
+pub async fn retain(local: &Local, name: &str, image: &str) -> Result<()> {
+    local.api.create(cached_image(name, image)).await?;
+    local.api.phase("CachedImage", name, "Ready").await.map(drop)
+}
 
 pub async fn run(local: &Local) -> Result<Vec<Row>> {
-    let mut cache = ImageCache::start(local, &[], &[]).await?;
+    let front = Front::new(&local.sandbox, &local.upstream)?;
+    let mut cache = ImageCache::start(local, &[&format!("--insecure-registries={}", front.host)], &[]).await?;
+    let mut rows = serving::run(local, &mut cache, &front).await?;
+    rows.extend(filling::run(local, &mut cache, &front).await?);
     let retain = async |name: &str, layers| {
         let image = local.upstream.push(&format!("bench/{name}:1"), &Image::with_layers(layers)).await?;
-        local
-            .api
-            .create(object("kuik.enix.io/v1alpha1", "CachedImage", name, json!({"sourceImage": image, "retain": true})))
-            .await?;
-        local.api.phase("CachedImage", name, "Ready").await.map(|_| image)
+        retain(local, name, &image).await.map(|()| image)
     };
 
     let image = retain("warm", (0..10).map(|layer| noise(&layer.to_string(), 50_000_000)).collect()).await?;
@@ -47,5 +56,6 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         "MiB",
         64.0,
     );
-    Ok(vec![warm, memory])
+    rows.extend([warm, memory]);
+    Ok(rows)
 }

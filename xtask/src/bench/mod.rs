@@ -1,22 +1,38 @@
 //! `cargo xtask bench`: each figure beside a peer's from the same run, or beside a fixed limit.
 
+mod filling;
 mod image_cache;
 mod image_failover;
+mod meter;
 mod node_eraser;
 mod remote_sync;
+mod scale;
+mod serving;
 mod tag_policy;
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use clap::ValueEnum;
 use futures::{StreamExt, TryStreamExt};
-use kuik_tests::Local;
+use kuik_tests::{Local, api::Api};
+use meter::{Cost, Measured};
 use serde::Serialize;
 
-use crate::{Controller, cargo, tools};
+use crate::{cargo, tools};
 
 /// Timed runs of each side. The median counts.
 const RUNS: usize = 7;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Group {
+    ImageCache,
+    TagPolicy,
+    ImageFailover,
+    NodeEraser,
+    RemoteSync,
+    Scale,
+}
 
 #[derive(Serialize)]
 pub struct Row {
@@ -26,6 +42,9 @@ pub struct Row {
     unit: &'static str,
     target: String,
     met: bool,
+    /// What our server and the peer spent on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    costs: Option<[Cost; 2]>,
 }
 
 impl Row {
@@ -38,6 +57,7 @@ impl Row {
             unit,
             target: format!(">= {ratio}x peer"),
             met: ours >= peer * ratio,
+            costs: None,
         }
     }
 
@@ -50,43 +70,68 @@ impl Row {
             unit,
             target: format!("<= {ratio}x peer"),
             met: ours <= peer * ratio,
+            costs: None,
         }
     }
 
     /// A figure that must stay at or under a limit.
     fn limit(name: &str, ours: f64, unit: &'static str, limit: f64) -> Self {
-        Self { name: name.into(), ours, peer: None, unit, target: format!("<= {limit}"), met: ours <= limit }
+        Self {
+            name: name.into(),
+            ours,
+            peer: None,
+            unit,
+            target: format!("<= {limit}"),
+            met: ours <= limit,
+            costs: None,
+        }
+    }
+
+    fn costing(self, ours: Measured, peer: Measured) -> Self {
+        Self { costs: Some([ours.cost, peer.cost]), ..self }
     }
 }
 
-pub async fn run(groups: &[Controller], json: bool) -> Result<()> {
+pub async fn run(group: Option<Group>, json: bool) -> Result<()> {
     tools::ensure()?;
+    tools::install(kuik_tests::tools::BENCH_TOOLS)?;
     cargo::run(&mut cargo::release())?;
     if !json {
-        println!("{:<66} {:>9} {:>9} {:<7} {:<13} met", "name", "ours", "peer", "unit", "target");
+        println!("{:<66} {:>9} {:>9} {:<9} {:<13} met  cores and peak MiB", "name", "ours", "peer", "unit", "target");
     }
-    for group in groups {
-        let local = Local::start().await?;
-        local.sandbox.use_binaries(kuik_tests::target().join("release"));
+    for group in group.as_ref().map_or(Group::value_variants(), std::slice::from_ref) {
         let rows = match group {
-            Controller::ImageCache => image_cache::run(&local).await?,
-            Controller::TagPolicy => tag_policy::run(&local).await?,
-            Controller::ImageFailover => image_failover::run(&local).await?,
-            Controller::NodeEraser => node_eraser::run(&local).await?,
-            Controller::RemoteSync => remote_sync::run(&local).await?,
+            Group::ImageCache => on_own_cluster(image_cache::run).await?,
+            Group::TagPolicy => on_own_cluster(tag_policy::run).await?,
+            Group::ImageFailover => on_own_cluster(image_failover::run).await?,
+            Group::NodeEraser => on_own_cluster(node_eraser::run).await?,
+            Group::RemoteSync => on_own_cluster(remote_sync::run).await?,
+            Group::Scale => scale::run().await?,
         };
-        local.sandbox.silence();
         for row in rows {
             if json {
                 println!("{}", serde_json::to_string(&row)?);
-            } else {
-                let Row { name, ours, peer, unit, target, met } = row;
-                let peer = peer.map_or("-".into(), |peer| format!("{peer:.1}"));
-                println!("{name:<66} {ours:>9.1} {peer:>9} {unit:<7} {target:<13} {}", if met { "yes" } else { "NO" });
+                continue;
             }
+            let Row { name, ours, peer, unit, target, met, costs } = row;
+            let (peer, met) = (peer.map_or("-".into(), |peer| format!("{peer:.2}")), if met { "yes" } else { "NO" });
+            let costs: Vec<_> =
+                costs.iter().flatten().map(|it| format!("{:.2} {:.1}", it.cores, it.peak_mib)).collect();
+            println!("{name:<66} {ours:>9.2} {peer:>9} {unit:<9} {target:<13} {met:<4} {}", costs.join(", beside "));
         }
     }
     Ok(())
+}
+
+async fn start() -> Result<Local> {
+    let local = Local::start().await?;
+    local.sandbox.use_binaries(kuik_tests::target().join("release"));
+    Ok(local)
+}
+
+async fn on_own_cluster(group: impl AsyncFnOnce(&Local) -> Result<Vec<Row>>) -> Result<Vec<Row>> {
+    let local = start().await?;
+    group(&local).await.inspect(|_| local.sandbox.silence())
 }
 
 /// The median seconds of two sides, run in turns after a warm-up so that both meet the same drift of the machine.
@@ -120,4 +165,23 @@ fn milliseconds((ours, peer): (f64, f64)) -> (f64, f64) {
 fn quantile(samples: &mut [f64], fraction: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[((samples.len() as f64 * fraction).ceil() as usize).saturating_sub(1)]
+}
+
+/// The sum of the API server's series called `name` whose labels `select` takes.
+async fn counted(api: &Api, name: &str, select: impl Fn(&str) -> bool) -> Result<f64> {
+    let page = api.kubectl(&["get", "--raw=/metrics"]).await?;
+    let series =
+        page.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' ')).filter(|(labels, _)| select(labels));
+    series
+        .filter_map(|(_, value)| value.parse::<f64>().ok())
+        .reduce(|sum, value| sum + value)
+        .context("there is no such series")
+}
+
+/// How many of the writes that the API server has seen have labels that `select` takes.
+async fn writes(api: &Api, select: impl Fn(&str) -> bool) -> Result<f64> {
+    let is_write = |labels: &str| {
+        ["POST", "PUT", "PATCH", "APPLY", "DELETE"].iter().any(|verb| labels.contains(&format!("verb=\"{verb}\"")))
+    };
+    counted(api, "apiserver_request_total{", |labels| is_write(labels) && select(labels)).await
 }

@@ -9,7 +9,7 @@ use kuik_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{Row, each, seconds};
+use super::{Row, each, seconds, writes};
 
 const NODES: usize = 1000;
 const PODS: &str = "kuik-node-eraser/";
@@ -30,7 +30,8 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     controller.start().await?;
     eventually("the lease", async || Ok(controller.metric("kuik_leader", "").await? == 1.0)).await?;
 
-    let (before, mut jobs, started) = (writes(local).await?, local.api.watch("ImageJob").await?, Instant::now());
+    let (before, mut jobs, started) =
+        (writes(&local.api, |_| true).await?, local.api.watch("ImageJob").await?, Instant::now());
     local.api.create(object("eraser.sh/v1", "ImageList", "bench", json!({"images": ["*"]}))).await?;
     jobs.until(|job| items(&job["status"]["running"]).len() == NODES).await?;
     let ours = started.elapsed().as_secs_f64();
@@ -49,7 +50,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     .await?;
     local.api.reason("ImageList", "bench", "Completed").await?;
     // The benchmark's own status patches stand for the kubelets', and are not counted. Each pod is deleted once, later.
-    let per_node = (writes(local).await? - before - NODES as f64) / NODES as f64 + 1.0;
+    let per_node = (writes(&local.api, |_| true).await? - before - NODES as f64) / NODES as f64 + 1.0;
     let memory = controller.process()?.peak_mib()?;
 
     let bare = each(&pods, async |pod| {
@@ -63,16 +64,6 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         Row::limit("eraser: API writes per node", per_node, "writes", 5.0),
         agent,
     ])
-}
-
-/// Every write that the API server has taken, from anyone.
-async fn writes(local: &Local) -> Result<f64> {
-    let page = local.api.kubectl(&["get", "--raw", "/metrics"]).await?;
-    let is_write = |line: &&str| {
-        ["POST", "PUT", "PATCH", "DELETE", "APPLY"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
-    };
-    let series = page.lines().filter(|line| line.starts_with("apiserver_request_total{")).filter(is_write);
-    Ok(series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
 }
 
 /// The peak is read again and again until the agent ends.

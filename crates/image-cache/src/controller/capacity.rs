@@ -107,10 +107,11 @@ pub async fn make_room(state: &State, newcomer: Option<Arc<Entry>>) -> Result<()
     let (mut has_warned, newcomer) = (state.capacity.has_warned.lock().await, newcomer.as_ref());
     let Some(limit) = state.capacity.limit else {
         // With nothing to evict for, the count is only for the warning, which can wait for the next round.
-        newcomer.inspect(|entry| entry.reserve(true));
-        return Ok(if newcomer.is_none() {
-            warn(state, &mut has_warned).await
-        });
+        match newcomer {
+            Some(entry) => entry.reserve(true),
+            None => warn(state, &mut has_warned).await,
+        }
+        return Ok(());
     };
     if bytes(&tenants(state, newcomer)) > limit {
         state.store.drop_lingering().await?;

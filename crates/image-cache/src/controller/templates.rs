@@ -5,7 +5,7 @@ use std::sync::Arc;
 use controller_kit::{
     Process,
     watch::{Cache, Watchable},
-    workloads::{self, CronJob, DaemonSet, Deployment, Job, ReplicaSet, StatefulSet, Workload},
+    workloads::{self, CronJob, DaemonSet, Deployment, Job, KEPT_REVISIONS, ReplicaSet, StatefulSet, Workload},
 };
 use kube::ResourceExt;
 use kuik_core::ImageRef;
@@ -14,9 +14,6 @@ use crate::{
     selection::Rules,
     usage::{Usage, Use},
 };
-
-/// A Deployment's current revision, and the one that `kubectl rollout undo` goes back to.
-const KEPT_REVISIONS: usize = 2;
 
 #[derive(PartialEq)]
 pub struct Template {

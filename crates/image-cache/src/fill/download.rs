@@ -18,12 +18,13 @@ use crate::store::{Entry, Store, Trust};
 
 /// A digest, its size, and the registry. One registry that stalls must not hold up the same blob from another.
 type Key = (Digest, u64, String);
+/// With the image that each was begun for.
+type Running = HashMap<Key, (Download, Arc<Entry>)>;
 
 #[derive(Clone)]
 pub struct Downloads {
     store: Arc<Store>,
-    /// With the image that each was begun for.
-    running: Arc<Mutex<HashMap<Key, (Download, Arc<Entry>)>>>,
+    running: Arc<Mutex<Running>>,
     received: Counter,
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use kuik_core::{
     Digest, ImageRef, Platform, Reference,
     record::{Attached, Record, Visibility},
@@ -120,7 +120,7 @@ impl Fill<'_> {
         let held = self.begin(resolved.clone()).await?;
         self.announce(&held, remote);
         let discover = async { Ok(attached::discover(remote, &held).await) };
-        let vet = async { Ok(self.vet(access, &held).await) };
+        let vet = self.vet(access, &held).map(Ok);
         let ((), attached, ()) = tokio::try_join!(self.download(&held, remote), discover, vet)?;
 
         let flaw = match attached {

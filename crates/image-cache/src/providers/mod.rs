@@ -27,11 +27,14 @@ const FAILURE_REUSE: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Providers(Vec<Plugin>);
 
+/// What a run gave, and until when that holds.
+type Answer = (Instant, Result<Keyring, String>);
+
 struct Plugin {
     config: Provider,
     program: PathBuf,
     /// By repository, by registry, or under the empty key for all. Locked during a run, so that fills share one.
-    answers: tokio::sync::Mutex<HashMap<String, (Instant, Result<Keyring, String>)>>,
+    answers: tokio::sync::Mutex<HashMap<String, Answer>>,
 }
 
 #[derive(Deserialize)]

@@ -17,13 +17,13 @@ use controller_kit::{
     Process,
     metrics::{BoundedValues, Counter, Labelled},
 };
-use kuik_core::rewrite;
+use kuik_core::{Reference, rewrite};
 
 use crate::{
     flags::ProxyFlags,
     http::{
         reply::{self, Reply},
-        route,
+        route::{self, Wanted},
         server::{self, Handler, Request},
     },
 };
@@ -54,9 +54,10 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
         outcome => outcome.context("cannot listen")?,
     }
     match &flags.containerd_hosts_dir {
-        Some(directory) => mirror::keep_configured(&process, directory, port).await,
-        None => Ok(process.shutdown.cancelled().await),
+        Some(directory) => mirror::keep_configured(&process, directory, port).await?,
+        None => process.shutdown.cancelled().await,
     }
+    Ok(())
 }
 
 impl Handler for Proxy {
@@ -78,8 +79,10 @@ impl Handler for Proxy {
 
 impl Proxy {
     async fn answer(&self, request: &Request, pull: &route::Pull) -> Reply {
+        // The cache knows nothing of an image whose manifest came from upstream, while it was away or full.
+        let is_part = matches!(pull.wanted, Wanted::Blob(_) | Wanted::Manifest(Reference::Digest(_)));
         let failure = match self.cache.forward(request, &pull.wanted).await {
-            Ok(reply) if !reply.status.is_server_error() => return reply,
+            Ok(reply) if !(reply.status.is_server_error() || (is_part && reply.status == 404)) => return reply,
             failure => failure,
         };
         match (Box::pin(self.fallback.fetch(&request.method, pull)).await, failure) {

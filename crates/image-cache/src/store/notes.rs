@@ -24,12 +24,15 @@ pub const SWEEPS: &str = "sweeps";
 /// The key of a multipart upload.
 pub const UPLOADS: &str = "uploads";
 
+/// By the name of a note: the version that was last listed, and since when.
+type Versions = HashMap<String, (String, Instant)>;
+
 pub struct Notes {
     pub lease: Duration,
     /// What the names of this process's notes start with.
     author: String,
-    /// By directory and name: the version that was last listed, and since when.
-    seen: Mutex<HashMap<&'static str, HashMap<String, (String, Instant)>>>,
+    /// By directory.
+    seen: Mutex<HashMap<&'static str, Versions>>,
 }
 
 /// A note of ours, which is deleted when this is dropped.

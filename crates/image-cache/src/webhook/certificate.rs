@@ -114,7 +114,7 @@ impl Issuer {
         loop {
             let pause = self.step().await.unwrap_or_else(|error| {
                 let api_error = error.downcast_ref::<kube::Error>();
-                let cause = api_error.map_or_else(|| format!("{error:#}"), controller_kit::describe);
+                let cause = controller_kit::explain(&error);
                 // Losing a race to another replica is routine, and a certificate in hand goes on working.
                 match api_error.is_some_and(|error| controller_kit::has_code(error, 409)) {
                     true => {}

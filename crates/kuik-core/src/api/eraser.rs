@@ -58,6 +58,10 @@ pub struct ImageListSpec {
     /// Keeps so many of each repository's newest images. By default the configuration's value.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_newest: Option<u32>,
+    /// Keeps an image that a workload names, if neither its registry nor the image cache has it. By default the
+    /// configuration's value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_last_copy: Option<bool>,
 }
 
 /// How the list's last job went.

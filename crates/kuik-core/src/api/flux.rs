@@ -222,6 +222,20 @@ pub struct ImagePolicySpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
     pub require_platforms: Vec<String>,
+    /// Has the image cache keep the chosen image: Never, Prefetch, or BeforeAnnouncing, which also holds a new choice
+    /// back until it is cached. Without the cache it does nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cache: Caching,
+}
+
+/// Whether the chosen image is cached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "a variant's documentation would turn the schema's enum into a oneOf")]
+pub enum Caching {
+    #[default]
+    Never,
+    Prefetch,
+    BeforeAnnouncing,
 }
 
 /// An ImageRepository.

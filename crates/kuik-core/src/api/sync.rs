@@ -67,6 +67,12 @@ pub struct SyncSpec {
     /// What happens to a target's objects when it is dropped, or this resource is deleted: Orphan or Delete.
     #[serde(skip_serializing_if = "is_default")]
     pub deletion_policy: DeletionPolicy,
+    /// Applies a new package only once its images are found, and are cached on each target that runs the image cache.
+    #[serde(skip_serializing_if = "is_default")]
+    pub preflight: bool,
+    /// Pull secrets in the resource's namespace that the pre-flight asks registries with, beside the package's own.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub image_pull_secrets: Vec<NamedReference>,
     /// Stops applying.
     #[serde(skip_serializing_if = "is_default")]
     pub suspend: bool,

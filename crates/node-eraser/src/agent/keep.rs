@@ -13,6 +13,7 @@ use super::{
 pub struct Guards {
     excluded: Names,
     sandbox: Names,
+    pub last_copies: Names,
     /// With no word from the runtime on its sandbox image, any image called `pause` may be it.
     guess_sandbox: bool,
 }
@@ -26,7 +27,12 @@ pub struct Uses {
 impl Guards {
     pub fn new(excluded: Names, sandbox_image: Option<String>, images: &[Image]) -> Self {
         let pins_it = images.iter().any(|image| image.pinned && Aliases::of(image).is_named_pause());
-        Self { excluded, guess_sandbox: sandbox_image.is_none() && !pins_it, sandbox: Names::in_use(sandbox_image) }
+        Self {
+            excluded,
+            last_copies: Names::default(),
+            guess_sandbox: sandbox_image.is_none() && !pins_it,
+            sandbox: Names::in_use(sandbox_image),
+        }
     }
 
     /// Removal is by ID, so one name that must stay keeps them all.
@@ -38,6 +44,10 @@ impl Guards {
             (image.pinned, "Pinned"),
             (self.sandbox.covers(&aliases) || (self.guess_sandbox && aliases.is_named_pause()), "Sandbox"),
             (self.excluded.covers(&aliases), "Excluded"),
+            (
+                self.last_copies.covers(&aliases) || self.last_copies.covers(&Aliases::behind_any_proxy(image)),
+                "LastCopy",
+            ),
         ];
         reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }

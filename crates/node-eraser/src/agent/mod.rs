@@ -75,7 +75,7 @@ fn encode(mut report: NodeReport) -> String {
 }
 
 async fn run(flags: &Flags, report: &mut NodeReport) -> Result<(), Failure> {
-    let (task, asked) = read_task(flags).map_err(under("InvalidTask"))?;
+    let (task, asked, last_copies) = read_task(flags).map_err(under("InvalidTask"))?;
     report.tally.dry_run = task.dry_run;
     let config = controller_kit::load_config(None, None).await.map_err(under("ApiFailed"))?;
     let namespace = config.default_namespace.clone();
@@ -87,7 +87,8 @@ async fn run(flags: &Flags, report: &mut NodeReport) -> Result<(), Failure> {
 
     let mut runtime = Runtime::connect(&flags.runtime_socket).await.map_err(under("RuntimeFailed"))?;
     let images = runtime.images().await.map_err(under("RuntimeFailed"))?;
-    let guards = Guards::new(excluded, runtime.sandbox_image().await.map_err(under("RuntimeFailed"))?, &images);
+    let mut guards = Guards::new(excluded, runtime.sandbox_image().await.map_err(under("RuntimeFailed"))?, &images);
+    guards.last_copies = last_copies;
     let mut node = Node { runtime, pods: NodePods::watch(&client, &flags.node_name), guards, report };
 
     let (uses, mut candidates) = (node.uses().await?, Vec::new());
@@ -119,11 +120,12 @@ async fn run(flags: &Flags, report: &mut NodeReport) -> Result<(), Failure> {
     }
 }
 
-fn read_task(flags: &Flags) -> Result<(Task, Names)> {
+fn read_task(flags: &Flags) -> Result<(Task, Names, Names)> {
     ensure!(is_object_name(&flags.node_name), "--node-name is not the name of a node");
     let task: Task = serde_json::from_str(&flags.task).context("--task")?;
     let asked = Names::parse(&task.images).map_err(|why| anyhow!("images{why}"))?;
-    Ok((task, asked))
+    let last_copies = Names::parse(&task.last_copies).map_err(|why| anyhow!("lastCopies{why}"))?;
+    Ok((task, asked, last_copies))
 }
 
 struct Node<'a> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use kuik_core::{
     Digest, ImageRef, Repo,
-    rewrite::{DEFAULT_PROXY_PORT, Proxy},
+    rewrite::{self, DEFAULT_PROXY_PORT, Proxy},
     text::shorten,
 };
 
@@ -37,6 +37,18 @@ impl Aliases {
                     aliases.repos.push(parsed.repo().clone());
                 }
             }
+        }
+        aliases
+    }
+
+    /// What the image may be, should a port of `localhost` in its names be the cache's. Good only for keeping it.
+    pub fn behind_any_proxy(image: &Image) -> Self {
+        let mut aliases = Self { id: String::new(), names: Vec::new(), repos: Vec::new() };
+        let names = image.repo_tags.iter().chain(&image.repo_digests).filter(|name| Proxy::named_in(name).is_some());
+        for proxied in names.filter_map(|name| name.parse::<ImageRef>().ok()) {
+            let repos = rewrite::repositories(proxied.repo().path());
+            aliases.names.extend(repos.iter().map(|repo| repo.image(proxied.reference()).to_string()));
+            aliases.repos.extend(repos);
         }
         aliases
     }

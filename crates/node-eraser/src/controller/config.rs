@@ -56,6 +56,7 @@ pub struct Manager {
     pub additional_pod_labels: BTreeMap<String, String>,
     pub dry_run: bool,
     pub keep_newest: u32,
+    pub keep_last_copy: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -172,7 +172,8 @@ impl Pass<'_> {
                 .map(|it| json!(it))
                 .ok_or_else(|| format!("PodTemplate {name} has no spec")));
         }
-        let Some((task, is_scheduled)) = origin::task(self.state, self.job, self.config).filter(|_| is_new) else {
+        let task = if is_new { Box::pin(origin::task(self.state, self.job, self.config)).await? } else { None };
+        let Some((task, is_scheduled)) = task else {
             return Ok(Err(format!("PodTemplate {}/{name} does not exist", process.namespace)));
         };
         let template = template::build(self.config, &self.state.images, &task, is_scheduled);

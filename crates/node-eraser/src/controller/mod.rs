@@ -2,6 +2,7 @@
 
 mod config;
 mod job;
+mod last_copy;
 mod ledger;
 mod metrics;
 mod origin;
@@ -23,7 +24,7 @@ use clap::Args;
 use config::Config;
 use controller_kit::{
     Process,
-    flags::ProcessFlags,
+    flags::{ProcessFlags, RegistryFlags},
     lease::{self, LeaseFlags},
     pods::Pod,
     queue::Queue,
@@ -55,6 +56,8 @@ pub struct Flags {
     #[arg(long, value_name = "IMAGE", default_value = "ghcr.io/aquasecurity/trivy:0.70.0")]
     trivy_image: String,
     #[command(flatten)]
+    registries: RegistryFlags,
+    #[command(flatten)]
     pub process: ProcessFlags,
     #[command(flatten)]
     lease: LeaseFlags,
@@ -65,6 +68,7 @@ type Used = Arc<HashMap<String, room::Amounts>>;
 struct State {
     process: Process,
     images: template::Images,
+    registry: oci_registry::Client,
     /// Absent while the file is invalid.
     config: RwLock<Option<Arc<Config>>>,
     lists: Cache<ImageList>,
@@ -95,6 +99,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let state = Arc::new(State {
         images: template::Images { agent: agent_image(&process, flags).await?, trivy: flags.trivy_image.clone() },
+        registry: flags.registries.client()?,
         config: RwLock::new(Some(config.into())),
         lists: Cache::default(),
         jobs: Cache::default(),

@@ -14,14 +14,20 @@ use kuik_core::{
     names,
 };
 
-use super::{State, config::Config, job::is_finished};
+use super::{
+    State,
+    config::{Config, Manager},
+    job::is_finished,
+    last_copy,
+};
 use crate::{agent::names::Names, task::Task};
 
 /// On a job: `schedule`, or the generation of the list that owns it.
 const CAUSE_ANNOTATION: &str = "eraser.sh/cause";
 /// The ConfigMap that remembers the last scheduled run.
 const SCHEDULE: &str = "kuik-node-eraser-schedule";
-/// The list reaches the agent in one environment variable, which Linux limits to 128 KiB.
+/// The task reaches the agent in one environment variable, which Linux limits to 128 KiB.
+const MAX_TASK_BYTES: usize = 120 << 10;
 const MAX_LIST_BYTES: usize = 100 << 10;
 
 pub fn list_key(job: &ImageJob) -> Option<Key> {
@@ -44,18 +50,25 @@ fn is_scheduled(job: &ImageJob) -> bool {
 }
 
 /// What a job of ours is to do, and whether it is the schedule's.
-pub fn task(state: &State, job: &ImageJob, config: &Config) -> Option<(Task, bool)> {
-    let (dry_run, keep_newest) = (config.manager.dry_run, config.manager.keep_newest);
+pub async fn task(state: &State, job: &ImageJob, config: &Config) -> kube::Result<Option<(Task, bool)>> {
+    let Manager { dry_run, keep_newest, mut keep_last_copy, .. } = config.manager;
+    let mut task = Task { dry_run, keep_newest, ..Task::default() };
     if is_scheduled(job) {
-        let scanner = config.components.scanner.is_enabled().then(|| config.scanner.clone());
-        return Some((
-            Task { images: vec!["*".into()], dry_run: dry_run || config.fingerprint.is_none(), keep_newest, scanner },
-            true,
-        ));
+        task.images = vec!["*".into()];
+        task.dry_run |= config.fingerprint.is_none();
+        task.scanner = config.components.scanner.is_enabled().then(|| config.scanner.clone());
+    } else {
+        let Some(list) = generation(job).and(list_of(state, job)) else { return Ok(None) };
+        task.images.clone_from(&list.spec.images);
+        task.dry_run |= list.spec.dry_run;
+        task.keep_newest = list.spec.keep_newest.unwrap_or(keep_newest);
+        keep_last_copy = list.spec.keep_last_copy.unwrap_or(keep_last_copy);
     }
-    let spec = generation(job).and(list_of(state, job))?.spec.clone();
-    let keep_newest = spec.keep_newest.unwrap_or(keep_newest);
-    Some((Task { images: spec.images, dry_run: dry_run || spec.dry_run, keep_newest, scanner: None }, false))
+    if keep_last_copy {
+        let room = MAX_TASK_BYTES.saturating_sub(serde_json::json!(task).to_string().len());
+        task.last_copies = last_copy::find(state, room).await?;
+    }
+    Ok(Some((task, is_scheduled(job))))
 }
 
 /// Whether a finished job can go without its list losing the result.

@@ -1,6 +1,7 @@
 //! `kuik-remote-sync controller`: its state, and which change asks for which pass.
 
 mod plan;
+mod preflight;
 mod rollout;
 mod source;
 mod sync;
@@ -17,8 +18,10 @@ use controller_kit::{
     Process,
     flags::{ProcessFlags, RegistryFlags},
     lease::{self, LeaseFlags},
+    memo::Memo,
     metrics::{Counter, Gauge, Labelled},
     queue::Queue,
+    secrets::PullIdentity,
     watch::{Cache, Key, is_edited},
 };
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -76,6 +79,8 @@ struct State {
     inventories: Cache<(Key, ClusterRef), Key>,
     /// By repository and digest, for as long as something uses them.
     packages: Mutex<HashMap<ImageRef, Weak<source::Parsed>>>,
+    /// Why an image was not found with some credentials, if it was not.
+    lookups: Memo<(ImageRef, Arc<PullIdentity>), Option<String>>,
     resolved: Mutex<HashMap<Key, source::Resolved>>,
     assignments: Mutex<HashMap<Key, BTreeMap<ClusterRef, sync::Assignment>>>,
     queue: Queue<Work>,
@@ -89,6 +94,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
         resources: Cache::default(),
         inventories: Cache::indexed(|subject: &(Key, ClusterRef)| vec![subject.0.clone()]),
         packages: Mutex::default(),
+        lookups: Memo::new(preflight::REUSE),
         resolved: Mutex::default(),
         assignments: Mutex::default(),
         queue: Queue::default(),

@@ -12,7 +12,7 @@ use kuik_core::{
 use serde_json::json;
 
 use super::{
-    State, Work,
+    State, Work, preflight,
     rollout::{self, Standing},
     source::{self, Failure, Resolved, Timing},
     sync::{Assignment, Order},
@@ -119,8 +119,11 @@ impl Planner<'_> {
             .is_none_or(|held| held.order != order || held.identity != source::identity(self.object))
         {
             let timing = Timing::of(&self.object.spec).unwrap_or(Timing::USUAL);
-            let replaced = assignments
-                .insert(target.clone(), Assignment::new(order, source::identity(self.object), timing, at_once));
+            let had = self.old.targets.iter().find(|it| it.reference == *target).and_then(|it| it.digest.as_deref());
+            let is_new = matches!(&order, Order::Apply { digest, .. } if had != Some(digest.as_str()));
+            let mut assignment = Assignment::new(order, source::identity(self.object), timing, at_once);
+            assignment.preflight = preflight::identity(self.key, &self.object.spec).filter(|_| is_new);
+            let replaced = assignments.insert(target.clone(), assignment);
             replaced.inspect(|replaced| replaced.cancel.cancel());
             self.state.queue.push(Work::Target(self.key.clone(), target.clone()));
         }

@@ -19,7 +19,7 @@ const IN_PROGRESS: &str = "UpdateInProgress";
 pub enum Standing {
     /// It was not reached.
     Error(String),
-    /// Some objects failed.
+    /// Some objects failed, or the pre-flight did.
     Partial(String),
     /// It has not been tried yet, or is being removed.
     Pending(String),

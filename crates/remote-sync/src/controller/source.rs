@@ -18,7 +18,7 @@ use kuik_core::{
     selector::Selector,
 };
 
-use super::{State, Work};
+use super::{State, Work, preflight};
 use crate::{
     package::{self, Package},
     target::connect,
@@ -89,7 +89,7 @@ pub async fn reconcile(state: &State, key: &Key) -> Next {
     let Timing { interval, timeout } = timing.clone().unwrap_or(Timing::USUAL);
     let pull = async {
         timing?;
-        let pulled = tokio::time::timeout(timeout, pull(state, key, &object.spec, &mut content)).await;
+        let pulled = tokio::time::timeout(timeout, pull(state, key, &object, &mut content)).await;
         pulled.map_err(|_| Failure {
             reason: "PullFailed",
             message: format!("the pull took longer than {timeout:?}"),
@@ -118,7 +118,13 @@ fn image(spec: &SyncSpec) -> Result<ImageRef, Failure> {
         .map_err(|why| invalid(format!("spec.template.oci.repository: {why}")))
 }
 
-async fn pull(state: &State, key: &Key, spec: &SyncSpec, content: &mut Option<Arc<Parsed>>) -> Result<Digest, Failure> {
+async fn pull(
+    state: &State,
+    key: &Key,
+    object: &RemoteRootSyncSet,
+    content: &mut Option<Arc<Parsed>>,
+) -> Result<Digest, Failure> {
+    let spec = &object.spec;
     let image = image(spec)?;
     let secrets = spec.template.oci.secret_ref.iter().map(|secret| secret.name.as_str().into()).collect();
     let identity = PullIdentity { namespace: key.namespace().into(), service_account: None, secrets };
@@ -139,9 +145,8 @@ async fn pull(state: &State, key: &Key, spec: &SyncSpec, content: &mut Option<Ar
             pulled => pulled.map_err(|why| why.to_string()),
         }),
     };
-    let mut packages = state.packages.lock();
-    packages.retain(|_, parsed| parsed.strong_count() > 0);
-    packages.insert(name, Arc::downgrade(&parsed));
+    state.packages.lock().retain(|_, parsed| parsed.strong_count() > 0);
+    state.packages.lock().insert(name, Arc::downgrade(&parsed));
 
     let refused =
         |reason, why: &str| Err(Failure { reason, message: format!("{image} is not applied: {why}"), stalled: true });
@@ -150,7 +155,22 @@ async fn pull(state: &State, key: &Key, spec: &SyncSpec, content: &mut Option<Ar
         Ok(package) if package.objects.is_empty() && !spec.allow_empty => {
             refused("EmptyPackage", "it has no objects; set spec.allowEmpty if that is meant")
         }
-        Ok(_) => Ok(digest),
+        Ok(package) => {
+            // Once a rollout has begun, a registry's outage must not stop the correction of drift.
+            let has_begun =
+                object.status.as_ref().is_some_and(|status| status.digest.as_deref() == Some(digest.as_str()));
+            let Some(identity) = preflight::identity(key, spec).filter(|_| !has_begun) else { return Ok(digest) };
+            let images = match package.images() {
+                Ok(images) => images,
+                Err(why) => return refused("InvalidPackage", &why),
+            };
+            let missing = |why| Failure {
+                reason: "MissingImage",
+                message: format!("{image} is not applied: {why}"),
+                stalled: false,
+            };
+            preflight::check_exist(state, &identity, &images).await.map(|()| digest).map_err(missing)
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use controller_kit::{
     describe,
     queue::{Next, backoff},
+    secrets::PullIdentity,
     watch::Key,
 };
 use futures::FutureExt;
@@ -18,7 +19,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    GATHER, State, Work,
+    GATHER, State, Work, preflight,
     rollout::Standing,
     source::{Parsed, Timing},
 };
@@ -56,6 +57,8 @@ pub struct Assignment {
     pub standing: Option<Standing>,
     /// The digest, once all of it has been applied.
     pub applied: Option<String>,
+    /// Whose credentials the pre-flight uses, until it has been passed.
+    pub preflight: Option<Arc<PullIdentity>>,
     timing: Timing,
     at_once: usize,
     /// Until then, passes only look at `unhealthy`.
@@ -74,6 +77,7 @@ impl Assignment {
             cancel,
             standing: None,
             applied: None,
+            preflight: None,
             timing,
             at_once,
             apply_at,
@@ -93,7 +97,7 @@ pub async fn reconcile(state: &State, key: &Key, target: &ClusterRef) -> Next {
     let standing = outcome
         .unwrap_or_else(|_| Err(anyhow!("it took longer than the timeout of {timeout:?}")))
         .unwrap_or_else(|error| {
-            let cause = error.downcast_ref().map_or_else(|| format!("{error:#}"), describe);
+            let cause = controller_kit::explain(&error);
             let way_out = if matches!(assignment.order, Order::Leave(_)) {
                 "; to give up on it, set spec.deletionPolicy to Orphan"
             } else {
@@ -114,6 +118,7 @@ pub async fn reconcile(state: &State, key: &Key, target: &ClusterRef) -> Next {
     let wake = standing.as_ref().map(|standing| match standing {
         Standing::Ready => until_apply,
         Standing::Waiting(_) => backoff(assignment.tries, SECOND / 2, LONGEST_HEALTH_POLL).min(until_apply),
+        Standing::Pending(_) => backoff(assignment.tries, SECOND / 2, LONGEST_HEALTH_POLL),
         _ => {
             assignment.apply_at = Instant::now();
             backoff(assignment.tries, SECOND, interval)
@@ -182,9 +187,16 @@ async fn carry_out(
         }
         Order::Apply { digest, content, prune } => {
             let package = content.as_ref().as_ref().map_err(|why| anyhow!("{why}"))?;
-            let applied = session(connect().await?, Inventory::load(&state.process, key, target).await?)
-                .apply(package, *prune)
-                .await?;
+            let cluster = connect().await?;
+            if let Some(identity) = &assignment.preflight {
+                let images = package.images().map_err(|why| anyhow!(why))?;
+                if let Some(standing) = preflight::hold_back(state, key, identity, &cluster, images).await? {
+                    return Ok(Some(standing));
+                }
+                assignment.preflight = None;
+            }
+            let applied =
+                session(cluster, Inventory::load(&state.process, key, target).await?).apply(package, *prune).await?;
             if !applied.failures.is_empty() {
                 return partly(applied.failures);
             }

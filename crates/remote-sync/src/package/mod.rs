@@ -1,9 +1,11 @@
 //! A package: from an image or artifact to objects in the order that they are applied.
 
 pub mod files;
+mod images;
 mod objects;
 
 use files::{Files, MAX_BYTES};
+pub use images::Pull;
 use kuik_core::{ImageRef, InvalidReference, Reference};
 pub use objects::{Id, Object, Package, Stage};
 use oci_registry::{Content, Descriptor, MAX_NESTING, Remote};

@@ -47,6 +47,15 @@ impl Cluster {
         self.discover("/api/v1").await.map(drop)
     }
 
+    pub fn client(&self) -> &kube::Client {
+        &self.client
+    }
+
+    pub async fn runs_image_cache(&self) -> kube::Result<bool> {
+        let listed = self.get::<APIResourceList>("/apis/kuik.enix.io/v1alpha1").await?;
+        Ok(listed.is_some_and(|listed| listed.resources.iter().any(|resource| resource.name == "cachedimages")))
+    }
+
     /// Makes the next lookups see new definitions.
     pub fn forget_kinds(&mut self) {
         self.kinds.retain(|prefix, _| prefix == "/api/v1");

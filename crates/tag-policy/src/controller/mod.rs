@@ -1,6 +1,7 @@
 //! `kuik-tag-policy controller`: its state, and which change asks for which pass.
 
 mod access;
+mod caching;
 mod choose;
 mod notify;
 mod policy;
@@ -16,6 +17,7 @@ use std::{
 use clap::Args;
 use controller_kit::{
     Process,
+    cached::Summary,
     flags::{ProcessFlags, RegistryFlags},
     lease::{self, LeaseFlags},
     metrics::{Counter, Labelled},
@@ -24,7 +26,10 @@ use controller_kit::{
 };
 use k8s_openapi::api::core::v1::Namespace;
 use kube::core::PartialObjectMeta;
-use kuik_core::api::flux::{ImagePolicy, ImageRepository};
+use kuik_core::api::{
+    cache::CachedImage,
+    flux::{Caching, ImagePolicy, ImageRepository},
+};
 use parking_lot::Mutex;
 
 /// Most of a pass is waiting for a registry, and each registry has a limit of its own.
@@ -53,6 +58,8 @@ struct State {
     /// Indexed by the repository that they refer to.
     policies: Cache<ImagePolicy, Key>,
     namespaces: Cache<BTreeMap<String, String>>,
+    /// The CachedImages that policies have asked for, indexed by those.
+    cached: Cache<Summary, Key>,
     repository_queue: Queue<Key>,
     policy_queue: Queue<Key>,
     /// What is known of each ImageRepository beyond its status.
@@ -77,6 +84,7 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
         repositories: Cache::default(),
         policies: Cache::indexed(|policy| vec![choose::repository_key(policy)]),
         namespaces: Cache::default(),
+        cached: Cache::indexed(caching::requesters),
         repository_queue: Queue::default(),
         policy_queue: Queue::default(),
         memory: Mutex::default(),
@@ -89,8 +97,14 @@ pub async fn run(process: Process, flags: &Flags) -> anyhow::Result<()> {
     });
     watch(&state);
     report::count_on_scrape(&state);
-    let synced =
-        async { tokio::join!(state.repositories.synced(), state.policies.synced(), state.namespaces.synced()) };
+    let synced = async {
+        tokio::join!(
+            state.repositories.synced(),
+            state.policies.synced(),
+            state.namespaces.synced(),
+            state.cached.synced()
+        )
+    };
     lease::lead(&process, &flags.lease, synced, async || lead(&state).await).await;
     Ok(())
 }
@@ -103,7 +117,13 @@ async fn lead(state: &Arc<State>) {
     let evaluate = |key| policy::reconcile(state.clone(), key);
     tokio::join!(
         state.repository_queue.run(process, "image-repository", PASSES_AT_ONCE, || repositories.keys(), scan),
-        state.policy_queue.run(process, "image-policy", PASSES_AT_ONCE, || policies.keys(), evaluate),
+        state.policy_queue.run(
+            process,
+            "image-policy",
+            PASSES_AT_ONCE,
+            || [policies.keys(), state.cached.index_keys()].concat(),
+            evaluate
+        ),
     );
 }
 
@@ -126,6 +146,20 @@ fn watch(state: &Arc<State>) {
         let policies = (old != new).then(|| this.policies.keys()).into_iter().flatten();
         policies.filter(|key| key.namespace() == namespace.name()).for_each(|key| this.policy_queue.push(key));
     });
+    let queue = state.policy_queue.clone();
+    state.cached.on_change(move |_, old, new| {
+        old.into_iter().chain(new).filter(|_| old != new).flat_map(caching::requesters).for_each(|key| queue.push(key));
+    });
+    let this = state.clone();
+    tokio::spawn(async move {
+        loop {
+            this.cached.installation_changed().await;
+            let linked = this.policies.values().into_iter().filter(|policy| policy.spec.cache != Caching::Never);
+            linked.for_each(|policy| this.policy_queue.push(Key::of(&*policy)));
+        }
+    });
+    let asked_for = |object: CachedImage| Summary::of(&object).filter(|it| !caching::requesters(it).is_empty());
+    state.cached.watch_optional(&state.process, asked_for);
     state.repositories.watch(&state.process, Some);
     state.policies.watch(&state.process, Some);
     state.namespaces.watch(&state.process, |namespace: PartialObjectMeta<Namespace>| namespace.metadata.labels);

@@ -11,14 +11,14 @@ use jiff::Timestamp;
 use kube::Resource;
 use kuik_core::{
     Digest, Platform, Reference,
-    api::flux::{Chosen, DigestReflection, ImagePolicy, ImagePolicyStatus, ImageRepository},
+    api::flux::{Caching, Chosen, DigestReflection, ImagePolicy, ImagePolicyStatus, ImageRepository},
     conditions::{self, READY},
     duration,
 };
 use oci_registry::{Error, Remote};
 
 use super::{
-    State,
+    State, caching,
     choose::{self, MAX_PROBES, Shortlist},
     report::{self, Failure},
     repository::{self, Settings},
@@ -34,6 +34,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 pub async fn reconcile(state: Arc<State>, key: Key) -> Next {
     let Some(object) = state.policies.get(&key) else {
         state.failures.lock().remove(&key);
+        caching::release(&state, &key, &[]).await?;
         return Ok(None);
     };
     if report::settle_finalizer(&state.process, &*object).await?
@@ -43,9 +44,9 @@ pub async fn reconcile(state: Arc<State>, key: Key) -> Next {
         return Ok(None);
     }
     let old = object.status.clone().unwrap_or_default();
-    let mut pass = Pass { state: &state, key: &key, object: &object, status: old.clone(), wake: None };
+    let mut pass = Pass { state: &state, key: &key, object: &object, status: old.clone(), wake: None, awaited: None };
     let Some(outcome) = pass.evaluate().await.transpose() else { return Ok(None) };
-    let Pass { mut status, wake, .. } = pass;
+    let Pass { mut status, wake, awaited, .. } = pass;
     status.pass = report::finished(&*object, &old.pass, &outcome);
 
     let api = report::api(&state.process, &*object);
@@ -55,6 +56,9 @@ pub async fn reconcile(state: Arc<State>, key: Key) -> Next {
     if let Some(event) = report::event(&old.pass, &outcome) {
         state.notifier.publish(object.object_ref(&()), event).await;
     }
+    // What is announced stays cached while its successor is awaited.
+    let kept = status.latest_ref.iter().chain(&awaited).filter(|_| object.spec.cache != Caching::Never);
+    caching::release(&state, &key, &kept.collect::<Vec<_>>()).await?;
     Ok(wake)
 }
 
@@ -64,6 +68,8 @@ struct Pass<'a> {
     object: &'a ImagePolicy,
     status: ImagePolicyStatus,
     wake: Option<Duration>,
+    /// A choice that is not announced until it is cached.
+    awaited: Option<Chosen>,
 }
 
 impl Pass<'_> {
@@ -118,7 +124,31 @@ impl Pass<'_> {
         }
         let chosen = chosen.ok_or_else(|| Failure::passing("Failure", policy.failure(&shortlist.dropped)))?;
         let warning = policy.warning().map(|warning| format!("; {warning}")).unwrap_or_default();
-        Ok(Some(choose::record(&mut self.status, chosen) + &warning))
+        let note = Box::pin(self.cache(repository, &chosen)).await?;
+        Ok(Some(choose::record(&mut self.status, chosen) + &warning + &note))
+    }
+
+    /// Gives what the Ready message should add. The error holds the choice back.
+    async fn cache(&mut self, repository: &ImageRepository, chosen: &Chosen) -> Result<String, Failure> {
+        let wanted = self.object.spec.cache;
+        if wanted == Caching::Never {
+            return Ok(String::new());
+        }
+        if !self.state.cached.is_installed() {
+            return Ok("; the image cache is not installed, so spec.cache does nothing".into());
+        }
+        let Err(failure) = caching::request(self.state, self.key, repository, chosen).await else {
+            return Ok("; it is cached".into());
+        };
+        // A request that could not be written brings no event from the watch.
+        if failure.reason != caching::WAITING {
+            self.wake_within(LONGEST_RETRY);
+        }
+        if wanted == Caching::BeforeAnnouncing && self.status.latest_ref.as_ref() != Some(chosen) {
+            self.awaited = Some(chosen.clone());
+            return Err(failure);
+        }
+        Ok(format!("; {}", failure.message))
     }
 
     /// The tags in memory. Without them, a choice that still stands is left alone, and a scan that is near is awaited.
@@ -132,14 +162,17 @@ impl Pass<'_> {
         let is_current = !report::is_requested(self.object, &self.status.pass)
             && conditions::is_true(&self.status.pass.conditions, READY)
             && self.status.latest_ref.as_ref().is_some_and(|chosen| chosen.name == repository.spec.image);
-        if is_current {
+        // The link to the cache is kept up by whole passes, which need the tags.
+        let is_urgent =
+            report::is_requested(self.object, &self.status.pass) || self.object.spec.cache != Caching::Never;
+        if is_current && (!is_urgent || repository.spec.suspend || memory.as_ref().is_some_and(|it| it.is_failing())) {
             Ok(None)
         } else if repository.spec.suspend {
             Err(not_ready("is suspended, and has not been scanned since the controller started"))
         } else if memory.is_some_and(|memory| memory.is_failing()) {
             Err(not_ready("has not been scanned: see its status for the cause"))
         } else {
-            if report::is_requested(self.object, &self.status.pass) {
+            if is_urgent {
                 repository::hurry(self.state, &key, repository);
             }
             Ok(None)

@@ -102,9 +102,10 @@ pub fn event(last: &Pass, outcome: &Result<String, Failure>) -> Option<Event> {
     let ready = conditions::find(&last.conditions, READY);
     match outcome {
         Ok(message) => ready.is_none_or(|ready| ready.message != *message).then(|| Event::normal("Succeeded", message)),
-        Err(failure) => ready
-            .is_none_or(|ready| ready.reason != failure.reason)
-            .then(|| Event::warning(failure.reason, &failure.message)),
+        Err(failure) => ready.is_none_or(|ready| ready.reason != failure.reason).then(|| Event {
+            warning: failure.reason != super::caching::WAITING,
+            ..Event::normal(failure.reason, &failure.message)
+        }),
     }
 }
 

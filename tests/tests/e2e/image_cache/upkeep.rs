@@ -137,9 +137,9 @@ async fn workloads_without_pods_and_the_previous_revision_are_cached() -> Result
         .create(with(at_zero("Deployment", "ignored").await?, "/spec/template/metadata/labels", opted_out))
         .await?;
     world.api.create(at_zero("Deployment", "first").await?).await?;
-    for (revision, next) in [(1, "second"), (2, "third")] {
-        let is_seen =
-            |it: &Value| it["metadata"]["annotations"]["deployment.kubernetes.io/revision"] == revision.to_string();
+    world.api.phase("CachedImage", &object_name(&publish("first").await?), "Ready").await?;
+    for (revision, next) in [("1", "second"), ("2", "third")] {
+        let is_seen = |it: &Value| it["metadata"]["annotations"]["deployment.kubernetes.io/revision"] == revision;
         world.api.until("Deployment", "first", is_seen).await?;
         world.api.kubectl(&["set", "image", "deployment/first", &format!("c0={}", publish(next).await?)]).await?;
     }

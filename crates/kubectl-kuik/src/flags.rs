@@ -1,0 +1,167 @@
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use controller_kit::flags::{RegistryFlags, at_least_a_second};
+use kuik_core::{ImageRef, Repo};
+
+/// Says whether the cluster would survive a registry's outage, and manages kuik's image cache
+#[derive(Parser)]
+#[command(name = crate::NAME, bin_name = "kubectl kuik", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub shared: Shared,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Tells for each workload which images would fail to pull. Exits with 0 if none, 1 if some, 2 on an error
+    Audit(AuditFlags),
+    /// Shows each controller's health, and what needs attention in any namespace. Exits with 1 if something does
+    Status,
+    /// Tells what has happened to a pod's images, and what to try next
+    Why {
+        /// The pod's name
+        pod: String,
+    },
+    /// Changes what the image cache keeps
+    Cache {
+        #[command(subcommand)]
+        change: Change,
+    },
+    /// Writes cached images to an OCI layout
+    Export(ExportFlags),
+    /// Puts the images of an OCI layout into the cache
+    Import(ImportFlags),
+    /// Prints a shell's completions for kubectl-kuik. For `kubectl kuik`, link kubectl_complete-kuik to this program
+    Completion {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "As in kubectl")]
+pub struct Shared {
+    /// A kubeconfig file [default: as kubectl finds it]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace to look in [default: the context's]
+    #[arg(short, long, global = true, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// Look in every namespace
+    #[arg(short = 'A', long, global = true)]
+    pub all_namespaces: bool,
+    /// A label selector: of pods and workloads for audit, and of CachedImages for export
+    #[arg(short = 'l', long, global = true)]
+    pub selector: Option<String>,
+    /// How results are printed
+    #[arg(short, long, global = true, value_name = "FORMAT")]
+    pub output: Option<Format>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Wide,
+    Json,
+    Yaml,
+}
+
+#[derive(Args)]
+pub struct AuditFlags {
+    /// Suppose that this registry is down. Repeats [default: each image's own]
+    #[arg(long, value_name = "REGISTRY", value_delimiter = ',', value_parser = registry)]
+    pub down: Vec<String>,
+    /// Ask no registry. Alternates then count by the image failover's last check, and no image shows as gone
+    #[arg(long)]
+    pub no_probe: bool,
+    /// How long a registry has to answer for one image
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = at_least_a_second)]
+    pub probe_timeout: Duration,
+    #[command(flatten)]
+    pub registries: RegistryFlags,
+}
+
+#[derive(Subcommand)]
+pub enum Change {
+    /// Caches images. Unless something uses them, they expire
+    Add(Images),
+    /// Caches images, and keeps them while nothing uses them
+    Retain(Images),
+    /// Lets retained images expire once nothing uses them
+    Release(Images),
+    /// Asks upstream whether tags have moved or gained signatures
+    Refresh(Images),
+}
+
+#[derive(Args)]
+pub struct Images {
+    /// Images as a pod would name them
+    #[arg(required = true, value_name = "IMAGE", value_parser = written)]
+    pub images: Vec<(String, ImageRef)>,
+    #[command(flatten)]
+    pub wait: Wait,
+}
+
+#[derive(Args)]
+pub struct Wait {
+    /// Wait until the cache has done it. Exits with 1 if it fails to
+    #[arg(long)]
+    pub wait: bool,
+    /// How long to wait
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = at_least_a_second)]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct ExportFlags {
+    /// A new directory, or a layout to add to
+    pub directory: PathBuf,
+    /// The images to write [default: all that are Ready]
+    #[arg(value_name = "IMAGE")]
+    pub images: Vec<ImageRef>,
+}
+
+#[derive(Args)]
+pub struct ImportFlags {
+    /// An OCI layout whose images have their whole names
+    pub directory: PathBuf,
+    /// The images to take [default: all]
+    #[arg(value_name = "IMAGE")]
+    pub images: Vec<ImageRef>,
+    /// Serve the images to every pod. Otherwise they are as private as the export says
+    #[arg(long)]
+    pub public: bool,
+    /// Let the images expire while nothing uses them
+    #[arg(long)]
+    pub no_retain: bool,
+    #[command(flatten)]
+    pub wait: Wait,
+}
+
+fn written(text: &str) -> Result<(String, ImageRef), kuik_core::InvalidReference> {
+    Ok((text.into(), text.parse::<ImageRef>()?.pulled()))
+}
+
+/// A registry as image names have it: `index.docker.io` is `docker.io`.
+fn registry(text: &str) -> Result<String, &'static str> {
+    let host = text.split_once("://").map_or(text, |(_, rest)| rest).trim_end_matches('/');
+    let repo = format!("{host}/a/b").parse::<Repo>().ok().filter(|repo| repo.path() == "a/b");
+    repo.map(|repo| repo.registry().into()).ok_or("write a registry's host, such as docker.io or registry.example:5000")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_registry_is_normalized_and_a_word_that_is_none_is_refused() {
+        assert_eq!(registry("https://index.docker.io/").as_deref(), Ok("docker.io"));
+        assert_eq!(registry("R.example:5000").as_deref(), Ok("r.example:5000"));
+        assert!(["dockerhub", "r.example/team", ""].map(registry).iter().all(Result::is_err));
+    }
+}

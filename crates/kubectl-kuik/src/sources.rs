@@ -1,0 +1,62 @@
+//! The image failover's sources, and which of them decides for an image.
+
+use anyhow::Context;
+use kube::{ResourceExt, api::ListParams, core::ObjectMeta};
+use kuik_core::{
+    ImageRef,
+    api::failover::{AlternateImageSource, ClusterAlternateImageSource, SourceSpec, SourceStatus},
+    conditions,
+    equivalence::Lists,
+};
+
+use crate::cluster::{Cluster, list_if_installed};
+
+/// A status lists no more uncovered images than this.
+const MAX_UNCOVERED: usize = 50;
+
+pub struct Source {
+    pub metadata: ObjectMeta,
+    pub spec: SourceSpec,
+    pub lists: Lists,
+    status: SourceStatus,
+}
+
+/// Those of namespaces first, and each scope by name, which is the failover's own order.
+pub struct Sources(Vec<Source>);
+
+impl Source {
+    fn new(metadata: ObjectMeta, spec: SourceSpec, status: Option<SourceStatus>) -> Self {
+        Self { metadata, lists: Lists::of(&spec).0, spec, status: status.unwrap_or_default() }
+    }
+
+    /// Whether the failover's last check found a working alternate for an image that pods of `namespace` run.
+    pub fn vouches_for(&self, namespace: &str, image: &ImageRef) -> bool {
+        let SourceStatus { conditions, uncovered, .. } = &self.status;
+        let is_ours = |listed: &str| listed.parse::<ImageRef>().is_ok_and(|listed| listed.pulled() == *image);
+        conditions::find(conditions, "Covered").is_some_and(|it| it.observed_generation == self.metadata.generation)
+            && uncovered.len() < MAX_UNCOVERED
+            && !uncovered.iter().any(|it| it.namespace == namespace && is_ours(&it.image))
+    }
+}
+
+impl Sources {
+    pub async fn list(cluster: &Cluster) -> anyhow::Result<Self> {
+        let (all, namespaced, cluster_wide) = (ListParams::default(), cluster.in_scope(), cluster.everywhere());
+        let (namespaced, cluster_wide) = tokio::try_join!(
+            list_if_installed::<AlternateImageSource>(&namespaced, &all),
+            list_if_installed::<ClusterAlternateImageSource>(&cluster_wide, &all)
+        )
+        .context("cannot list the image failover's sources")?;
+        let (mut namespaced, mut cluster_wide) = (namespaced.unwrap_or_default(), cluster_wide.unwrap_or_default());
+        namespaced.sort_by_key(ResourceExt::name_any);
+        cluster_wide.sort_by_key(ResourceExt::name_any);
+        let namespaced = namespaced.into_iter().map(|it| Source::new(it.metadata, it.spec, it.status));
+        let cluster_wide = cluster_wide.into_iter().map(|it| Source::new(it.metadata, it.spec.source, it.status));
+        Ok(Self(namespaced.chain(cluster_wide).collect()))
+    }
+
+    pub fn deciding(&self, namespace: &str, image: &ImageRef) -> Option<&Source> {
+        let mut near = self.0.iter().filter(|it| it.metadata.namespace.as_deref().is_none_or(|own| own == namespace));
+        near.find(|source| source.lists.find(image.repo()).is_some())
+    }
+}
