@@ -18,7 +18,7 @@ pub struct Source {
     pub metadata: ObjectMeta,
     pub spec: SourceSpec,
     pub lists: Lists,
-    status: SourceStatus,
+    pub status: SourceStatus,
 }
 
 /// Those of namespaces first, and each scope by name, which is the failover's own order.

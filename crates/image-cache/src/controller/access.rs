@@ -110,7 +110,13 @@ pub async fn vet(state: &Arc<State>, image: &ImageRef, again: bool) -> Next {
     }
     // A registry that hangs must not take the places of the other passes.
     let Ok(_turn) = state.vetting.try_acquire() else { return Ok(Some(GATHER)) };
-    let vet = async { state.access(image, entry.origin()).await.vet(&state.store, &entry, again).await };
+    let vet = async {
+        let access = state.access(image, entry.origin()).await;
+        if access.logins.is_empty() && !again {
+            return Ok(Verdict::Refused);
+        }
+        access.vet(&state.store, &entry, again).await
+    };
     match timeout(VET_DEADLINE, Box::pin(vet)).await {
         Ok(Ok(verdict)) => drop(follow(state, &entry, verdict)),
         _ if again => {}

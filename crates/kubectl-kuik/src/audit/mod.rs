@@ -72,6 +72,7 @@ impl Cover<'_> {
                 is_vouched_for: lost.is_empty()
                     && !details.running.is_empty()
                     && source.vouches_for(&used.namespace, image),
+                is_partial_copy: details.running.iter().any(|it| source.status.indexes.contains_key(it.as_str())),
             })
         };
         Facts {

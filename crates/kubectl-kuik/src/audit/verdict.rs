@@ -41,6 +41,8 @@ pub struct Offer {
     pub allows_other_content: bool,
     /// Whether the failover's last check passed the image, and can only have done so by one of `alternates`.
     pub is_vouched_for: bool,
+    /// Whether that check met another digest too, and so compared platform by platform.
+    pub is_partial_copy: bool,
 }
 
 pub struct Facts<'a> {
@@ -104,8 +106,9 @@ fn alternate<'a>(facts: &Facts, offer: &'a Offer) -> Result<&'a ImageRef, String
             Some(Ok(digest)) if known.is_empty() || known.contains(&digest) || offer.allows_other_content => {
                 return Ok(image);
             }
-            // The failover compares platform by platform, and may reach what this machine cannot.
-            Some(Ok(_) | Err(Error::Unreachable { .. })) | None if offer.is_vouched_for => return Ok(image),
+            Some(Ok(_)) if offer.is_vouched_for && offer.is_partial_copy => return Ok(image),
+            // The failover may reach what this machine cannot.
+            Some(Err(Error::Unreachable { .. })) | None if offer.is_vouched_for => return Ok(image),
             Some(Ok(_)) => format!("the alternate {image} has other content"),
             Some(Err(error)) => format!("the alternate {image} fails: {error}"),
             None => format!("the alternate {image} has not been checked"),
@@ -172,12 +175,15 @@ mod tests {
         for (answer, is_vouched_for, expected) in [
             (Some(Ok(Digest::of("running"))), false, Verdict::Alternate),
             (Some(Ok(Digest::of("other"))), false, Verdict::AtRisk),
+            (Some(Ok(Digest::of("pushed since the check"))), true, Verdict::AtRisk),
             (None, false, Verdict::AtRisk),
             (None, true, Verdict::Alternate),
             (not_found(), true, Verdict::AtRisk),
         ] {
             assert_eq!(verdict(true, |facts| facts.offer = offer(answer, is_vouched_for)), expected);
         }
+        let partial = offer(Some(Ok(Digest::of("some"))), true).map(|it| Offer { is_partial_copy: true, ..it });
+        assert_eq!(verdict(true, |facts| facts.offer = partial), Verdict::Alternate);
         assert_eq!(
             verdict(true, |facts| (facts.offer, facts.is_failover_down) = (offer(None, true), true)),
             Verdict::AtRisk
