@@ -19,6 +19,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Containers use images that would not survive an outage. Run kubectl get cachedimages.
+      - alert: KuikCacheAlmostFull
+        expr: max(kuik_image_cache_kept_bytes / (kuik_image_cache_capacity_bytes > 0)) >= 0.85
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Images in use or retained almost fill the cache. Enlarge its volume and --store-limit.
+      - alert: KuikCacheDamaged
+        expr: sum(increase(kuik_image_cache_damaged_blobs_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The scrub has found damaged content, which is fetched again. Check the cache's storage.
       - alert: KuikTagPolicyNotReady
         expr: sum(kuik_tag_policy_objects{ready="false"}) > 0
         for: 1h

@@ -6,6 +6,7 @@ metadata:
 spec:
   images: ["*"]
   keepNewest: 2
+  keepLastCopy: true
   dryRun: true
 ---
 apiVersion: v1

@@ -11,3 +11,4 @@ spec:
     oci:
       repository: registry.example/packages/web:v1
   prune: true
+  preflight: true

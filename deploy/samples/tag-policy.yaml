@@ -6,7 +6,7 @@ spec:
   image: registry.example/shop/web
   interval: 5m
 ---
-# The newest 1.x release that is a day old and has both platforms.
+# The newest 1.x release that is a day old and has both platforms, once the image cache has it.
 apiVersion: image.toolkit.fluxcd.io/v1
 kind: ImagePolicy
 metadata:
@@ -19,3 +19,4 @@ spec:
       range: 1.x
   minimumAge: 24h
   requirePlatforms: [linux/amd64, linux/arm64]
+  cache: BeforeAnnouncing
