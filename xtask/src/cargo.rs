@@ -1,6 +1,6 @@
 //! Calls back into Cargo.
 
-use std::process::Command;
+use std::{path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 
@@ -30,11 +30,27 @@ pub fn build() -> Result<()> {
     run(command().args(["build", "--workspace", "--locked"]))
 }
 
-/// A release build. Features are resolved over all five controllers, so each binary is the same whichever are built.
+fn triple() -> String {
+    format!("{}-unknown-linux-gnu", std::env::consts::ARCH)
+}
+
+/// The static build that images hold. Features are resolved over all the products, so each binary is the same whichever
+/// are built.
 pub fn release() -> Command {
+    let home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+    // Paths end up in panic messages, and would make the digest depend on the machine.
+    let remapped = [(home.unwrap_or_default(), "/cargo"), (kuik_tests::target(), "/target")];
+    let flags = remapped.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())).join("\x1f");
     let mut command = command();
     command.args(["build", "--release", "--locked", "--workspace", "--exclude=xtask", "--exclude=kuik-tests"]);
+    command.args(["--target", &triple()]);
+    command.env("CARGO_ENCODED_RUSTFLAGS", format!("-Ctarget-feature=+crt-static\x1f{flags}"));
     command
+}
+
+/// Where [`release`] leaves its binaries.
+pub fn released() -> PathBuf {
+    kuik_tests::target().join(triple()).join("release")
 }
 
 pub fn test(args: &[String]) -> Result<()> {

@@ -36,21 +36,12 @@ pub fn run(controllers: &[Controller], registry: Option<&str>, tag: &str) -> Res
 
 pub fn build(controllers: &[Controller], tag: &str) -> Result<Vec<Built>> {
     ensure!(cfg!(target_os = "linux"), "images are built on Linux; elsewhere, use deploy/Dockerfile");
-    let (triple, target) = (format!("{}-unknown-linux-gnu", std::env::consts::ARCH), kuik_tests::target());
-    let home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
-    // Paths end up in panic messages, and would make the digest depend on the machine.
-    let remapped = [(home.unwrap_or_default(), "/cargo"), (target.clone(), "/target")];
-    let flags = remapped.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())).join("\x1f");
-    let mut command = cargo::release();
-    command
-        .args(["--target", &triple])
-        .env("CARGO_ENCODED_RUSTFLAGS", format!("-Ctarget-feature=+crt-static\x1f{flags}"));
     let names: Vec<_> = controllers.iter().map(|controller| format!("kuik-{}", controller.name())).collect();
-    cargo::run(command.args(names.iter().map(|name| format!("--bin={name}"))))?;
+    cargo::run(cargo::release().args(names.iter().map(|name| format!("--bin={name}"))))?;
 
     let assemble = |name: String| {
         let (binary, layout) =
-            (fs::read(target.join(&triple).join("release").join(&name))?, target.join("images").join(&name));
+            (fs::read(cargo::released().join(&name))?, kuik_tests::target().join("images").join(&name));
         Ok(Built { digest: write_layout(&layout, &name, tag, &binary)?, name, layout })
     };
     names.into_iter().map(assemble).collect()

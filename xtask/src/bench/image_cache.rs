@@ -1,5 +1,4 @@
 use anyhow::Result;
-use kuik_core::ImageRef;
 use kuik_tests::{
     Local,
     cache::ImageCache,
@@ -31,8 +30,8 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     };
 
     let image = retain("warm", (0..10).map(|layer| noise(&layer.to_string(), 50_000_000)).collect()).await?;
-    let repo = image.parse::<ImageRef>()?.repo().as_str().replace(':', "-");
-    let cached = format!("{}/{repo}:1", cache.pull_host);
+    // As a node pulls. With the cache itself, crane would speak TLS, which it cannot with the peer.
+    let cached = cache.proxied(&image);
     // In memory, so that the disk is not what is measured. crane 0.21 hangs on a tarball of more than four layers.
     let pull = async |image: &str| {
         let layout = tempfile::tempdir_in("/dev/shm")?;
@@ -43,7 +42,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     };
     let (ours, peer) = race(async || pull(&cached).await, async || pull(&image).await).await?;
     let warm = Row::at_least(
-        "cache: warm crane pull of 500 MB, beside docker-registry",
+        "proxy: warm crane pull of 500 MB, beside docker-registry",
         (500.0 / ours, 500.0 / peer),
         "MB/s",
         1.0,

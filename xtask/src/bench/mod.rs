@@ -125,7 +125,7 @@ pub async fn run(group: Option<Group>, json: bool) -> Result<()> {
 
 async fn start() -> Result<Local> {
     let local = Local::start().await?;
-    local.sandbox.use_binaries(kuik_tests::target().join("release"));
+    local.sandbox.use_binaries(cargo::released());
     Ok(local)
 }
 
