@@ -29,8 +29,11 @@ const IMAGES: usize = 20;
 const CLIENTS: usize = 50;
 
 pub async fn run(local: &Local, cache: &mut ImageCache, front: &Front) -> Result<Vec<Row>> {
+    let mut rows = vec![fill_many(local, &Server::of(&[cache.controller.process()?.id()])).await?];
+    // The peer is a new process too.
+    cache.controller.process()?.terminate().await?;
+    cache.controller.start().await?;
     let ours = Server::of(&[cache.controller.process()?.id()]);
-    let mut rows = vec![fill_many(local, &ours).await?];
     rows.extend(stampede(local, cache, &ours, front).await?);
     Ok(rows)
 }
