@@ -29,6 +29,19 @@ spec:
       for: 30m
       labels:
         severity: warning
+    - alert: KuikCacheAlmostFull
+      annotations:
+        summary: Images in use or retained almost fill the cache. Enlarge its volume and --store-limit.
+      expr: max(kuik_image_cache_kept_bytes / (kuik_image_cache_capacity_bytes > 0)) >= 0.85
+      for: 15m
+      labels:
+        severity: warning
+    - alert: KuikCacheDamaged
+      annotations:
+        summary: The scrub has found damaged content, which is fetched again. Check the cache's storage.
+      expr: sum(increase(kuik_image_cache_damaged_blobs_total[1h])) > 0
+      labels:
+        severity: warning
     - alert: KuikTagPolicyNotReady
       annotations:
         summary: New tags are not being picked up. Run flux get images all -A.
