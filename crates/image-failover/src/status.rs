@@ -11,7 +11,9 @@ use controller_kit::{
 use jiff::Timestamp;
 use kube::Api;
 use kuik_core::{
-    api::failover::{AlternateImageSource, ClusterAlternateImageSource, ClusterSourceSpec, SourceStatus, Switch},
+    api::failover::{
+        AlternateImageSource, ClusterAlternateImageSource, ClusterSourceSpec, MAX_UNCOVERED, SourceStatus, Switch,
+    },
     conditions::{self, Conditions, STALLED},
     text::some_of,
 };
@@ -25,7 +27,6 @@ use crate::{
 
 const COVERED: &str = "Covered";
 const BLOCKED: &str = "Blocked";
-const MAX_UNCOVERED: usize = 50;
 
 pub async fn reconcile(state: &State, key: &Key) -> Next {
     let Some(source) = state.source(key) else {

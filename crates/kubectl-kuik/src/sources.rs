@@ -4,15 +4,12 @@ use anyhow::Context;
 use kube::{ResourceExt, api::ListParams, core::ObjectMeta};
 use kuik_core::{
     ImageRef,
-    api::failover::{AlternateImageSource, ClusterAlternateImageSource, SourceSpec, SourceStatus},
+    api::failover::{AlternateImageSource, ClusterAlternateImageSource, MAX_UNCOVERED, SourceSpec, SourceStatus},
     conditions,
     equivalence::Lists,
 };
 
 use crate::cluster::{Cluster, list_if_installed};
-
-/// A status lists no more uncovered images than this.
-const MAX_UNCOVERED: usize = 50;
 
 pub struct Source {
     pub metadata: ObjectMeta,

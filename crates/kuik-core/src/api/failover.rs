@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::{Definition, conditions_schema, definition_of, is_default};
 use crate::conditions::Condition;
 
+/// The most that `status.uncovered` lists. A list of this length may have been cut.
+pub const MAX_UNCOVERED: usize = 50;
+
 /// On a pod or a workload that was switched: what happened to each container, as JSON.
 pub const SWITCHES_ANNOTATION: &str = "failover.kuik.dev/switches";
 /// On a workload whose template was switched.
