@@ -12,7 +12,6 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fastrand::Rng;
 use kuik_core::Digest;
-use serde_json::json;
 use tokio::time::sleep;
 
 use crate::{
@@ -24,7 +23,7 @@ use crate::{
     eventually_within,
     front::{Fault, Front},
     image::{Image, noise},
-    objects::object,
+    objects::retained,
     sandbox::{self, Signal},
     story::Narrator,
 };
@@ -189,9 +188,8 @@ impl Cluster<'_> {
         }
         for index in wanted {
             let Subject { name, image, .. } = &self.subjects[index];
-            let spec = json!({"sourceImage": image, "retain": true});
             // It exists already, or is still being deleted.
-            if self.local.api.create(object("kuik.enix.io/v1alpha1", "CachedImage", name, spec)).await.is_ok() {
+            if self.local.api.create(retained(name, image)).await.is_ok() {
                 self.wanted.insert(index, false);
             }
         }

@@ -1,5 +1,6 @@
 //! Small builders of the objects that scenarios create.
 
+use kuik_core::ImageRef;
 use serde_json::{Value, json};
 
 /// A pod spec with a container `c0`, `c1`… for each image.
@@ -17,6 +18,18 @@ pub fn pod(name: &str, node: &str, images: &[&str]) -> Value {
 pub fn workload(kind: &str, name: &str, pod_spec: Value) -> Value {
     let template = json!({"metadata": {"labels": {"app": name}}, "spec": pod_spec});
     object("apps/v1", kind, name, json!({"selector": {"matchLabels": {"app": name}}, "template": template}))
+}
+
+/// An AlternateImageSource or a ClusterAlternateImageSource that lists the repositories of two images as equivalent.
+pub fn source(kind: &str, name: &str, images: [&str; 2]) -> Value {
+    let group = if kind.starts_with("Cluster") { "failover.kuik.dev" } else { "saffire.fairwinds.com" };
+    let list = json!({"equivalentRepositories": images.map(|image| ImageRef::split(image).0)});
+    object(&format!("{group}/v1alpha1"), kind, name, json!({"imageSourceReplacements": [list]}))
+}
+
+/// A CachedImage that is kept while nothing uses it.
+pub fn retained(name: &str, image: &str) -> Value {
+    object("kuik.enix.io/v1alpha1", "CachedImage", name, json!({"sourceImage": image, "retain": true}))
 }
 
 /// Any object with a spec.

@@ -10,7 +10,7 @@ use crate::{
     cache::object_name,
     eventually,
     image::{Image, layer},
-    objects::{object, pod, pod_spec, with, workload},
+    objects::{object, pod, pod_spec, source, with, workload},
 };
 
 /// Hears what a scenario does.
@@ -114,14 +114,7 @@ async fn fail_over(cluster: &impl Cluster, narrator: &impl Narrator) -> Result<(
     narrator.step("Move a pod whose repository is gone");
     let (api, (alternate, _)) = (cluster.api(), cluster.push_runnable("copy/worker:1").await?);
     let gone = alternate.replace("/copy/", "/gone/");
-    let list = json!({"equivalentRepositories": [ImageRef::split(&gone).0, ImageRef::split(&alternate).0]});
-    api.create(object(
-        "saffire.fairwinds.com/v1alpha1",
-        "AlternateImageSource",
-        "worker",
-        json!({"imageSourceReplacements": [list]}),
-    ))
-    .await?;
+    api.create(source("AlternateImageSource", "worker", [&gone, &alternate])).await?;
     api.create(uncached(pod("moved", &cluster.nodes()[0], &[&gone]))).await?;
     api.phase("Pod", "moved", "Running").await?;
     narrator.show(&api.event("moved", "ImageSwitched").await?);

@@ -1,7 +1,6 @@
 //! The demo's second act: all five controllers cover for each other, and `kubectl kuik audit` shows it.
 
 use anyhow::{Result, ensure};
-use kuik_core::ImageRef;
 use serde_json::{Value, json};
 
 use crate::{
@@ -9,7 +8,7 @@ use crate::{
     api::text,
     eventually,
     image::{Image, layer},
-    objects::{object, pod_spec, with, workload},
+    objects::{object, pod_spec, source, with, workload},
     story::Narrator,
 };
 
@@ -32,14 +31,7 @@ pub async fn cover_for_each_other(local: &Local, narrator: &impl Narrator) -> Re
 
     narrator.step("Image failover: list a mirror of billing, and check it");
     let mirrored = local.mirror.push("shop/billing:3", &Image::new("billing")).await?;
-    let list = json!({"equivalentRepositories": [ImageRef::split(&billing).0, ImageRef::split(&mirrored).0]});
-    api.create(object(
-        "saffire.fairwinds.com/v1alpha1",
-        "AlternateImageSource",
-        "billing",
-        json!({"imageSourceReplacements": [list]}),
-    ))
-    .await?;
+    api.create(source("AlternateImageSource", "billing", [&billing, &mirrored])).await?;
     let covered = |source: &Value| crate::api::condition(source, "Covered").clone();
     let source = api.until("AlternateImageSource", "billing", |source| covered(source)["status"] == "True").await?;
     narrator.show(text(&covered(&source)["message"]));

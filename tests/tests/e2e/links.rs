@@ -12,7 +12,7 @@ use kuik_tests::{
     eventually,
     front::{Auth, Fault, Front},
     image::{Image, layer},
-    objects::{object, pod, pod_spec, pull_secret, secret, with, workload},
+    objects::{object, pod, pod_spec, pull_secret, secret, source, with, workload},
     sandbox::Signal,
     story, together,
 };
@@ -20,12 +20,6 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::assert_mentions;
-
-fn source(kind: &str, name: &str, images: [&str; 2]) -> Value {
-    let group = if kind.starts_with("Cluster") { "failover.kuik.dev" } else { "saffire.fairwinds.com" };
-    let list = json!({"equivalentRepositories": images.map(|image| ImageRef::split(image).0)});
-    object(&format!("{group}/v1alpha1"), kind, name, json!({"imageSourceReplacements": [list]}))
-}
 
 fn at_zero(name: &str, image: &str) -> Value {
     with(workload("Deployment", name, pod_spec(&[image])), "/spec/replicas", 0)

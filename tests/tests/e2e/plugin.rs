@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs};
 
 use anyhow::Result;
-use kuik_core::{Digest, ImageRef};
+use kuik_core::Digest;
 use kuik_tests::{
     Local,
     api::{Api, items, text},
@@ -11,7 +11,7 @@ use kuik_tests::{
     eventually,
     front::{Auth, Front},
     image::{Image, host_arch},
-    objects::{object, pod, pod_spec, pull_secret, with, workload},
+    objects::{object, pod, pod_spec, pull_secret, source, with, workload},
     sandbox,
 };
 use serde_json::{Value, json};
@@ -87,14 +87,7 @@ async fn audit_gives_a_first_look_without_kuik_and_follows_each_controller_that_
     fails(api, &["cache", "add", &web], &["not installed"]).await?;
 
     let (mut processes, _) = local.install(&["image-failover", "image-cache"], local.sandbox.port()?).await?;
-    let list = json!({"equivalentRepositories": [ImageRef::split(&legacy).0, ImageRef::split(&alternate).0]});
-    api.create(object(
-        "saffire.fairwinds.com/v1alpha1",
-        "AlternateImageSource",
-        "legacy",
-        json!({"imageSourceReplacements": [list]}),
-    ))
-    .await?;
+    api.create(source("AlternateImageSource", "legacy", [&legacy, &alternate])).await?;
     eventually("both to be covered", async || {
         Ok(audit(api, &["--no-probe"]).await? == (0, both("cached", "alternate")))
     })

@@ -11,6 +11,7 @@ use kuik_tests::{
     cache::ImageCache,
     front::{Auth, Front},
     image::{Image, MANIFEST, noise},
+    objects::retained,
     registry::Registry,
 };
 use tokio::{
@@ -20,7 +21,6 @@ use tokio::{
 
 use super::{
     Row, each,
-    image_cache::cached_image,
     meter::{self, Server},
     seconds,
 };
@@ -58,7 +58,7 @@ async fn fill_many(local: &Local, ours: &Server) -> Result<Row> {
     let fill = async |tags: Vec<String>| {
         let (mut changes, pending) =
             (local.api.watch("CachedImage").await?, RefCell::new(HashSet::<_>::from_iter(tags.clone())));
-        each(&tags, async |tag| local.api.create(cached_image(tag, &source(tag))).await).await?;
+        each(&tags, async |tag| local.api.create(retained(tag, &source(tag))).await).await?;
         let is_last = |object: &serde_json::Value| {
             let mut pending = pending.borrow_mut();
             object["status"]["phase"] == "Ready"
@@ -130,7 +130,7 @@ async fn stampede(local: &Local, cache: &ImageCache, ours: &Server, front: &Fron
     };
     // The time includes the CachedImage, without which the cache would not serve the name.
     let from_us = async |host: &str, tag: &str, content: &Image| {
-        local.api.create(cached_image(tag, &format!("{host}/bench/cold:{tag}"))).await?;
+        local.api.create(retained(tag, &format!("{host}/bench/cold:{tag}"))).await?;
         pull_at_once(&format!("http://{}/v2/{}/bench/cold", cache.pull_host, host.replace(':', "-")), tag, content)
             .await
     };

@@ -4,18 +4,13 @@ use kuik_tests::{
     cache::ImageCache,
     front::Front,
     image::{Image, noise},
-    objects::object,
+    objects::retained,
 };
-use serde_json::{Value, json};
 
 use super::{Row, filling, race, serving};
 
-pub fn cached_image(name: &str, image: &str) -> Value {
-    object("kuik.enix.io/v1alpha1", "CachedImage", name, json!({"sourceImage": image, "retain": true}))
-}
-
 pub async fn retain(local: &Local, name: &str, image: &str) -> Result<()> {
-    local.api.create(cached_image(name, image)).await?;
+    local.api.create(retained(name, image)).await?;
     local.api.phase("CachedImage", name, "Ready").await.map(drop)
 }
 
