@@ -147,50 +147,47 @@ impl ImageCache {
         controller
             .stand_in_as(&local.api, "controller", "elsewhere")
             .await?;
-        let mut proxies = Vec::new();
-        for node in local.nodes.names() {
-            let own_port = if proxies.is_empty() {
-                port
-            } else {
-                local.sandbox.port()?
-            };
-            local.nodes.get(&node)?.route_proxy(port, own_port);
-            let mut proxy = Controller::of(&local.plane, CACHE_NAME, "proxy", "-proxy").await?;
-            proxy.command.args(&common).args([
-                "--node-name",
-                &node,
-                &format!("--listen-port={own_port}"),
-            ]);
-            // As in a pod: the name of the Service, and the kubelet's variable with its address. No
-            // DNS knows the name.
-            let service =
-                pull_host.replacen("127.0.0.1", &format!("{CACHE_NAME}.{CACHE_NAME}.svc"), 1);
-            proxy
-                .command
-                .env("KUIK_CACHE_URL", format!("http://{service}"));
-            proxy
-                .command
-                .env("KUIK_IMAGE_CACHE_SERVICE_HOST", "127.0.0.1");
-            proxy
-                .command
-                .env("KUIK_DOCKER_CERTS_DIR", local.sandbox.path("docker-certs"));
-            proxy.stand_in_as(&local.api, "proxy", &node).await?;
-            let token =
-                node_token(&local.api, "kuik-image-cache/kuik-image-cache-proxy", &node).await?;
-            proxy
-                .command
-                .env("KUIK_TOKEN_FILE", local.sandbox.write("token", token)?);
-            proxies.push(proxy);
-        }
-        Ok(Self {
+        let mut cache = Self {
             controller,
-            proxies,
+            proxies: Vec::new(),
             port,
             pull_host,
             store,
             webhook_host: webhook,
             common,
-        })
+        };
+        for node in local.nodes.names() {
+            let proxy = cache.prepare_proxy(local, &node).await?;
+            cache.proxies.push(proxy);
+        }
+        Ok(cache)
+    }
+
+    /// Prepares the proxy of a node. The first gets the port of rewritten names.
+    pub(crate) async fn prepare_proxy(&self, local: &Local, node: &str) -> Result<Controller> {
+        let own_port = if self.proxies.is_empty() {
+            self.port
+        } else {
+            local.sandbox.port()?
+        };
+        local.nodes.get(node)?.route_proxy(self.port, own_port);
+        let mut proxy = Controller::of(&local.plane, CACHE_NAME, "proxy", "-proxy").await?;
+        proxy.stand_in_as(&local.api, "proxy", node).await?;
+        let token = node_token(&local.api, "kuik-image-cache/kuik-image-cache-proxy", node).await?;
+        // As in a pod: the name of the Service, and the kubelet's variable with its address. No DNS
+        // knows the name.
+        let service =
+            self.pull_host
+                .replacen("127.0.0.1", &format!("{CACHE_NAME}.{CACHE_NAME}.svc"), 1);
+        proxy
+            .command
+            .args(&self.common)
+            .args(["--node-name", node, &format!("--listen-port={own_port}")])
+            .env("KUIK_CACHE_URL", format!("http://{service}"))
+            .env("KUIK_IMAGE_CACHE_SERVICE_HOST", "127.0.0.1")
+            .env("KUIK_DOCKER_CERTS_DIR", local.sandbox.path("docker-certs"))
+            .env("KUIK_TOKEN_FILE", local.sandbox.write("token", token)?);
+        Ok(proxy)
     }
 
     /// Prepares one more replica on `bucket`.

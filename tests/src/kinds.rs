@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 /// The kinds whose objects have no namespace.
-const CLUSTER_SCOPED: [&str; 10] = [
+const CLUSTER_SCOPED: [&str; 11] = [
     "Namespace",
     "Node",
     "ClusterRoleBinding",
@@ -13,6 +13,7 @@ const CLUSTER_SCOPED: [&str; 10] = [
     "ImageJob",
     "ImageList",
     "CachedImage",
+    "ImagePeer",
     "Repository",
 ];
 
@@ -45,7 +46,7 @@ fn group_path(kind: &str) -> Result<&'static str> {
         "ClusterAlternateImageSource" => "apis/failover.kuik.dev/v1alpha1",
         "ImageJob" | "ImageList" => "apis/eraser.sh/v1",
         "RemoteRootSyncSet" => "apis/config.porch.kpt.dev/v1alpha1",
-        "CachedImage" | "Repository" => "apis/kuik.enix.io/v1alpha1",
+        "CachedImage" | "ImagePeer" | "Repository" => "apis/kuik.enix.io/v1alpha1",
         _ => bail!("the harness does not know the kind {kind}"),
     };
     Ok(path)

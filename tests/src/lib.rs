@@ -17,6 +17,7 @@ mod kinds;
 mod local;
 pub mod node;
 pub mod objects;
+pub mod peers;
 pub mod pki;
 pub mod real;
 pub mod registry;

@@ -2,13 +2,18 @@
 //!
 //! The cache need not be installed, so each list here tells that case apart from an empty one.
 
+use std::collections::BTreeMap;
+
 use kube::{
     Api, Client, ResourceExt,
     api::{ListParams, Patch, PatchParams, PostParams},
 };
 use kuik_core::{
     Digest, ImageRef, Repo,
-    api::cache::{CachedImage, CachedImageSpec, REPOSITORY_LABEL, Request},
+    api::{
+        cache::{CachedImage, CachedImageSpec, REPOSITORY_LABEL, Request},
+        pull_ahead::{PullAhead, PullAheadState, PullAheadStatus},
+    },
     names,
 };
 use serde::Serialize;
@@ -109,6 +114,7 @@ fn with_every_field(request: &Request) -> Value {
         "pullSecretNames": if secrets.is_empty() { None } else { Some(secrets) },
         "serviceAccountName": request.service_account_name,
         "until": request.until,
+        "pullAhead": request.pull_ahead.as_ref().map(PullAhead::as_patch),
     })
 }
 
@@ -139,6 +145,8 @@ pub struct Summary {
     pub image: ImageRef,
     /// Whether it is served without its registry.
     pub is_ready: bool,
+    /// Whether only a node has said what its tag means, so that few pods are served it.
+    pub is_unconfirmed: bool,
     /// Whether the cache has taken on a pod or a workload that names it.
     pub is_used: bool,
     /// The digest that is served, or else the one that upstream last gave.
@@ -147,21 +155,67 @@ pub struct Summary {
     pub failure: Option<String>,
     /// Who has asked for it.
     pub requests: Vec<(String, Request)>,
+    /// How far each wish to pull ahead has come, once the cache has seen the present wishes.
+    pub pull_ahead: BTreeMap<String, PullAheadStatus>,
+}
+
+/// How far the cache has come with one request.
+#[derive(Debug, PartialEq)]
+pub enum Readiness {
+    /// The image is cached, and on the nodes that the request has chosen.
+    Ready,
+    /// It is not cached yet.
+    Caching,
+    /// It is cached. The text says how many nodes have it.
+    PullingAhead(String),
+    /// The text says what has failed. The cache keeps trying.
+    Failed(String),
 }
 
 impl Summary {
+    /// How far the cache has come with `request`, which `by` has made.
+    pub fn readiness_for(&self, by: &str, request: &Request) -> Readiness {
+        if self.is_unconfirmed {
+            let why = "its registry does not supply it, and the cache has only a node's copy";
+            return Readiness::Failed(why.into());
+        }
+        if !self.is_ready {
+            return self
+                .failure
+                .clone()
+                .map_or(Readiness::Caching, Readiness::Failed);
+        }
+        if request.pull_ahead.is_none() {
+            return Readiness::Ready;
+        }
+        let Some(progress) = self.pull_ahead.get(by) else {
+            return Readiness::PullingAhead("the cache has not begun to pull it ahead".into());
+        };
+        match progress.state {
+            PullAheadState::Done => Readiness::Ready,
+            PullAheadState::Pulling => Readiness::PullingAhead(progress.message.clone()),
+            PullAheadState::Failed => Readiness::Failed(progress.message.clone()),
+        }
+    }
+
     /// Gives `None` for an object whose image is invalid.
     pub fn of(object: &CachedImage) -> Option<Self> {
-        let used_by = object
-            .status
-            .as_ref()
-            .and_then(|status| status.used_by.as_ref());
+        let status = object.status.as_ref();
+        let used_by = status.and_then(|status| status.used_by.as_ref());
+        let pull_ahead = match status {
+            Some(status) if status.observed_generation == object.metadata.generation => {
+                status.pull_ahead.clone()
+            }
+            _ => BTreeMap::new(),
+        };
         Some(Self {
             name: object.name_any(),
             is_used: used_by
                 .is_some_and(|used_by| used_by.count > 0 || !used_by.workloads.is_empty()),
             image: object.image()?,
             is_ready: object.is_ready(),
+            is_unconfirmed: status.is_some_and(|status| status.unconfirmed),
+            pull_ahead,
             digest: object.known_digest(),
             failure: object.failure().map(Into::into),
             requests: object.spec.requests.clone().into_iter().collect(),

@@ -70,6 +70,7 @@ pub mod lease;
 pub mod memo;
 pub mod metrics;
 pub mod nodes;
+pub mod peers;
 pub mod pods;
 mod process;
 pub mod queue;

@@ -1,6 +1,11 @@
 //! The command line. The comments on the fields are its help, and the reference in the docs.
 
-use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    num::NonZeroU16,
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::{Args, Parser};
 use controller_kit::{
@@ -53,6 +58,14 @@ pub struct ControllerFlags {
     /// store
     #[arg(long)]
     pub route_only: bool,
+    /// Fill from nodes what upstream cannot supply, send the nodes of a rollout to each other, and
+    /// pull ahead. The proxies need --containerd-socket
+    #[arg(long)]
+    pub peers: bool,
+    /// With --peers, how old a node without a ready proxy may get before its start-up taint is
+    /// lifted anyway
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = at_least_a_second)]
+    pub startup_taint_deadline: Duration,
     /// A cloud whose registries are logged in to with this pod's own identity there. Repeats
     #[arg(long, value_name = "CLOUD", value_enum, value_delimiter = ',')]
     pub cloud_logins: Vec<CloudName>,
@@ -175,6 +188,29 @@ pub struct ProxyFlags {
     /// The port to listen on, at 127.0.0.1 and ::1 [default: --proxy-port]
     #[arg(long, value_name = "PORT")]
     pub listen_port: Option<u16>,
+    /// containerd's socket. With it, this node and others serve each other their images
+    #[arg(long, value_name = "FILE", requires = "node_ip")]
+    pub containerd_socket: Option<PathBuf>,
+    /// containerd's content store, which is only read
+    #[arg(
+        long,
+        value_name = "DIR",
+        default_value = "/var/lib/containerd/io.containerd.content.v1.content"
+    )]
+    pub containerd_content_dir: PathBuf,
+    /// The address at which other nodes and the cache reach this node
+    #[arg(long, value_name = "IP")]
+    pub node_ip: Option<IpAddr>,
+    /// The port on which they are served, with and without TLS
+    #[arg(long, value_name = "PORT", default_value_t = 7441)]
+    pub peer_port: u16,
+    /// Where a layer from another node is kept while it is checked
+    #[arg(long, value_name = "DIR", default_value = "/var/cache/kuik")]
+    pub scratch_dir: PathBuf,
+    /// How long after this proxy's start its node's start-up taint is lifted, even if pulls through
+    /// it do not work
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = at_least_a_second)]
+    pub startup_taint_deadline: Duration,
     #[command(flatten)]
     pub registries: RegistryFlags,
     #[command(flatten)]

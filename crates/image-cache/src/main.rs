@@ -8,6 +8,7 @@
 //! | [`store`] | images on a disk or in a bucket | the controller |
 //! | [`demand`] | who needs an image | all three |
 //! | [`credentials`] | whose logins may fetch it | the controller |
+//! | [`peers`] | how a node is asked for what it holds | the controller and the proxy |
 //! | [`fill`] | from upstream to the store | the controller |
 //! | [`serve`] | pulls, exports and imports | the controller |
 //! | [`reconcile`] | CachedImages and Repositories | the controller's leader |
@@ -22,6 +23,7 @@ mod fill;
 mod flags;
 mod headers;
 mod metrics;
+mod peers;
 mod proxy;
 mod reconcile;
 mod route;

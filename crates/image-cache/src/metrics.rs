@@ -46,6 +46,7 @@ pub struct Counters {
     pub misses: Counter,
     pub denials: Counter,
     pub upstream_bytes: Counter,
+    pub node_bytes: Counter,
     pub saved_bytes: Counter,
     pub evictions: Counter,
     pub scrubbed_bytes: Counter,
@@ -87,6 +88,10 @@ impl Counters {
             upstream_bytes: metrics.add(
                 "kuik_image_cache_upstream_bytes",
                 "Bytes of blobs downloaded from upstream",
+            ),
+            node_bytes: metrics.add(
+                "kuik_image_cache_node_bytes",
+                "Bytes of blobs taken from nodes, because upstream could not supply them",
             ),
             saved_bytes: metrics.add(
                 "kuik_image_cache_saved_bytes",

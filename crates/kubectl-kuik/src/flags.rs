@@ -1,10 +1,13 @@
 //! The command line. The doc comments of its types are its help text.
 
-use std::{path::PathBuf, time::Duration};
+use std::{num::NonZeroU16, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use controller_kit::flags::{RegistryFlags, at_least_a_second};
-use kuik_core::{ImageRef, Repo};
+use kuik_core::{
+    ImageRef, Repo,
+    selector::{InvalidSelector, Selector},
+};
 
 /// Says whether the cluster would survive a registry's outage, and manages kuik's image cache
 #[derive(Parser)]
@@ -101,7 +104,9 @@ pub enum CacheCommand {
     Add(Images),
     /// Caches images, and keeps them while nothing uses them
     Retain(Images),
-    /// Lets retained images expire once nothing uses them
+    /// Caches images, and has nodes pull and keep them. This needs the component peers
+    Warm(WarmFlags),
+    /// Lets retained or warmed images expire once nothing uses them
     Release(Images),
     /// Asks upstream whether tags have moved or gained signatures
     Refresh(Images),
@@ -117,6 +122,18 @@ pub struct Images {
     pub filename: Vec<PathBuf>,
     #[command(flatten)]
     pub wait: Wait,
+}
+
+#[derive(Args)]
+pub struct WarmFlags {
+    #[command(flatten)]
+    pub images: Images,
+    /// A label selector of the nodes, such as pool=gpu [default: every Linux node]
+    #[arg(long, value_name = "SELECTOR", value_parser = selector)]
+    pub nodes: Option<String>,
+    /// How many nodes pull at once [default: 3]
+    #[arg(long, value_name = "N")]
+    pub max_concurrent_nodes: Option<NonZeroU16>,
 }
 
 #[derive(Args)]
@@ -168,6 +185,11 @@ pub fn written(text: &str) -> Result<WrittenImage, kuik_core::InvalidReference> 
         written: text.into(),
         image: text.parse::<ImageRef>()?.pulled(),
     })
+}
+
+fn selector(text: &str) -> Result<String, InvalidSelector> {
+    text.parse::<Selector>()?;
+    Ok(text.into())
 }
 
 /// A registry as image names have it: `index.docker.io` is `docker.io`.

@@ -1,7 +1,10 @@
 //! The cache's description of one image. Its JSON is part of the store's format, and of an
 //! export's.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -36,6 +39,21 @@ pub struct Record {
     /// Its signatures and attestations.
     #[serde(default)]
     pub attached: Attached,
+    /// This is set if it came from a node, because upstream could not supply it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_copy: Option<Box<NodeCopy>>,
+}
+
+/// What is known of an image that came from a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeCopy {
+    /// The node that sent its manifest.
+    pub node: String,
+    /// The namespaces whose pods may have it.
+    pub namespaces: BTreeSet<String>,
+    /// Whether its digest was known before: from its name, from upstream, or from a lost copy.
+    pub is_confirmed: bool,
 }
 
 /// A stored index or manifest.
@@ -120,7 +138,15 @@ impl Record {
             visibility: Visibility::Private,
             source: None,
             attached: Attached::default(),
+            node_copy: None,
         }
+    }
+
+    /// Whether only a node has said what its tag means.
+    pub fn is_unconfirmed(&self) -> bool {
+        self.node_copy
+            .as_ref()
+            .is_some_and(|copy| !copy.is_confirmed)
     }
 
     /// The repository that the bytes came from, which is the one to ask who may have them.

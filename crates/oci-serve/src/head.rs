@@ -1,9 +1,13 @@
 //! Reads the head of an HTTP/1.1 request or reply, over `httparse`.
 
-use std::io::{self, ErrorKind};
+use std::{
+    io::{self, ErrorKind},
+    sync::Arc,
+};
 
 use http::{Method, StatusCode};
 use httparse::{EMPTY_HEADER, Status};
+use tokio_rustls::rustls::pki_types::CertificateDer;
 
 const MAX_HEADERS: usize = 64;
 
@@ -23,7 +27,7 @@ pub(crate) enum Connection {
 }
 
 /// The little that is kept of a request's head.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RequestHead {
     pub method: Method,
     /// The path and the query, which hold neither spaces nor control characters.
@@ -32,6 +36,8 @@ pub(crate) struct RequestHead {
     pub if_range: Option<String>,
     pub is_http_1_0: bool,
     pub bearer_token: Option<String>,
+    /// The chain that the client has shown in its handshake. The server adds this.
+    pub certificates: Option<Arc<[CertificateDer<'static>]>>,
     pub connection: Connection,
 }
 

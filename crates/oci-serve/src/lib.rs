@@ -32,5 +32,5 @@ pub use refusal::Refusal;
 pub use relay::{Dial, Relay, Security};
 pub use reply::{Body, Piece, Reply};
 pub use server::Server;
-pub use source::{Answer, Failure, Source};
+pub use source::{Answer, Failure, Source, ask};
 pub use wire::Wire;

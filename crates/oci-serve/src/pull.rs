@@ -7,11 +7,12 @@ use kuik_core::{
     Digest, Reference, Repo,
     rewrite::{self, Proxy},
 };
+use tokio_rustls::rustls::pki_types::CertificateDer;
 
 use crate::{ErrorCode, Part, Refusal, head::RequestHead, range};
 
 /// A request for a manifest, a blob or a list of referrers.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pull {
     /// The repositories that the name can stand for, the likelier first. There is at least one.
     /// There are two where a dash may have been the colon before a port.
@@ -24,7 +25,7 @@ pub struct Pull {
 }
 
 /// What is asked of a repository.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Wanted {
     /// A manifest or an index.
     Manifest(Reference),
@@ -59,6 +60,63 @@ pub(crate) enum Route {
 }
 
 impl Pull {
+    /// A request of our own for a manifest, to give to a source.
+    pub fn manifest(repo: &Repo, reference: &Reference) -> Self {
+        let wanted = Wanted::Manifest(reference.clone());
+        Self::new(repo, &format!("manifests/{reference}"), wanted)
+    }
+
+    /// A request of our own for a blob, from the byte `start` on.
+    pub fn blob(repo: &Repo, digest: &Digest, start: u64) -> Self {
+        let wanted = Wanted::Blob(digest.clone());
+        let mut pull = Self::new(repo, &format!("blobs/{digest}"), wanted);
+        if start > 0 {
+            pull.request.range = Some(format!("bytes={start}-"));
+        }
+        pull
+    }
+
+    /// The registry is named as containerd names it to a mirror, which leaves no doubt about it.
+    fn new(repo: &Repo, resource: &str, wanted: Wanted) -> Self {
+        let request = RequestHead {
+            target: format!("/v2/{}/{resource}", repo.path()),
+            ..RequestHead::default()
+        };
+        let pull = Self {
+            candidate_repos: vec![repo.clone()],
+            wanted,
+            is_mirrored: true,
+            request,
+        };
+        pull.with_param("ns", repo.registry())
+    }
+
+    /// The same request with one more parameter in its query.
+    pub fn with_param(mut self, name: &str, value: &str) -> Self {
+        let target = &mut self.request.target;
+        target.push(if target.contains('?') { '&' } else { '?' });
+        *target += &form_urlencoded::Serializer::new(String::new())
+            .append_pair(name, value)
+            .finish();
+        self
+    }
+
+    /// A parameter of its query.
+    pub fn param(&self, name: &str) -> Option<Cow<'_, str>> {
+        let (_, query) = self.request.target.split_once('?')?;
+        param(query, name)
+    }
+
+    /// Whether it may be for less than a whole blob.
+    pub fn has_range(&self) -> bool {
+        self.request.range.is_some()
+    }
+
+    /// The chain that the caller has shown, and has the key of. Nothing else of it is checked.
+    pub fn certificates(&self) -> &[CertificateDer<'static>] {
+        self.request.certificates.as_deref().unwrap_or_default()
+    }
+
     /// Whether only the reply's headers are wanted.
     pub fn is_head(&self) -> bool {
         self.request.method == Method::HEAD

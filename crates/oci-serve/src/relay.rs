@@ -55,6 +55,22 @@ pub trait Dial: Send + Sync + 'static {
     fn token(&self) -> Option<Arc<str>>;
 }
 
+impl<D: Dial> Dial for Arc<D> {
+    const NAME: &str = D::NAME;
+
+    fn authority(&self) -> &str {
+        D::authority(self)
+    }
+
+    fn connect(&self, security: Security) -> impl Future<Output = io::Result<Wire>> + Send {
+        D::connect(self, security)
+    }
+
+    fn token(&self) -> Option<Arc<str>> {
+        D::token(self)
+    }
+}
+
 /// Passes requests on, over connections that it keeps open.
 pub struct Relay<D> {
     dial: D,
@@ -73,6 +89,19 @@ impl<D: Dial> Relay<D> {
             idle_tls: IdleWires::default(),
             replies: AtomicUsize::new(0),
         }
+    }
+
+    /// Asks over TLS or not at all, for an answer that must be the server's own.
+    pub async fn ask_securely(&self, pull: &Pull) -> Answer {
+        self.await_reply(self.ask(&pull.request, Security::Tls))
+            .await
+    }
+
+    /// Whether the server answers over TLS now.
+    pub async fn is_answering(&self) -> bool {
+        let request = version_check();
+        let reply = self.await_reply(self.ask(&request, Security::Tls));
+        reply.await.map(Reply::discard).is_ok()
     }
 
     async fn ask_plain_first(&self, request: &RequestHead) -> io::Result<Reply> {
@@ -122,11 +151,8 @@ impl<D: Dial> Relay<D> {
         loop {
             sleep(LIVENESS_INTERVAL).await;
             let replies_before = self.replies.load(Ordering::Relaxed);
-            let version_check = RequestHead {
-                target: "/v2/".into(),
-                ..RequestHead::default()
-            };
-            let check = Box::pin(self.ask(&version_check, Security::Plain));
+            let request = version_check();
+            let check = Box::pin(self.ask(&request, Security::Plain));
             if let Ok(Ok(_)) = timeout(LIVENESS_INTERVAL, check).await {
                 continue;
             }
@@ -174,6 +200,13 @@ impl<D: Dial> Relay<D> {
             push_header(&mut head, "authorization", &format!("Bearer {token}"));
         }
         head + "\r\n"
+    }
+}
+
+fn version_check() -> RequestHead {
+    RequestHead {
+        target: "/v2/".into(),
+        ..RequestHead::default()
     }
 }
 

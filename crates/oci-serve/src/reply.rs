@@ -3,15 +3,18 @@
 use std::{fmt::Write, fs::File, io, ops::Range, sync::Arc};
 
 use bytes::{Buf, Bytes};
-use futures::{TryStreamExt, stream::BoxStream};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use http::{Method, StatusCode};
 use kuik_core::Digest;
 use oci_registry::OCI_INDEX;
 use serde_json::{Value, json};
 
 use crate::{
-    Part, Wire,
-    head::{Connection, ReplyHead, RequestHead, push_header},
+    Part, Wire, file,
+    head::{Connection, ReplyHead, RequestHead, invalid, push_header},
     wire::PendingBody,
 };
 
@@ -25,6 +28,8 @@ pub struct Reply {
     /// Without a length, the body is sent in chunks.
     length: Option<u64>,
     body: Body,
+    /// This is dropped once the reply has been sent, or given up.
+    guard: Option<Box<dyn Send>>,
 }
 
 /// Where the bytes of a reply are.
@@ -140,12 +145,49 @@ impl Reply {
         self.length
     }
 
+    /// Keeps `guard` until the reply has been sent, or given up.
+    pub fn holding(mut self, guard: impl Send + 'static) -> Self {
+        self.guard = Some(Box::new(guard));
+        self
+    }
+
+    /// Its body, for a caller that wants to look at the bytes.
+    pub fn into_stream(self) -> BoxStream<'static, io::Result<Bytes>> {
+        match self.body {
+            Body::Bytes(bytes) => stream::iter([Ok(bytes)]).boxed(),
+            Body::File(file, range) => file::stream(file, range).boxed(),
+            Body::Growing(file, pieces) => {
+                let read = move |piece| match piece {
+                    Piece::Written(range) => file::stream(file.clone(), range).boxed(),
+                    Piece::Unwritten(bytes) => stream::iter([Ok(bytes)]).boxed(),
+                };
+                pieces.map_ok(read).try_flatten().boxed()
+            }
+            Body::Stream(chunks) => chunks,
+            Body::Relayed(body) => body.into_stream().boxed(),
+        }
+    }
+
+    /// Its whole body, unless that is longer than `limit`.
+    pub async fn read(self, limit: usize) -> io::Result<Bytes> {
+        let mut whole = Vec::new();
+        let mut chunks = self.into_stream();
+        while let Some(chunk) = chunks.try_next().await? {
+            if whole.len() + chunk.len() > limit {
+                return Err(invalid(format!("its reply is longer than {limit} bytes")));
+            }
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(whole.into())
+    }
+
     fn new(status: StatusCode, length: Option<u64>, body: Body) -> Self {
         Self {
             status,
             header_lines: String::with_capacity(384),
             length,
             body,
+            guard: None,
         }
     }
 
@@ -159,7 +201,8 @@ impl Reply {
         reply
     }
 
-    pub(crate) fn json(status: StatusCode, media_type: &str, json: &Value) -> Self {
+    /// A JSON document.
+    pub fn json(status: StatusCode, media_type: &str, json: &Value) -> Self {
         let bytes = Bytes::from(json.to_string());
         Self::new(status, Some(bytes.len() as u64), Body::Bytes(bytes))
             .with_header("content-type", media_type)
@@ -176,6 +219,7 @@ impl Reply {
             header_lines: head.header_lines,
             length: Some(head.content_length),
             body: Body::Relayed(Box::new(body)),
+            guard: None,
         }
     }
 
@@ -205,6 +249,7 @@ impl Reply {
 
     pub(crate) async fn send(self, wire: &mut Wire, delivery: Delivery) -> io::Result<()> {
         let head = self.head(delivery);
+        let _guard = self.guard;
         let head = head.as_bytes();
         match self.body {
             // This comes first even for a `HEAD`, so that the other connection is used again.

@@ -72,6 +72,7 @@ impl<S: Source> Server<S> {
             () = &mut stopped => return,
         };
         let Some(mut wire) = wire else { return };
+        let certificates = wire.peer_certificates();
         loop {
             let read = tokio::select! {
                 biased;
@@ -79,7 +80,10 @@ impl<S: Source> Server<S> {
                 () = &mut stopped => return,
             };
             let request = match read {
-                Ok(Ok(request)) => request,
+                Ok(Ok(request)) => RequestHead {
+                    certificates: certificates.clone(),
+                    ..request
+                },
                 Ok(Err(error)) if error.kind() == ErrorKind::InvalidData => {
                     let refusal = Refusal::failed(StatusCode::BAD_REQUEST, error);
                     return Box::pin(refuse_and_close(wire, refusal)).await;

@@ -1,6 +1,6 @@
 //! Where a server gets its answers.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use http::StatusCode;
 use kuik_core::{Digest, Reference};
@@ -29,8 +29,27 @@ pub trait Source: Send + Sync + 'static {
     ) -> impl Future<Output = Answer> + Send;
 }
 
+impl<S: Source> Source for Arc<S> {
+    fn manifest(&self, pull: &Pull, reference: &Reference) -> impl Future<Output = Answer> + Send {
+        S::manifest(self, pull, reference)
+    }
+
+    fn blob(&self, pull: &Pull, digest: &Digest) -> impl Future<Output = Answer> + Send {
+        S::blob(self, pull, digest)
+    }
+
+    fn referrers(
+        &self,
+        pull: &Pull,
+        subject: &Digest,
+        artifact_type: Option<&str>,
+    ) -> impl Future<Output = Answer> + Send {
+        S::referrers(self, pull, subject, artifact_type)
+    }
+}
+
 /// Asks `source` for what `pull` wants.
-pub(crate) async fn ask(source: &impl Source, pull: &Pull) -> Answer {
+pub async fn ask(source: &impl Source, pull: &Pull) -> Answer {
     match &pull.wanted {
         Wanted::Manifest(reference) => source.manifest(pull, reference).await,
         Wanted::Blob(digest) => source.blob(pull, digest).await,

@@ -9,8 +9,8 @@ use std::{
     time::Duration,
 };
 
-use bytes::{Buf, BytesMut};
-use futures::{FutureExt, TryStreamExt};
+use bytes::{Buf, Bytes, BytesMut};
+use futures::{FutureExt, Stream, TryStreamExt};
 use parking_lot::Mutex;
 use rustix::{
     net::SendFlags,
@@ -20,7 +20,10 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest},
     net::TcpStream,
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream, rustls::pki_types::ServerName};
+use tokio_rustls::{
+    TlsAcceptor, TlsConnector, TlsStream,
+    rustls::pki_types::{CertificateDer, ServerName},
+};
 use tokio_util::either::Either;
 
 use crate::{
@@ -39,6 +42,8 @@ const WINDOW_BYTES: u64 = 2 << 20;
 const PIPE_BYTES: usize = 1 << 20;
 /// A relayed body up to this size is copied, because that is cheaper than making a pipe.
 const COPY_BYTES: u64 = 64 << 10;
+/// A body that is read, and not just relayed, comes in chunks of up to this size.
+const READ_BYTES: u64 = 256 << 10;
 /// rustls asks its socket for only 4 KiB at a time, so a client reads ahead for it.
 const READ_AHEAD_BYTES: usize = 32 << 10;
 /// With fewer than there are clients, each request of the rest would pay for a TLS handshake.
@@ -87,6 +92,29 @@ impl Wire {
 
     pub(crate) fn is_secure(&self) -> bool {
         self.plain_socket().is_none()
+    }
+
+    pub(crate) fn peer_certificates(&self) -> Option<Arc<[CertificateDer<'static>]>> {
+        let Either::Right(stream) = &self.stream else {
+            return None;
+        };
+        let (_, state) = stream.get_ref();
+        state.peer_certificates().map(Into::into)
+    }
+
+    /// Adds to `buffer` what has arrived, which is at least one byte and at most `limit`.
+    async fn read_some(&mut self, buffer: &mut Vec<u8>, limit: u64) -> io::Result<()> {
+        let mut part = (&mut self.stream).take(limit);
+        make_progress(RELAY_TIMEOUT, part.read_buf(buffer)).await?;
+        // A read gives one TLS record, so those that have arrived with it are taken too.
+        while part.limit() > 0
+            && let Some(read) = part.read_buf(buffer).now_or_never()
+        {
+            if read? == 0 {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn plain_socket(&self) -> Option<&TcpStream> {
@@ -237,6 +265,29 @@ impl PendingBody {
         Ok(())
     }
 
+    pub(crate) fn into_stream(self) -> impl Stream<Item = io::Result<Bytes>> {
+        futures::stream::try_unfold(self, async |mut body| {
+            if body.length == 0 {
+                body.discard();
+                return Ok(None);
+            }
+            let chunk = body.next_chunk().await?;
+            body.length -= chunk.len() as u64;
+            Ok(Some((chunk, body)))
+        })
+    }
+
+    async fn next_chunk(&mut self) -> io::Result<Bytes> {
+        let buffered = self.length.min(self.wire.buffer.len() as u64);
+        if buffered > 0 {
+            return Ok(self.wire.buffer.split_to(buffered as usize).freeze());
+        }
+        let limit = self.length.min(READ_BYTES);
+        let mut chunk = Vec::with_capacity(limit as usize);
+        self.wire.read_some(&mut chunk, limit).await?;
+        Ok(chunk.into())
+    }
+
     /// Drops the body. The connection is kept if all of that came with the head.
     pub(crate) fn discard(mut self) {
         if let Some(idle) = self.return_to
@@ -252,16 +303,8 @@ async fn copy_all(from: &mut Wire, to: &mut Wire, mut remaining: u64) -> io::Res
     let mut buffer = Vec::with_capacity(remaining.min(COPY_BYTES) as usize);
     while remaining > 0 {
         buffer.clear();
-        let mut part = (&mut from.stream).take(remaining.min(COPY_BYTES));
-        make_progress(RELAY_TIMEOUT, part.read_buf(&mut buffer)).await?;
-        // A read gives one TLS record. All those that have arrived go out in one write.
-        while part.limit() > 0
-            && let Some(read) = part.read_buf(&mut buffer).now_or_never()
-        {
-            if read? == 0 {
-                break;
-            }
-        }
+        from.read_some(&mut buffer, remaining.min(COPY_BYTES))
+            .await?;
         remaining -= buffer.len() as u64;
         to.write(&buffer[..]).await?;
     }

@@ -51,6 +51,21 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              pullAhead:
+                description: Has the image pulled onto nodes, and kept there. It is then retained in the cache too.
+                nullable: true
+                properties:
+                  maxConcurrentNodes:
+                    description: How many nodes pull at once. The default is 3.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  nodeSelector:
+                    description: A label selector as kubectl takes it, such as `pool=gpu`. Without one, every Linux node.
+                    type: string
+                type: object
               requests:
                 additionalProperties:
                   description: A wish for an image that no pod may use yet, with the credentials to pull it.
@@ -58,6 +73,21 @@ spec:
                     namespace:
                       description: The namespace of the pull secrets and the ServiceAccount.
                       type: string
+                    pullAhead:
+                      description: Has the image pulled onto nodes too, if these credentials may have it.
+                      nullable: true
+                      properties:
+                        maxConcurrentNodes:
+                          description: How many nodes pull at once. The default is 3.
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        nodeSelector:
+                          description: A label selector as kubectl takes it, such as `pool=gpu`. Without one, every Linux node.
+                          type: string
+                      type: object
                     pullSecretNames:
                       description: Pull secrets to try.
                       items:
@@ -104,6 +134,11 @@ spec:
                   everyPod:
                     description: Whether every pod is served, as with the login of a credential provider.
                     type: boolean
+                  namespaces:
+                    description: The namespaces whose pods are served an image that came from a node.
+                    items:
+                      type: string
+                    type: array
                   refused:
                     description: Those that hold none. One that is in neither list has not been checked.
                     items:
@@ -117,7 +152,8 @@ spec:
               conditions:
                 description: |-
                   Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
-                  refreshed, and UpstreamKnown when upstream could not be asked about it.
+                  refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
+                  once every chosen node has it.
                 items:
                   properties:
                     lastTransitionTime:
@@ -153,6 +189,10 @@ spec:
                 description: The equivalent repository that it was filled from, while its own was down.
                 nullable: true
                 type: string
+              filledFromNode:
+                description: The node that it was filled from, because upstream could not supply it.
+                nullable: true
+                type: string
               isCached:
                 default: false
                 description: Whether the image can be pulled without its registry.
@@ -167,6 +207,42 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              lastServed:
+                description: What was served before the store lost the image. A node's copy is checked against this.
+                nullable: true
+                properties:
+                  access:
+                    description: Which pods it is served to. This is absent for a public image.
+                    nullable: true
+                    properties:
+                      accepted:
+                        description: Those that hold a credential which the registry has accepted, such as `Secret shop/login`.
+                        items:
+                          type: string
+                        type: array
+                      everyPod:
+                        description: Whether every pod is served, as with the login of a credential provider.
+                        type: boolean
+                      namespaces:
+                        description: The namespaces whose pods are served an image that came from a node.
+                        items:
+                          type: string
+                        type: array
+                      refused:
+                        description: Those that hold none. One that is in neither list has not been checked.
+                        items:
+                          type: string
+                        type: array
+                    type: object
+                  digest:
+                    description: The digest, as bare hex.
+                    type: string
+                  unconfirmed:
+                    description: Whether only a node has said what the tag means.
+                    type: boolean
+                required:
+                - digest
+                type: object
               lastSuccessfulPull:
                 description: When the cached copy was stored.
                 format: date-time
@@ -208,11 +284,49 @@ spec:
                   Whether upstream wants credentials for it, so that only nodes with a pod that has them are
                   served.
                 type: boolean
+              pullAhead:
+                additionalProperties:
+                  description: How far one wish has come.
+                  properties:
+                    done:
+                      default: 0
+                      description: How many of them have the image.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    message:
+                      default: ''
+                      description: What is under way, or what has failed.
+                      type: string
+                    nodes:
+                      default: 0
+                      description: How many nodes are chosen.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    state:
+                      default: Pulling
+                      description: Done, Pulling or Failed.
+                      enum:
+                      - Done
+                      - Pulling
+                      - Failed
+                      type: string
+                  type: object
+                description: |-
+                  How far each wish to pull ahead has come: `spec` for this object's own, and the others by
+                  their key in `spec.requests`.
+                type: object
               size:
                 description: The bytes that it takes, some of which it may share with other images.
                 format: int64
                 nullable: true
                 type: integer
+              unconfirmed:
+                description: |-
+                  Whether only a node has said what the tag means. A pod then gets this copy only after its own
+                  pull has failed.
+                type: boolean
               upToDate:
                 default: false
                 description: Whether the last check found the cached copy equal to upstream's.

@@ -4,3 +4,4 @@ kind: Kustomization
 resources:
 - cachedimages.kuik.enix.io.yaml
 - repositories.kuik.enix.io.yaml
+- imagepeers.kuik.enix.io.yaml

@@ -159,6 +159,23 @@ spec:
               prune:
                 description: Deletes the objects that have left the package.
                 type: boolean
+              pullAhead:
+                description: |-
+                  Turns the pre-flight on, and has it also wait until these nodes of each target have the
+                  package's images.
+                nullable: true
+                properties:
+                  maxConcurrentNodes:
+                    description: How many nodes pull at once. The default is 3.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  nodeSelector:
+                    description: A label selector as kubectl takes it, such as `pool=gpu`. Without one, every Linux node.
+                    type: string
+                type: object
               suspend:
                 description: Stops applying.
                 type: boolean

@@ -136,6 +136,23 @@ spec:
                     - range
                     type: object
                 type: object
+              pullAhead:
+                description: |-
+                  Has the cached choice pulled onto nodes too. BeforeAnnouncing then waits for that. It needs
+                  `cache`.
+                nullable: true
+                properties:
+                  maxConcurrentNodes:
+                    description: How many nodes pull at once. The default is 3.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  nodeSelector:
+                    description: A label selector as kubectl takes it, such as `pool=gpu`. Without one, every Linux node.
+                    type: string
+                type: object
               requirePlatforms:
                 description: A tag is passed over unless its image has all of these, such as `linux/arm64`.
                 items:
@@ -430,6 +447,23 @@ spec:
                     required:
                     - range
                     type: object
+                type: object
+              pullAhead:
+                description: |-
+                  Has the cached choice pulled onto nodes too. BeforeAnnouncing then waits for that. It needs
+                  `cache`.
+                nullable: true
+                properties:
+                  maxConcurrentNodes:
+                    description: How many nodes pull at once. The default is 3.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  nodeSelector:
+                    description: A label selector as kubectl takes it, such as `pool=gpu`. Without one, every Linux node.
+                    type: string
                 type: object
               requirePlatforms:
                 description: A tag is passed over unless its image has all of these, such as `linux/arm64`.

@@ -12,6 +12,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # It also keeps what the image cache has had its node pull ahead.
+  - apiGroups: [kuik.enix.io]
+    resources: [imagepeers]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

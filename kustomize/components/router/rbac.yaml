@@ -21,7 +21,7 @@ rules:
     resources: [events]
     verbs: [create]
   - apiGroups: [kuik.enix.io]
-    resources: [cachedimages]
+    resources: [cachedimages, imagepeers]
     verbs: [list, watch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

@@ -14,6 +14,7 @@ use std::{
 };
 
 use anyhow::Result;
+use futures::future::BoxFuture;
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use kuik_core::{Digest, ImageRef};
@@ -24,6 +25,7 @@ use tokio::net::UnixListener;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, body::Body, server::Grpc};
 
+use super::containerd;
 use crate::sandbox::Sandbox;
 
 #[derive(Clone, Message)]
@@ -92,6 +94,9 @@ struct Containers {
 /// Runs before an image is removed. It can change the node, or refuse.
 pub type Hook = Box<dyn FnMut(&mut RuntimeState, &str) -> Result<(), Status> + Send>;
 
+/// Pulls an image by its name.
+pub type Puller = Arc<dyn Fn(String) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
 #[derive(Default)]
 pub struct RuntimeState {
     /// The images, by their ID.
@@ -103,6 +108,9 @@ pub struct RuntimeState {
     pub sandbox_image: Option<String>,
     /// Whether the verbose status says that layers are deleted once they are unpacked.
     pub discards_layers: bool,
+    /// Whether a pull leaves files in the content store. Only peers read those.
+    pub keeps_content: bool,
+    pub puller: Option<Puller>,
     pub before_removal: Option<Hook>,
     /// How often the images have been listed, which each agent does once.
     pub lists: usize,
@@ -144,6 +152,26 @@ impl RuntimeState {
         tags
     }
 
+    /// Gives the image with this digest a name, which any other image loses.
+    pub(super) fn name(&mut self, image: &ImageRef, digest: &str) {
+        let id = Digest::of(digest).to_string();
+        let name = image.pulled().to_string();
+        for other in self.images.values_mut() {
+            other.repo_tags.retain(|tag| *tag != name);
+        }
+        let stored = self.images.entry(id.clone()).or_insert(Image {
+            id,
+            size: 1 << 20,
+            ..Image::default()
+        });
+        if image.digest().is_none() {
+            stored.repo_tags.push(name);
+        }
+        stored
+            .repo_digests
+            .push(format!("{}@{digest}", image.repo()));
+    }
+
     fn find(&self, name: &str) -> Option<&Image> {
         let is_called = |image: &&Image| {
             image
@@ -174,6 +202,8 @@ impl RuntimeState {
 
 pub struct Runtime {
     pub socket: PathBuf,
+    /// The directory of its content store.
+    pub content: PathBuf,
     state: Arc<Mutex<RuntimeState>>,
     _server: AbortOnDropHandle<()>,
 }
@@ -181,6 +211,8 @@ pub struct Runtime {
 impl Runtime {
     pub fn start(sandbox: &Sandbox) -> Result<Self> {
         let socket = sandbox.path("cri.sock");
+        let content = sandbox.path("content");
+        std::fs::create_dir_all(content.join("blobs/sha256"))?;
         let state = Arc::<Mutex<RuntimeState>>::default();
         let listener = UnixListener::bind(&socket)?;
         let shared = state.clone();
@@ -196,6 +228,7 @@ impl Runtime {
         });
         Ok(Self {
             socket,
+            content,
             state,
             _server: AbortOnDropHandle::new(server),
         })
@@ -203,27 +236,6 @@ impl Runtime {
 
     pub fn state(&self) -> MutexGuard<'_, RuntimeState> {
         self.state.lock()
-    }
-
-    /// Stores a pulled image, and moves its tag to it.
-    pub(super) fn pulled(&self, image: &ImageRef, digest: &str) {
-        let mut state = self.state();
-        let id = Digest::of(digest).to_string();
-        let name = image.pulled().to_string();
-        for other in state.images.values_mut() {
-            other.repo_tags.retain(|tag| *tag != name);
-        }
-        let stored = state.images.entry(id.clone()).or_insert(Image {
-            id,
-            size: 1 << 20,
-            ..Image::default()
-        });
-        if image.digest().is_none() {
-            stored.repo_tags.push(name);
-        }
-        stored
-            .repo_digests
-            .push(format!("{}@{digest}", image.repo()));
     }
 
     pub(super) fn holds(&self, image: &ImageRef) -> bool {
@@ -285,6 +297,22 @@ async fn handle(
             };
             unary(request, answer).await
         }
+        "/runtime.v1.ImageService/PullImage" => {
+            let puller = state.lock().puller.clone();
+            let pull = tower::service_fn(|request: tonic::Request<ImageRequest>| {
+                let pulling = puller.as_ref().map(|pull| pull(name(request.get_ref())));
+                async move {
+                    let pulling = pulling.ok_or_else(|| Status::unimplemented("it cannot pull"))?;
+                    match pulling.await {
+                        Ok(()) => Ok(tonic::Response::new(())),
+                        Err(error) => Err(Status::unknown(format!("{error:#}"))),
+                    }
+                }
+            });
+            let mut grpc = Grpc::new(tonic_prost::ProstCodec::default());
+            grpc.unary(pull, request).await
+        }
+        path if path.starts_with(containerd::SERVICE) => containerd::handle(&state, request).await,
         "/runtime.v1.ImageService/RemoveImage" => {
             unary(request, |request| state.lock().remove(&name(&request))).await
         }
@@ -318,7 +346,7 @@ async fn handle(
     })
 }
 
-async fn unary<Q, R>(
+pub(super) async fn unary<Q, R>(
     request: http::Request<Incoming>,
     answer: impl Fn(Q) -> Result<R, Status>,
 ) -> http::Response<Body>

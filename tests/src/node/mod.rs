@@ -2,6 +2,7 @@
 //! them.
 
 mod agent;
+mod containerd;
 pub mod cri;
 mod kubelet;
 mod pull;
@@ -139,6 +140,7 @@ impl Nodes {
             paused: watch::Sender::new(false),
             restarts: watch::Sender::new(()),
         });
+        node.runtime.state().puller = Some(pull::without_a_pod(&self.api, &node));
         self.nodes.lock().insert(name.into(), node.clone());
         self.api.create(object(name, arch)).await?;
         // Admission taints every new node as not ready, and no node controller runs to lift that.

@@ -1,13 +1,15 @@
 //! A node's pull, made by crane: resolve the name, then fetch and verify everything for the node's
 //! platform.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kuik_core::{ImageRef, is_loopback_host};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::{Node, ProxyPorts};
+use super::{Node, ProxyPorts, cri::Puller};
 use crate::{
     api::{Api, items, text},
     sandbox,
@@ -54,6 +56,20 @@ pub(super) async fn pull_volume(api: &Api, node: &Node, pod: &Value, source: &Va
     download(api, node, pod, written).await
 }
 
+/// The pull that CRI's `PullImage` asks for.
+pub(super) fn without_a_pod(api: &Api, node: &Arc<Node>) -> Puller {
+    let api = api.clone();
+    let node = Arc::downgrade(node);
+    Arc::new(move |image| {
+        let api = api.clone();
+        let node = node.upgrade();
+        Box::pin(async move {
+            let node = node.context("the node is gone")?;
+            download(&api, &node, &Value::Null, &image).await
+        })
+    })
+}
+
 async fn download(api: &Api, node: &Node, pod: &Value, written: &str) -> Result<()> {
     let image: ImageRef = written.parse()?;
     ensure!(
@@ -73,7 +89,7 @@ async fn download(api: &Api, node: &Node, pod: &Value, written: &str) -> Result<
     for config in docker_configs(api, node, pod).await {
         match fetch(api, node, &image, &config).await {
             Ok(digest) => {
-                node.runtime.pulled(&image, &digest);
+                node.runtime.state().name(&image, &digest);
                 return Ok(());
             }
             Err(error) => failure = failure.or(Some(error.to_string())),
@@ -169,5 +185,10 @@ async fn fetch(api: &Api, node: &Node, image: &ImageRef, config: &[u8]) -> Resul
         "layout",
     ])?;
     pulling.await?.success()?;
+    if node.runtime.state().keeps_content {
+        let manifest = crane(&["manifest", &pinned])?.await?.stdout;
+        let layout = scratch.path().join("layout");
+        node.runtime.keep(manifest.as_bytes(), &layout)?;
+    }
     Ok(digest)
 }

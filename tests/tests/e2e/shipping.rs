@@ -176,6 +176,8 @@ async fn every_overlay_and_sample_is_accepted_and_no_two_controllers_share_an_ob
 
     api.apply(&kustomize(&sandbox, "kustomize/overlays/image-cache/mirror").await?)
         .await?;
+    api.apply(&kustomize(&sandbox, "kustomize/overlays/image-cache/peers").await?)
+        .await?;
     let on_s3 = kustomize(&sandbox, "kustomize/overlays/image-cache/s3").await?;
     assert!(
         on_s3
@@ -202,6 +204,7 @@ async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result
         "cert-manager",
         "s3",
         "mirror",
+        "peers",
         "credential-providers",
         "custom-resources",
         "kube-system",
@@ -227,7 +230,7 @@ async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result
                 .envs(items(&container["env"]).iter().map(|variable| {
                     (
                         text(&variable["name"]),
-                        variable["value"].as_str().unwrap_or("from-the-pod"),
+                        variable["value"].as_str().unwrap_or("127.0.0.1"),
                     )
                 }));
             command.env("KUBECONFIG", sandbox.path("absent"));

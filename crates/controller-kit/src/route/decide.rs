@@ -47,6 +47,9 @@ pub struct Facts<'a> {
     pub is_cache_ready: bool,
     /// What the cache says of its image, if it has heard of it.
     pub image: Option<&'a ImageFacts>,
+    /// Whether nodes with a ready proxy hold what the cache last served, for each of `platforms`.
+    /// This matters only while the cache cannot serve it.
+    pub is_held_by_peers: bool,
     /// Whether other images show that only nodes can pull from its registry.
     pub node_only: Option<NodeOnly>,
     /// Whether the cache or a node has just failed to pull from its registry.
@@ -98,10 +101,19 @@ pub enum Decision {
 pub enum Outlook {
     /// It is served, with or without its registry.
     Served,
+    /// The cache cannot serve it now, and other nodes do.
+    ServedByPeers,
     /// It may work, as long as its registry does.
     Unsure(Obstacle),
     /// It is known to fail, or to gain nothing.
     Fails(Obstacle),
+}
+
+impl Outlook {
+    /// Whether the pull works with or without its registry.
+    pub fn is_served(&self) -> bool {
+        matches!(self, Self::Served | Self::ServedByPeers)
+    }
 }
 
 /// Why a pull through the proxy is not sure to be served. Its `Display` is a clause for people.
@@ -120,6 +132,7 @@ pub enum Obstacle {
     NodeOnly(NodeOnly),
     CredentialsRefused,
     CredentialsUnchecked,
+    OtherNamespace,
     PlatformMissing(Platform),
     Immovable,
 }
@@ -128,7 +141,7 @@ pub enum Obstacle {
 pub fn decide(facts: &Facts, occasion: Occasion) -> Decision {
     let outlook = facts.outlook();
     match occasion {
-        Occasion::FinalAdmission if outlook != Outlook::Served => Decision::Keep,
+        Occasion::FinalAdmission if !outlook.is_served() => Decision::Keep,
         Occasion::Admission | Occasion::FinalAdmission => at_admission(facts, &outlook),
         Occasion::FailedPull(failure) => after_failure(facts, &outlook, &failure),
     }
@@ -138,12 +151,17 @@ fn at_admission(facts: &Facts, outlook: &Outlook) -> Decision {
     if !facts.settings.rewrite_images || facts.scope != Scope::Routed {
         return Decision::Keep;
     }
+    // The pod's own node may reach upstream, which knows better than another node what a tag means.
+    if facts.is_unconfirmed() {
+        return Decision::Keep;
+    }
     match (facts.settings.rewrite_policy, outlook) {
-        (RewritePolicy::Always, Outlook::Served | Outlook::Unsure(_)) => Decision::Use(Name::Proxy),
-        (RewritePolicy::OnFailure, Outlook::Served) if facts.is_registry_failing => {
+        (_, Outlook::Fails(_)) => Decision::Keep,
+        (RewritePolicy::Always, _) => Decision::Use(Name::Proxy),
+        (RewritePolicy::OnFailure, _) if outlook.is_served() && facts.is_registry_failing => {
             Decision::Use(Name::Proxy)
         }
-        _ => Decision::Keep,
+        (RewritePolicy::OnFailure, _) => Decision::Keep,
     }
 }
 
@@ -167,7 +185,7 @@ fn after_failure(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Decisio
 fn restore_time(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Option<Timestamp> {
     let delay = facts.settings.restore_delay;
     match outlook {
-        Outlook::Served => failure.once_retried(delay),
+        Outlook::Served | Outlook::ServedByPeers => failure.once_retried(delay),
         // The original name has failed before, so there is no hurry, and the cache may be about to
         // come back.
         _ if failure.last_move.is_some() => failure.once_retried(Duration::ZERO),
@@ -191,7 +209,7 @@ fn rescue_time(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Option<Ti
     if !facts.settings.rewrite_images || !facts.may_be_rescued() {
         return None;
     }
-    if *outlook == Outlook::Served {
+    if outlook.is_served() {
         return Some(failure.since);
     }
     // Without kuik the node would hold what it has run before under the original name. With kuik it
@@ -247,10 +265,29 @@ impl Facts<'_> {
         matches!(self.scope, Scope::Routed | Scope::RescueOnly(_))
     }
 
+    /// Whether only a node has said what the image's tag means. Such an image is given to a pod only
+    /// after its own pull has failed.
+    pub fn is_unconfirmed(&self) -> bool {
+        self.image.is_some_and(|image| image.is_unconfirmed)
+    }
+
+    fn is_served_by_peers(&self) -> bool {
+        let Some(image) = self.image else {
+            return false;
+        };
+        let is_served_by_cache = self.is_cache_ready && image.is_ready;
+        !is_served_by_cache
+            && self.is_held_by_peers
+            && image.is_served_to(self.identity) == Some(true)
+    }
+
     /// What would come of a pull through the proxy.
     pub fn outlook(&self) -> Outlook {
         if !self.is_proxy_ready {
             return Outlook::Fails(Obstacle::NoProxy);
+        }
+        if self.is_served_by_peers() {
+            return Outlook::ServedByPeers;
         }
         if let Some((_, message)) = self.image.and_then(|image| image.failure.as_ref()) {
             return Outlook::Fails(Obstacle::FillFailed(message.clone()));
@@ -274,6 +311,7 @@ impl Facts<'_> {
             image.is_served_to(self.identity),
             image.first_missing(self.platforms),
         ) {
+            (Some(false), _) if image.is_node_copy => Outlook::Fails(Obstacle::OtherNamespace),
             (Some(false), _) => Outlook::Fails(Obstacle::CredentialsRefused),
             (None, _) => Outlook::Unsure(Obstacle::CredentialsUnchecked),
             (Some(true), Some(platform)) => {
@@ -294,7 +332,7 @@ impl Facts<'_> {
             _ => {}
         }
         match self.outlook() {
-            Outlook::Served => Ok(()),
+            Outlook::Served | Outlook::ServedByPeers => Ok(()),
             Outlook::Unsure(obstacle) | Outlook::Fails(obstacle) => Err(obstacle),
         }
     }
@@ -303,8 +341,9 @@ impl Facts<'_> {
     pub fn survives_outage_at(&self, place: Place) -> Result<(), Obstacle> {
         self.survives_outage()?;
         let is_volume = matches!(place, Place::Volume { .. });
-        let is_rewritten_at_admission =
-            self.scope == Scope::Routed && self.settings.rewrite_policy == RewritePolicy::Always;
+        let is_rewritten_at_admission = self.scope == Scope::Routed
+            && self.settings.rewrite_policy == RewritePolicy::Always
+            && !self.is_unconfirmed();
         if is_volume && self.settings.rewrite_images && !is_rewritten_at_admission {
             return Err(Obstacle::Immovable);
         }
@@ -330,6 +369,9 @@ impl fmt::Display for Obstacle {
             }
             Self::CredentialsUnchecked => {
                 "it is private, and this pod's pull secrets have not been checked yet"
+            }
+            Self::OtherNamespace => {
+                "it came from a node, and is served only to the namespaces that have run it"
             }
             Self::Immovable => {
                 "its pods go to the cache only after a failed pull, and an image volume cannot be \

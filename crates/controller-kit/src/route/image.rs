@@ -1,7 +1,7 @@
 //! What routing needs to know of an image, read from its CachedImage.
 
 use kuik_core::{
-    ImageRef, Platform,
+    Digest, ImageRef, Platform,
     api::cache::{Access, CachedImage, UP_TO_DATE, UPSTREAM_KNOWN, phase},
     conditions::{self, READY},
 };
@@ -26,6 +26,12 @@ pub struct ImageFacts {
     /// Whether upstream has ever shown it to the cache, so that a node may have pulled it through
     /// its proxy.
     pub was_seen_upstream: bool,
+    /// The digest that the cache serves, or last did.
+    pub served_digest: Option<Digest>,
+    /// Whether it came from a node, and so shows nothing of what the cache can pull.
+    pub is_node_copy: bool,
+    /// Whether only a node has said what its tag means.
+    pub is_unconfirmed: bool,
     /// Who is served, if the image is private.
     pub access: Option<Access>,
     /// The platforms that upstream offers and the cache lacks.
@@ -81,6 +87,7 @@ impl ImageFacts {
         if status.phase.as_deref() == Some(phase::ERR_IMAGE_PULL) {
             failure = failed(READY).map(|ready| (ready.reason.clone(), ready.message.clone()));
         }
+        let served = status.served().unwrap_or_default();
         Some(Self {
             image: object.image()?,
             is_ready: object.is_ready(),
@@ -94,7 +101,10 @@ impl ImageFacts {
                 .iter()
                 .filter_map(|text| text.parse().ok())
                 .collect(),
-            access: status.private.then(|| status.access.unwrap_or_default()),
+            served_digest: served.root(),
+            is_node_copy: status.filled_from_node.is_some(),
+            is_unconfirmed: served.unconfirmed,
+            access: served.access,
         })
     }
 
@@ -102,10 +112,12 @@ impl ImageFacts {
     pub fn registry_keys(&self) -> Vec<RegistryKey> {
         let registry = || self.image.repo().registry().to_owned();
         let mut keys = Vec::new();
-        if self.is_ready {
+        let mut fill_reason = self.failure.as_ref().map(|(reason, _)| reason.as_str());
+        if self.is_node_copy {
+            fill_reason = self.refresh_failure.as_deref();
+        } else if self.is_ready {
             keys.push(RegistryKey::Cached(registry()));
         }
-        let fill_reason = self.failure.as_ref().map(|(reason, _)| reason.as_str());
         match fill_reason {
             Some("Unauthorized") => keys.push(RegistryKey::Refuses(registry())),
             Some("Unreachable") => keys.push(RegistryKey::Unreachable(registry())),
@@ -126,6 +138,14 @@ impl ImageFacts {
         let Some(access) = &self.access else {
             return Some(true);
         };
+        let mut namespaces = access.namespaces.iter();
+        if namespaces.any(|namespace| **namespace == *identity.namespace) {
+            return Some(true);
+        }
+        // No login has been shown to be good for content that upstream has never shown.
+        if self.is_unconfirmed {
+            return Some(false);
+        }
         let names: Vec<String> = identity.sources().map(|(name, _)| name).collect();
         if access.every_pod || names.iter().any(|name| access.accepted.contains(name)) {
             return Some(true);

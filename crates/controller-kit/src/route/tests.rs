@@ -107,7 +107,7 @@ fn image_facts(kind: Kind) -> ImageFacts {
     let access = Access {
         accepted: vec!["Secret shop/login".into()],
         refused: vec!["ServiceAccount shop/default".into()],
-        every_pod: false,
+        ..Access::default()
     };
     ImageFacts {
         image: "r.example/app:1".parse().unwrap(),
@@ -115,6 +115,9 @@ fn image_facts(kind: Kind) -> ImageFacts {
         was_seen_upstream: failure.is_none(),
         failure,
         refresh_failure: None,
+        served_digest: None,
+        is_node_copy: false,
+        is_unconfirmed: false,
         access: (kind == Kind::BySecret).then_some(access),
         missing_platforms: Vec::new(),
     }
@@ -135,6 +138,7 @@ fn facts<'a>(
         is_proxy_ready: true,
         is_cache_ready: true,
         image,
+        is_held_by_peers: false,
         node_only: None,
         is_registry_failing: false,
     }
@@ -525,4 +529,61 @@ fn a_registry_is_judged_by_its_other_images_only_while_none_is_cached() {
     assert_eq!(judge(&refused, &[]), Some(NodeOnly::Login));
     assert_eq!(judge(&refused, &["login"]), None);
     assert_eq!(judge(&mixed, &[]), None);
+}
+
+fn failed_under_its_own_name() -> Occasion<'static> {
+    Occasion::FailedPull(Failure {
+        name: Name::Original,
+        since: at(0),
+        has_retry_failed: false,
+        last_move: None,
+        pod_moved_at: None,
+        now: at(0),
+    })
+}
+
+#[test]
+fn a_tag_that_only_a_node_vouches_for_is_given_after_a_failure_and_only_to_its_namespaces() {
+    let settings = Settings::default();
+    let identity = identity(&["login"]);
+    let for_namespace = |namespace: &str| ImageFacts {
+        is_node_copy: true,
+        is_unconfirmed: true,
+        access: Some(Access {
+            namespaces: vec![namespace.into()],
+            ..Access::default()
+        }),
+        ..image_facts(Kind::Public)
+    };
+
+    let image = for_namespace("shop");
+    let ours = facts(&settings, &identity, Some(&image));
+    assert_eq!(decide(&ours, Occasion::Admission), Decision::Keep);
+    assert_eq!(decide(&ours, Occasion::FinalAdmission), Decision::Keep);
+    let rescue = decide(&ours, failed_under_its_own_name());
+    assert_eq!(rescue, Decision::Use(Name::Proxy));
+
+    let image = for_namespace("billing");
+    let theirs = facts(&settings, &identity, Some(&image));
+    assert_eq!(theirs.survives_outage(), Err(Obstacle::OtherNamespace));
+    assert_eq!(decide(&theirs, failed_under_its_own_name()), Decision::Keep);
+}
+
+#[test]
+fn with_the_cache_down_a_private_image_on_other_nodes_is_served_only_to_an_accepted_login() {
+    let settings = Settings::default();
+    let image = image_facts(Kind::BySecret);
+    let outlook = |secrets: &[&str], is_held_by_peers| {
+        let identity = identity(secrets);
+        let facts = Facts {
+            is_cache_ready: false,
+            is_held_by_peers,
+            ..facts(&settings, &identity, Some(&image))
+        };
+        facts.outlook()
+    };
+    let cache_down = Outlook::Fails(Obstacle::CacheDown);
+    assert_eq!(outlook(&["login"], true), Outlook::ServedByPeers);
+    assert_eq!(outlook(&["login"], false), cache_down);
+    assert_eq!(outlook(&["unchecked"], true), cache_down);
 }

@@ -14,12 +14,13 @@ use super::{certificate_source, gauges::Gauges, open_store::open_store};
 use crate::{
     credentials::{Clouds, Credentials, PullSecrets},
     demand::{CachedImageEntry, Demand},
-    fill::{Capacity, Equivalences, Filler, Planner},
+    fill::{Capacity, Equivalences, Filler, NodeAccess, Planner},
     flags::ControllerFlags,
     metrics::{Counters, PullTimes},
-    reconcile::{self, Cleanup, Reconciler},
+    peers::{Directory, tls::ClientIdentity},
+    reconcile::{self, Cleanup, Reconciler, StrandedNodes},
     route::{Observer, Publisher, Router, admission},
-    serve::{Authorizer, Callers, MovedTags, PullApi, transfer::Transfers},
+    serve::{Authorizer, Callers, FanOut, MovedTags, PullApi, transfer::Transfers},
     store::{Store, scrub::Scrubber},
     webhook,
 };
@@ -36,6 +37,8 @@ struct Shared {
     capacity: Arc<Capacity>,
     filler: Arc<Filler>,
     callers: Arc<Callers>,
+    /// This is absent without `--peers`.
+    directory: Option<Directory>,
     counters: Counters,
 }
 
@@ -46,27 +49,31 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     };
     let store =
         opened.with_context(|| format!("cannot open the store at {}", flags.store.display()))?;
-    let shared = Shared::new(&process, flags, Arc::new(store))?;
+    let tls = webhook::keep_current(&process, certificate_source(flags))?;
+    let shared = Shared::new(&process, flags, Arc::new(store), tls.as_client)?;
     let demand = &shared.demand;
     let reconciler = shared.reconciler(flags);
     shared.follow_the_leader();
     shared.start_upkeep(reconciler.clone(), flags.collect_interval);
     demand.watch(&process);
+    if let Some(directory) = &shared.directory {
+        directory.watch(&process);
+    }
     shared.credentials.secrets.watch(&process);
     Gauges::register(&process, demand.clone(), shared.capacity.clone());
 
-    let tls = webhook::keep_current(&process, certificate_source(flags))?;
-    shared.serve_pulls(flags, tls.clone())?;
+    shared.serve_pulls(flags, tls.acceptor.clone())?;
     let observer = Observer::new(
         demand.rules.clone(),
         demand.pods.clone(),
         demand.admitted.clone(),
         demand.nodes.clone(),
+        shared.directory.clone().unwrap_or_default().peers,
     );
     let router = Router::start(&process, observer);
     let routes = admission::routes(router.clone()).merge(shared.transfers().routes());
     process
-        .serve(flags.webhook_addr, routes, Some(tls))
+        .serve(flags.webhook_addr, routes, Some(tls.acceptor))
         .context("cannot listen on --webhook-addr")?;
 
     let publisher = Publisher::new(&process, router.clone());
@@ -81,10 +88,17 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
             () = cleanup.run(flags.collect_interval) => {}
             () = scrubber.run() => {}
             () = publisher.run() => {}
+            () = shared.free_stranded_nodes(flags) => {}
+        }
+    };
+    let synced = async {
+        demand.synced().await;
+        if let Some(directory) = &shared.directory {
+            directory.synced().await;
         }
     };
     tokio::join!(
-        lease::lead(&process, &flags.common.lease, demand.synced(), lead),
+        lease::lead(&process, &flags.common.lease, synced, lead),
         router.repair(&flags.common.lease)
     );
     Ok(())
@@ -101,7 +115,12 @@ fn credential_providers(flags: &ControllerFlags) -> anyhow::Result<CredentialPro
 }
 
 impl Shared {
-    fn new(process: &Process, flags: &ControllerFlags, store: Arc<Store>) -> anyhow::Result<Self> {
+    fn new(
+        process: &Process,
+        flags: &ControllerFlags,
+        store: Arc<Store>,
+        identity: ClientIdentity,
+    ) -> anyhow::Result<Self> {
         let counters = Counters::new(&process.metrics);
         let settings = flags.settings(&process.namespace);
         let demand = Demand::new(
@@ -127,11 +146,16 @@ impl Shared {
             counters.clone(),
             flags.store_limit,
         ));
+        let directory = flags.peers.then(Directory::default);
         let planner = Planner {
             demand: demand.clone(),
             store: store.clone(),
             secrets: credentials.secrets.clone(),
             equivalences: Equivalences::watch(process),
+            nodes: directory.clone().map(|directory| NodeAccess {
+                directory,
+                identity,
+            }),
         };
         let filler = Filler::new(
             process.clone(),
@@ -149,6 +173,7 @@ impl Shared {
             capacity,
             filler,
             callers: Arc::new(Callers::new(process)),
+            directory,
             counters,
         })
     }
@@ -159,8 +184,10 @@ impl Shared {
             self.store.clone(),
             self.credentials.clone(),
             self.filler.clone(),
+            self.directory.clone().unwrap_or_default(),
             self.counters.clone(),
         );
+        let fan_out = |directory| FanOut::new(self.process.clone(), directory, self.store.clone());
         let api = PullApi {
             demand: self.demand.clone(),
             store: self.store.clone(),
@@ -168,6 +195,7 @@ impl Shared {
             filler: self.filler.clone(),
             authorizer,
             moved_tags: MovedTags::new(self.credentials.clone(), self.filler.clone()),
+            fan_out: self.directory.clone().map(fan_out),
             counters: self.counters.clone(),
         };
         let times = PullTimes::new(&self.process.metrics);
@@ -198,6 +226,7 @@ impl Shared {
             store: self.store.clone(),
             credentials: self.credentials.clone(),
             filler: self.filler.clone(),
+            directory: self.directory.clone(),
             counters: self.counters.clone(),
         };
         let check_interval = flags.upstream_check_interval;
@@ -206,6 +235,19 @@ impl Shared {
             check_interval: (!check_interval.is_zero()).then_some(check_interval),
         };
         Reconciler::new(parts, timing)
+    }
+
+    /// Never returns.
+    async fn free_stranded_nodes(&self, flags: &ControllerFlags) {
+        let Some(directory) = self.directory.clone() else {
+            return std::future::pending().await;
+        };
+        let stranded = StrandedNodes {
+            process: self.process.clone(),
+            directory,
+            deadline: flags.startup_taint_deadline,
+        };
+        stranded.run().await;
     }
 
     fn cleanup(&self) -> Cleanup {

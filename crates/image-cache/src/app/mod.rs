@@ -3,6 +3,7 @@
 pub mod controller;
 mod gauges;
 mod open_store;
+mod peering;
 pub mod proxy;
 pub mod router;
 

@@ -10,16 +10,21 @@ use anyhow::{Context, ensure};
 use controller_kit::{Process, route::Settings, server};
 use kuik_core::names;
 use node_runtime::hosts::Directories;
-use oci_serve::{Chain, Relay, Server};
+use oci_serve::{Chain, Relay, Server, Source};
 use tokio::net::TcpListener;
 
+use super::peering::{self, Basics};
 use crate::{
     flags::ProxyFlags,
-    proxy::{CacheDial, Requests, UpstreamSource, mirror},
+    proxy::{CacheDial, Counted, Origins, Requests, UpstreamSource, mirror},
 };
 
 pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
-    let dial = CacheDial::watch(&process, &flags.cache_url, &flags.token_file)?;
+    let dial = Arc::new(CacheDial::watch(
+        &process,
+        &flags.cache_url,
+        &flags.token_file,
+    )?);
     ensure!(
         names::is_object_name(&flags.node_name),
         "--node-name is not the name of a node"
@@ -34,22 +39,32 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     let registry = flags.registries.client_with_metrics(&process.metrics)?;
     let upstream = UpstreamSource::new(process.client.clone(), registry, settings);
     upstream.watch_pods(&process, &flags.node_name);
-    let sources = Chain {
-        first: Relay::new(dial),
-        next: upstream,
+    let origins = Origins::new(&process.metrics);
+    let basics = Basics {
+        cache: Counted {
+            source: Arc::new(Relay::new(dial.clone())),
+            bytes: origins.cache.clone(),
+        },
+        upstream: Counted {
+            source: upstream,
+            bytes: origins.upstream.clone(),
+        },
+        dial,
+        origins,
+        proxy: address.clone(),
     };
 
     let requests = Arc::new(Requests::new(&process.metrics));
-    let counted = requests.clone();
-    let server = Server::new(sources, address)
-        .on_reply(move |pull, reply, took| counted.count(pull, reply, took));
-    let server = Arc::new(server);
     let port = flags.listen_port.unwrap_or(flags.proxy_port);
-    for listener in bind_loopback(port).context("cannot listen")? {
-        let server = server.clone();
-        process.accept(listener, move |stream, stop| {
-            server.clone().serve_connection(stream, stop)
-        });
+    if let (Some(socket), Some(node_ip)) = (&flags.containerd_socket, flags.node_ip) {
+        let sources = peering::start(&process, flags, socket, node_ip, basics)?;
+        serve(&process, Server::new(sources, address), port, &requests)?;
+    } else {
+        let sources = Chain {
+            first: basics.cache,
+            next: basics.upstream,
+        };
+        serve(&process, Server::new(sources, address), port, &requests)?;
     }
 
     let Some(hosts) = &flags.containerd_hosts_dir else {
@@ -61,6 +76,24 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
         docker: flags.docker_certs_dir.clone(),
     };
     mirror::run(&process, &flags.node_name, &directories, port, &requests).await
+}
+
+fn serve(
+    process: &Process,
+    server: Server<impl Source>,
+    port: u16,
+    requests: &Arc<Requests>,
+) -> anyhow::Result<()> {
+    let requests = requests.clone();
+    let server = server.on_reply(move |pull, reply, took| requests.count(pull, reply, took));
+    let server = Arc::new(server);
+    for listener in bind_loopback(port).context("cannot listen")? {
+        let server = server.clone();
+        process.accept(listener, move |stream, stop| {
+            server.clone().serve_connection(stream, stop)
+        });
+    }
+    Ok(())
 }
 
 /// Listens on both addresses that `localhost` can stand for, where the node has both.

@@ -14,6 +14,7 @@ use super::certificate_source;
 use crate::{
     demand::{self, Namespaces, Rules, Usage},
     flags::ControllerFlags,
+    peers::PeerEntry,
     route::{Observer, Router, admission, forward},
     webhook,
 };
@@ -27,11 +28,14 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
 
     // No pod is read or admitted under these rules, since that waits for the controller's.
     let rules = Arc::new(Rules::new(Settings::default(), namespaces));
+    let peers = Cache::default();
+    peers.watch_optional(&process, |peer| Some(PeerEntry::of(peer)));
     let observer = Observer::new(
         rules,
         pods,
         Arc::default(),
         nodes::watch_platforms(&process),
+        peers,
     );
     let router = Router::start(&process, observer);
     let has_settings = follow_settings(&process, &router);
@@ -40,7 +44,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     let tls = webhook::keep_current(&process, certificate_source(flags))?;
     let routes = admission::routes(router.clone()).merge(forward::routes(router.clone()));
     process
-        .serve(flags.webhook_addr, routes, Some(tls))
+        .serve(flags.webhook_addr, routes, Some(tls.acceptor))
         .context("cannot listen on --webhook-addr")?;
     router.repair(&flags.common.lease).await;
     Ok(())

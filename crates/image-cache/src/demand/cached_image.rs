@@ -3,7 +3,7 @@
 use controller_kit::{secrets::PullIdentity, watch};
 use kuik_core::{
     ImageRef, InvalidReference,
-    api::cache::{CachedImage, phase},
+    api::cache::{CachedImage, Request, phase},
 };
 
 use super::Use;
@@ -30,10 +30,21 @@ impl CachedImageEntry {
     }
 
     pub(super) fn keys(&self) -> Vec<Use> {
-        match self.image() {
-            Some(image) => vec![Use::Image(image.clone()), Use::Repo(image.repo().clone())],
-            None => Vec::new(),
+        let Some(image) = self.image() else {
+            return Vec::new();
+        };
+        let mut keys = vec![Use::Image(image.clone()), Use::Repo(image.repo().clone())];
+        if self.is_pulled_ahead() {
+            keys.push(Use::PulledAhead);
         }
+        keys
+    }
+
+    /// Whether it or one of its requests wants the image on nodes.
+    pub fn is_pulled_ahead(&self) -> bool {
+        let spec = &self.object.spec;
+        let mut requests = spec.requests.values();
+        spec.pull_ahead.is_some() || requests.any(|request| request.pull_ahead.is_some())
     }
 
     /// Whether a CachedImage came, went, or was edited in more than its status.
@@ -47,19 +58,7 @@ impl CachedImageEntry {
 
     /// Whose credentials come with its requests.
     pub fn identities(&self) -> impl Iterator<Item = PullIdentity> {
-        self.object
-            .spec
-            .requests
-            .values()
-            .map(|request| PullIdentity {
-                namespace: request.namespace.as_str().into(),
-                service_account: request.service_account_name.as_deref().map(Into::into),
-                secrets: request
-                    .pull_secret_names
-                    .iter()
-                    .map(|name| name.as_str().into())
-                    .collect(),
-            })
+        self.object.spec.requests.values().map(identity_of)
     }
 
     /// The phase on its status. A new object has none yet, and counts as synchronizing.
@@ -73,5 +72,15 @@ impl CachedImageEntry {
     /// The digest that its status says is stored.
     pub fn stored_digest(&self) -> Option<&str> {
         self.object.status.as_ref()?.digest.as_deref()
+    }
+}
+
+/// Whose credentials come with a request.
+pub fn identity_of(request: &Request) -> PullIdentity {
+    let secrets = request.pull_secret_names.iter();
+    PullIdentity {
+        namespace: request.namespace.as_str().into(),
+        service_account: request.service_account_name.as_deref().map(Into::into),
+        secrets: secrets.map(|name| name.as_str().into()).collect(),
     }
 }

@@ -27,7 +27,7 @@ use tokio::sync::{Notify, futures::Notified};
 
 pub use self::{
     admitted::Admitted,
-    cached_image::CachedImageEntry,
+    cached_image::{CachedImageEntry, identity_of},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},
     templates::{Template, Templates},

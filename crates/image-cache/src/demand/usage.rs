@@ -34,6 +34,8 @@ pub struct UsedImage {
     pub image: ImageRef,
     /// When the container was moved to the cache because its registry failed.
     pub rescued_at: Option<Timestamp>,
+    /// Whether a container has started from it. Nothing shows that for an image volume.
+    pub has_started: bool,
     is_pulled_always: bool,
     is_proxied: bool,
 }
@@ -57,6 +59,8 @@ pub enum Use {
     FailingOn(ImageRef),
     /// The pods that were moved to the cache because this registry failed.
     RescuedFrom(Arc<str>),
+    /// The CachedImages that are to be pulled ahead.
+    PulledAhead,
     /// The ReplicaSets of the Deployment with this UID.
     Revisions(Arc<str>),
 }
@@ -154,6 +158,7 @@ impl Usage {
                 written: selected.written.as_str().into(),
                 image: selected.image.pulled(),
                 rescued_at: rescue.map(|rescue| rescue.time.0),
+                has_started: has_started(pod, selected),
                 is_pulled_always: selected.slot.pull_policy == PullPolicy::Always,
                 is_proxied: selected.is_proxied,
             }
@@ -192,6 +197,23 @@ impl Usage {
         }
         keys
     }
+}
+
+/// A status lags behind an edit of the spec. So the image that it names must be of the right
+/// repository, or a pod could seem to run any image by being edited.
+fn has_started(pod: &Pod, selected: &Selected) -> bool {
+    let Some(status) = selected.slot.status(pod) else {
+        return false;
+    };
+    let repo_of = |text: &str| Some(text.parse::<ImageRef>().ok()?.repo().clone());
+    let names_it = |reported: &str| {
+        repo_of(reported).is_some_and(|repo| {
+            repo == *selected.image.repo() || Some(repo) == repo_of(selected.slot.image)
+        })
+    };
+    !status.image_id.is_empty()
+        && !status.lacks_image()
+        && (names_it(&status.image) || names_it(&status.image_id))
 }
 
 /// Picks the repository that a request means, among those that its path can stand for.

@@ -145,7 +145,7 @@ impl Accounts {
         let mut idle_since = stored.pulled_at().max(stored.stored_at.0);
         for entry in self.demand.cached_images.find(&key) {
             let object = &entry.object;
-            if object.spec.retain || !object.spec.requests.is_empty() {
+            if object.spec.is_retained() || !object.spec.requests.is_empty() {
                 return Standing::Protected;
             }
 

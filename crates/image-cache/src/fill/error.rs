@@ -51,6 +51,8 @@ pub enum FillError {
     ReadOnly(String),
     #[error("the store failed: {0}")]
     Store(String),
+    #[error("no node can stand in: {0}")]
+    Nodes(String),
     #[error("the fill was called off")]
     Cancelled,
 }
@@ -67,6 +69,7 @@ impl FillError {
             Self::OtherContent(_) => "OtherContent",
             Self::Attachments(_) => "SignaturesFailed",
             Self::QuotaLow(_) => "QuotaLow",
+            Self::Nodes(_) => "NodesFailed",
             Self::ReadOnly(_) => "StoreReadOnly",
             Self::Store(_) | Self::Cancelled => "StoreFailed",
         }

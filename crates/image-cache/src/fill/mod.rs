@@ -16,9 +16,10 @@ mod equivalences;
 mod error;
 mod jobs;
 mod manifests;
+mod node_plan;
 mod order;
 mod resolve;
-mod resume;
+pub mod resume;
 mod steps;
 #[cfg(test)]
 pub mod testing;
@@ -39,7 +40,7 @@ pub use self::{
     equivalences::Equivalences,
     error::FillError,
     jobs::{Job, Jobs, Outcome, Stage},
-    order::Planner,
+    order::{NodeAccess, Planner},
 };
 use self::{
     jobs::{Ending, JobControl},

@@ -1,16 +1,21 @@
 //! Works out what a fill is to do, from what the cluster wants now.
 
 use std::{
+    collections::BTreeSet,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
 
 use kuik_core::{Digest, ImageRef, Platform};
 
-use super::equivalences::{Equivalences, Equivalent};
+use super::{
+    equivalences::{Equivalences, Equivalent},
+    node_plan::{self, Candidate, Known},
+};
 use crate::{
     credentials::{self, PullSecrets},
-    demand::Demand,
+    demand::{Demand, Use},
+    peers::{Directory, tls::ClientIdentity},
     store::Store,
 };
 
@@ -20,6 +25,21 @@ pub struct Planner {
     pub store: Arc<Store>,
     pub secrets: Arc<PullSecrets>,
     pub equivalences: Equivalences,
+    /// This is absent without `--peers`.
+    pub nodes: Option<NodeAccess>,
+}
+
+/// How the cache finds nodes, and proves itself to them.
+pub struct NodeAccess {
+    pub directory: Directory,
+    pub identity: ClientIdentity,
+}
+
+/// What a fill may take from nodes, should upstream fail.
+pub struct NodeOrder {
+    pub known: Known,
+    pub candidates: Vec<Candidate>,
+    pub identity: ClientIdentity,
 }
 
 /// What one fill is to do.
@@ -28,19 +48,27 @@ pub struct Order {
     pub platforms: Vec<Platform>,
     /// These are tried in turn while the image's own repository is down.
     pub equivalents: Vec<Equivalent>,
+    pub nodes: Option<Box<NodeOrder>>,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
     logins: u64,
 }
 
 impl Order {
     /// A fingerprint that changes when a failed fill might go another way, because there are other
-    /// secrets, platforms or equivalents.
+    /// secrets, platforms, equivalents or nodes.
     pub fn inputs(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.logins.hash(&mut hasher);
         self.platforms.hash(&mut hasher);
         for equivalent in &self.equivalents {
             equivalent.repo.hash(&mut hasher);
+        }
+        if let Some(nodes) = &self.nodes {
+            nodes.known.hash(&mut hasher);
+            for candidate in &nodes.candidates {
+                candidate.contact.certificate.hash(&mut hasher);
+                candidate.runs_it.hash(&mut hasher);
+            }
         }
         hasher.finish()
     }
@@ -67,13 +95,49 @@ impl Planner {
             image: image.clone(),
             platforms: self.demand.platforms(),
             equivalents,
+            nodes: self.node_order(image).map(Box::new),
             logins: logins.finish(),
         }
     }
 
+    /// Gives `None` if no node can help, or if upstream has supplied the stored copy.
+    fn node_order(&self, image: &ImageRef) -> Option<NodeOrder> {
+        let access = self.nodes.as_ref()?;
+        if self.store.has_registrys_copy(image) {
+            return None;
+        }
+
+        let stored = self.store.image(image);
+        let stored = stored.as_ref().map(|stored| stored.record());
+        let entries = self.demand.cached_images_of(image);
+        let mut known = Known::of(image, stored, entries.iter().map(|entry| &entry.object));
+        let mut running_on = BTreeSet::new();
+        for pod in self.demand.pods.find(&Use::Image(image.clone())) {
+            let mut images = pod.images.iter();
+            if images.any(|used| used.image == *image && used.has_started) {
+                running_on.extend(pod.node.clone());
+                known.namespaces.insert(pod.identity.namespace.to_string());
+            }
+        }
+
+        let peers = access.directory.holders_of(&known.names(image));
+        let holders = peers.iter().filter_map(|peer| peer.holder.as_ref());
+        let candidates = node_plan::candidates(holders.collect(), &running_on);
+        if candidates.is_empty() && stored.is_none() {
+            return None;
+        }
+        Some(NodeOrder {
+            known,
+            candidates,
+            identity: access.identity.clone(),
+        })
+    }
+
     /// The digest that the image last had, in the store or else on a status.
     fn known_digest(&self, image: &ImageRef) -> Option<Digest> {
-        if let Some(stored) = self.store.image(image) {
+        if let Some(stored) = self.store.image(image)
+            && !stored.is_unconfirmed()
+        {
             return Some(stored.root.clone());
         }
         let cached_images = self.demand.cached_images_of(image);

@@ -71,6 +71,7 @@ impl Fixture {
             store: store.clone(),
             secrets: credentials.secrets.clone(),
             equivalences: Equivalences::default(),
+            nodes: None,
         };
         let filler = Filler::new(
             process,

@@ -4,6 +4,7 @@ use std::{io, path::Path, sync::Arc};
 
 use controller_kit::Process;
 use oci_serve::{Dial, Security, Wire};
+use rustls::pki_types::CertificateDer;
 use url::Url;
 
 use super::{
@@ -25,6 +26,12 @@ impl CacheDial {
             certificate: CacheCertificate::watch(process),
             token: NodeToken::new(token_file),
         })
+    }
+
+    /// Whether a client that has shown this chain is the cache.
+    pub fn is_shown_in(&self, chain: &[CertificateDer]) -> bool {
+        let verifier = self.certificate.verifier();
+        verifier.is_ok_and(|verifier| verifier.accepts(chain))
     }
 }
 

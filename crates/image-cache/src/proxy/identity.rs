@@ -20,7 +20,8 @@ use kuik_core::transfer::CACHE_NAME;
 use parking_lot::Mutex;
 use rustls::{
     ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName, pem::PemObject},
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
 };
 use tokio_rustls::TlsConnector;
 
@@ -40,6 +41,7 @@ pub struct CacheCertificate {
 pub struct Verifier {
     pub connector: TlsConnector,
     pub name: ServerName<'static>,
+    check: Arc<WebPkiServerVerifier>,
 }
 
 impl CacheCertificate {
@@ -69,15 +71,31 @@ impl Verifier {
         let host = configuration::hosts(webhook).into_iter().next()?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(bundle).flatten());
-        let config = ClientConfig::builder_with_provider(oci_registry::crypto_provider())
+        let provider = oci_registry::crypto_provider();
+        let check = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone());
+        let check = check.build().ok()?;
+        let config = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .ok()?
-            .with_root_certificates(roots)
+            .with_webpki_verifier(check.clone())
             .with_no_client_auth();
         Some(Self {
             connector: Arc::new(config).into(),
             name: host.try_into().ok()?,
+            check,
         })
+    }
+
+    /// Whether a chain is the cache's. It shows the same one as a client as it does as a server.
+    pub fn accepts(&self, chain: &[CertificateDer]) -> bool {
+        let Some((leaf, rest)) = chain.split_first() else {
+            return false;
+        };
+        let now = UnixTime::now();
+        let verdict = self
+            .check
+            .verify_server_cert(leaf, rest, &self.name, &[], now);
+        verdict.is_ok()
     }
 }
 

@@ -2,13 +2,20 @@
 //!
 //! It is an [`oci_serve::Server`] over a chain of two sources. The first relays each request to the
 //! cache, which it reaches by [`CacheDial`]. The second, [`UpstreamSource`], stands in while the
-//! cache is away. The proxy stores nothing.
+//! cache is away. With [`peering`], other nodes help both. The proxy stores nothing.
 
 mod address;
 mod cache;
 mod identity;
 pub mod mirror;
+mod origins;
+pub mod peering;
 mod requests;
 mod upstream;
 
-pub use self::{cache::CacheDial, requests::Requests, upstream::UpstreamSource};
+pub use self::{
+    cache::CacheDial,
+    origins::{Counted, Origins},
+    requests::Requests,
+    upstream::UpstreamSource,
+};

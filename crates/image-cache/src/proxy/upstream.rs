@@ -7,7 +7,7 @@ use std::{io, sync::Arc, time::Duration};
 use controller_kit::{
     Process, cached,
     route::Settings,
-    watch::{self, Cache, Key},
+    watch::{self, Cache},
 };
 use futures::{StreamExt, TryStreamExt};
 use kube::Api;
@@ -25,9 +25,9 @@ const API_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Passes pulls on to their own registry.
 pub struct UpstreamSource {
-    rules: Arc<Rules>,
+    pub rules: Arc<Rules>,
     /// The pods of this node.
-    pods: Pods,
+    pub pods: Pods,
     client: kube::Client,
     registry: oci_registry::Client,
 }
@@ -44,7 +44,7 @@ impl UpstreamSource {
 
     pub fn watch_pods(&self, process: &Process, node: &str) {
         let rules = self.rules.clone();
-        let keep = move |pod| Usage::of(&rules, Key::of(&pod).namespace(), &pod, |_| false);
+        let keep = move |pod| Usage::of_pod(&rules, &pod, None, |_| false);
         let api = Api::all(process.client.clone());
         self.pods
             .watch_only(process, api, watch::on_node(node), keep);
@@ -172,6 +172,7 @@ impl Source for UpstreamSource {
 
 #[cfg(test)]
 mod tests {
+    use controller_kit::watch::Key;
     use controller_kit::{pods::Pod, testing::offline_process};
     use oci_serve::testing::{Sample, Served};
     use serde_json::json;

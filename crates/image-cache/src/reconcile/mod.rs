@@ -7,7 +7,9 @@ mod adopt;
 mod cached_image;
 mod cleanup;
 mod private_image;
+mod pull_ahead;
 mod repository;
+mod stranded_nodes;
 mod triggers;
 mod upstream_check;
 mod work;
@@ -19,16 +21,18 @@ use controller_kit::{
     queue::{Action, Passes},
 };
 
-pub use self::cleanup::Cleanup;
 use self::{
     cached_image::CachedImages,
     private_image::{Audiences, PrivateImages},
+    pull_ahead::PullAheads,
     triggers::Triggers,
     upstream_check::UpstreamChecks,
     work::Work,
 };
+pub use self::{cleanup::Cleanup, stranded_nodes::StrandedNodes};
 use crate::{
-    credentials::Credentials, demand::Demand, fill::Filler, metrics::Counters, store::Store,
+    credentials::Credentials, demand::Demand, fill::Filler, metrics::Counters, peers::Directory,
+    store::Store,
 };
 
 const PASSES: Passes = Passes {
@@ -43,6 +47,8 @@ pub struct Parts {
     pub store: Arc<Store>,
     pub credentials: Arc<Credentials>,
     pub filler: Arc<Filler>,
+    /// This is absent without `--peers`.
+    pub directory: Option<Directory>,
     pub counters: Counters,
 }
 
@@ -62,6 +68,7 @@ pub struct Reconciler {
     triggers: Triggers,
     cached_images: CachedImages,
     private_images: PrivateImages,
+    pull_aheads: Arc<PullAheads>,
     upstream_checks: Arc<UpstreamChecks>,
     timing: Timing,
 }
@@ -72,14 +79,20 @@ impl Reconciler {
         let triggers = Triggers::listen(&parts.process, &parts.demand, &parts.store, &parts.filler);
         let audiences = Audiences::default();
         let upstream_checks = UpstreamChecks::new(&parts, triggers.clone());
+        if let Some(directory) = &parts.directory {
+            triggers.listen_to_nodes(directory);
+        }
+        let pull_aheads = Arc::new(PullAheads::new(&parts, triggers.clone()));
         Arc::new(Self {
             cached_images: CachedImages::new(
                 &parts,
                 audiences.clone(),
                 upstream_checks.clone(),
+                pull_aheads.clone(),
                 timing,
             ),
             private_images: PrivateImages::new(&parts, audiences, triggers.clone()),
+            pull_aheads,
             upstream_checks,
             timing,
             triggers,
@@ -106,6 +119,11 @@ impl Reconciler {
             Work::CachedImage(key) => self.cached_images.reconcile(&key).await,
             Work::Repository(key) => repository::reconcile(&self.process, &self.demand, &key).await,
             Work::CheckLogins(image, recheck) => self.private_images.check(&image, recheck).await,
+            Work::PullAhead => self.pull_aheads.reconcile().await,
+            Work::HoldersChanged => {
+                self.triggers.review_failed_images();
+                Ok(Action::await_change())
+            }
             Work::PullSecretsChanged => {
                 self.triggers.review_logins();
                 Ok(Action::await_change())

@@ -81,7 +81,10 @@ impl PrivateImages {
         let Some(stored) = self.store.image(image).map(|stored| stored.unpinned()) else {
             return Ok(Action::await_change());
         };
-        if stored.visibility != Visibility::Private || !self.demand.has_image(image) {
+        if stored.visibility != Visibility::Private
+            || stored.is_unconfirmed()
+            || !self.demand.has_image(image)
+        {
             return Ok(Action::await_change());
         }
         let health = self.credentials.registry.health(stored.origin().registry());

@@ -11,6 +11,7 @@ use crate::{
     credentials::Recheck,
     demand::{CachedImageEntry, Demand, RepositoryEntry, Template, Usage, Use},
     fill::{Filler, Progress},
+    peers::Directory,
     store::Store,
 };
 
@@ -87,13 +88,47 @@ impl Triggers {
         triggers
     }
 
+    /// Also follows what nodes hold, and how their pulls ahead go.
+    pub fn listen_to_nodes(&self, directory: &Directory) {
+        let queue = self.queue.clone();
+        directory.peers.on_change(move |_, old, new| {
+            if old.map(|old| &old.holder) != new.map(|new| &new.holder) {
+                queue.push_after(Work::HoldersChanged, STATUS_DELAY);
+            }
+            let old_pulls = old.map(|old| (&old.orders, &old.results));
+            if old_pulls != new.map(|new| (&new.orders, &new.results)) {
+                queue.push_after(Work::PullAhead, SHORT_DELAY);
+            }
+        });
+        let queue = self.queue.clone();
+        directory.nodes.on_change(move |_, old, new| {
+            if old != new {
+                queue.push_after(Work::PullAhead, SHORT_DELAY);
+            }
+        });
+        let queue = self.queue.clone();
+        directory.ready_proxies.on_change(move |_, old, new| {
+            if old != new {
+                queue.push_after(Work::HoldersChanged, STATUS_DELAY);
+                queue.push_after(Work::PullAhead, SHORT_DELAY);
+            }
+        });
+        let queue = self.queue.clone();
+        self.demand.cached_images.on_change(move |_, old, new| {
+            let mut versions = old.into_iter().chain(new);
+            if versions.any(CachedImageEntry::is_pulled_ahead) {
+                queue.push_after(Work::PullAhead, SHORT_DELAY);
+            }
+        });
+    }
+
     /// The work that a new leader starts with. What the pods call for is queued on the way.
     pub fn everything(&self) -> Vec<Work> {
         let demand = &self.demand;
         for usage in demand.pods.values() {
             self.usage_changed(None, Some(&usage));
         }
-        let mut work = Vec::new();
+        let mut work = vec![Work::PullAhead];
         work.extend(
             demand
                 .cached_images
@@ -142,7 +177,7 @@ impl Triggers {
         self.queue.push_all(keys.into_iter().map(Work::CachedImage));
     }
 
-    fn review_failed_images(&self) {
+    pub fn review_failed_images(&self) {
         for entry in self.demand.cached_images.values() {
             let status = entry.object.status.as_ref();
             if status.is_some_and(|status| !status.up_to_date) {

@@ -18,6 +18,10 @@ pub enum Work {
     CheckLogins(ImageRef, Recheck),
     /// Find the images that new credentials may matter to.
     PullSecretsChanged,
+    /// Find the images that a node may now be able to supply.
+    HoldersChanged,
+    /// Bring the orders of all nodes up to date.
+    PullAhead,
 }
 
 impl fmt::Display for Work {
@@ -27,6 +31,8 @@ impl fmt::Display for Work {
             Self::CachedImage(key) => write!(f, "CachedImage {key}"),
             Self::Repository(key) => write!(f, "Repository {key}"),
             Self::PullSecretsChanged => f.write_str("pull secrets"),
+            Self::HoldersChanged => f.write_str("the images of nodes"),
+            Self::PullAhead => f.write_str("pulling ahead"),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use controller_kit::{
     Process,
     nodes::Platforms,
+    peers,
     pods::Pod,
     route::{
         CACHE_PODS_SELECTOR, Decision, Exclusion, Facts, ImageFacts, NodeOnly, Occasion, Outlook,
@@ -18,7 +19,10 @@ use kube::{Api, runtime::watcher};
 use kuik_core::{ImageRef, Platform, Repo, transfer::CACHE_NAME};
 use parking_lot::RwLock;
 
-use crate::demand::{Admitted, Pods, Rules, Selected, Use};
+use crate::{
+    demand::{Admitted, Pods, Rules, Selected, Use},
+    peers::PeerEntry,
+};
 
 /// A registry counts as failing for this long after a pod had to be rescued from it.
 const RESCUE_MEMORY: Duration = Duration::from_secs(300);
@@ -30,6 +34,8 @@ pub struct Observer {
     pub pods: Pods,
     pub admitted: Arc<Admitted>,
     nodes: Platforms,
+    /// This is empty unless nodes serve each other.
+    pub peers: Cache<PeerEntry>,
     pub images: Cache<ImageFacts, ImageKey>,
     /// The cache's own pods that are ready.
     pub parts: Cache<ReadyPod, PartKey>,
@@ -76,7 +82,13 @@ pub struct Judgement {
 }
 
 impl Observer {
-    pub fn new(rules: Arc<Rules>, pods: Pods, admitted: Arc<Admitted>, nodes: Platforms) -> Self {
+    pub fn new(
+        rules: Arc<Rules>,
+        pods: Pods,
+        admitted: Arc<Admitted>,
+        nodes: Platforms,
+        peers: Cache<PeerEntry>,
+    ) -> Self {
         let images = Cache::indexed(|facts: &ImageFacts| {
             let mut keys = vec![
                 ImageKey::Image(facts.image.clone()),
@@ -94,6 +106,7 @@ impl Observer {
             pods,
             admitted,
             nodes,
+            peers,
             images,
             parts,
             configurations: Cache::default(),
@@ -186,6 +199,11 @@ impl Observer {
         let any_image_shows =
             |key: &RegistryKey| self.images.contains(&ImageKey::Registry(key.clone()));
         let (platforms, is_proxy_ready) = self.nodes_of(pod);
+        let is_cache_ready = self.is_ready(Part::Controller);
+        // This looks at every node, so it is skipped where it cannot matter.
+        let is_held_by_peers = image.is_some_and(|image| {
+            !(is_cache_ready && image.is_ready) && self.is_held_by_peers(image, &platforms)
+        });
 
         let facts = Facts {
             settings: &rules.settings,
@@ -194,7 +212,8 @@ impl Observer {
             identity: &identity,
             platforms: &platforms,
             is_proxy_ready,
-            is_cache_ready: self.is_ready(Part::Controller),
+            is_cache_ready,
+            is_held_by_peers,
             image: image.map(Arc::as_ref),
             node_only: NodeOnly::of(registry, &identity, any_image_shows),
             is_registry_failing: rules.settings.rewrite_policy == RewritePolicy::OnFailure
@@ -205,6 +224,13 @@ impl Observer {
             decision: decide(&facts, occasion),
             outlook: facts.outlook(),
         }
+    }
+
+    fn is_held_by_peers(&self, image: &ImageFacts, platforms: &[Platform]) -> bool {
+        let entries = self.peers.values();
+        let holders = entries.iter().filter_map(|entry| entry.holder.as_ref());
+        let has_proxy = |node: &str| self.is_ready(Part::Proxy(node.into()));
+        peers::hold_for_all(holders, image, platforms, has_proxy)
     }
 
     /// The platforms that a pod may run on, and whether it would find a proxy there.

@@ -93,6 +93,12 @@ impl Router {
             }
         });
         let this = self.clone();
+        self.observer.peers.on_change(move |_, old, new| {
+            if old.map(|old| &old.holder) != new.map(|new| &new.holder) {
+                this.wake(&Use::Failing);
+            }
+        });
+        let this = self.clone();
         self.observer
             .configurations
             .on_change(move |_, _, _| this.wake(&Use::Failing));

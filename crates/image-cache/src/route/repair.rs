@@ -134,7 +134,7 @@ fn plan<'a>(
                     image: selected.written.clone(),
                     time: Time(now),
                     count: failure.next_count(),
-                    is_rescue: to == Name::Proxy && outlook == Outlook::Served,
+                    is_rescue: to == Name::Proxy && outlook.is_served(),
                     cause: shorten(&cause(to, &outlook), MAX_CAUSE_LEN).into(),
                 };
                 plan.steps.push(Step {
@@ -153,7 +153,10 @@ fn plan<'a>(
 /// cause, and we do.
 fn cause(to: Name, outlook: &Outlook) -> String {
     let obstacle: Option<&Obstacle> = match outlook {
-        Outlook::Served => None,
+        Outlook::ServedByPeers if to == Name::Proxy => {
+            return "the node cannot pull it from its registry, and other nodes have it".into();
+        }
+        Outlook::Served | Outlook::ServedByPeers => None,
         Outlook::Unsure(obstacle) | Outlook::Fails(obstacle) => Some(obstacle),
     };
     match (to, obstacle) {

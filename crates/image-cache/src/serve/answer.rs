@@ -8,10 +8,10 @@ use kuik_core::{
     Digest, ImageRef, Reference, Repo,
     record::{Attached, Visibility},
 };
-use oci_serve::{Body, ErrorCode, Part, Pull, Refusal, Reply};
+use oci_serve::{Body, ErrorCode, Part, Pull, Refusal, Reply, Wanted};
 use tokio::time::timeout;
 
-use super::PullApi;
+use super::{PullApi, fan_out::TurnRequest};
 use crate::{
     demand::Use,
     fill::{FillError, Origin, Priority},
@@ -130,6 +130,9 @@ impl Exchange<'_> {
         digest: &Digest,
     ) -> Result<Option<Reply>, Refusal> {
         self.authorize(image).await?;
+        if image.is_unconfirmed() {
+            Box::pin(self.refuse_until_own_pull_fails(image)).await?;
+        }
         let store = &self.api.store;
         let bytes = store.manifest(digest).await.map_err(FillError::from)?;
         let (Some(bytes), Some(described)) = (bytes, image.manifests.get(digest)) else {
@@ -144,7 +147,32 @@ impl Exchange<'_> {
         if image.visibility == Visibility::Public {
             return Ok(());
         }
-        Box::pin(self.api.authorizer.authorize(self.pull.token(), image)).await
+        let digest = match &self.pull.wanted {
+            Wanted::Blob(digest) | Wanted::Manifest(Reference::Digest(digest)) => digest,
+            Wanted::Manifest(Reference::Tag(_)) | Wanted::Referrers { .. } => &image.root,
+        };
+        let authorizer = &self.api.authorizer;
+        Box::pin(authorizer.authorize(self.pull.token(), image, digest)).await
+    }
+
+    /// A runtime asks its mirror before upstream, which knows better than another node what a tag
+    /// means. So it is sent on to upstream, and is served when it comes back with a failure.
+    async fn refuse_until_own_pull_fails(&self, image: &IndexedImage) -> Result<(), Refusal> {
+        let is_by_tag = matches!(self.pull.wanted, Wanted::Manifest(Reference::Tag(_)));
+        if !is_by_tag || !self.pull.is_mirrored {
+            return Ok(());
+        }
+        let node = self.api.authorizer.node_of(self.pull.token()).await?;
+        let pods = &self.api.demand.pods;
+        let failing = pods.find(&Use::FailingOn(image.image.clone()));
+        if failing.iter().any(|pod| pod.node == node) {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            StatusCode::NOT_FOUND,
+            ErrorCode::ManifestUnknown,
+            "only a node has said what this tag means, so its registry is to be asked first",
+        ))
     }
 }
 
@@ -237,14 +265,38 @@ impl Exchange<'_> {
 
 /// Blobs.
 impl Exchange<'_> {
-    pub async fn blob(&mut self, digest: &Digest) -> Result<Reply, Refusal> {
-        let store = &self.api.store;
-        let image = store
-            .index
-            .find(self.repo, Role::Blob, digest)
-            .ok_or_else(vanished)?;
+    /// The image under which the caller may have a blob, and the blob's size.
+    async fn owner_of(&self, digest: &Digest) -> Result<(Arc<IndexedImage>, u64), Refusal> {
+        let image = self.api.store.index.find(self.repo, Role::Blob, digest);
+        let image = image.ok_or_else(vanished)?;
         self.authorize(&image).await?;
         let size = image.size_of(digest).ok_or_else(vanished)?;
+        Ok((image, size))
+    }
+
+    /// Tells a node where to get a blob, or takes its report.
+    pub async fn turn(&self, step: &str, digest: &Digest) -> Result<Reply, Refusal> {
+        let unsupported = |why| Refusal::failed(StatusCode::NOT_FOUND, why);
+        let Some(fan_out) = &self.api.fan_out else {
+            return Err(unsupported("the cache runs without --peers"));
+        };
+        let (image, size) = self.owner_of(digest).await?;
+        let Some(node) = self.api.authorizer.node_of(self.pull.token()).await? else {
+            return Err(unsupported("only a node's proxy takes turns"));
+        };
+        let request = TurnRequest {
+            pull: self.pull,
+            node,
+            image: &image,
+            digest,
+            size,
+        };
+        fan_out.answer(step, request).await
+    }
+
+    pub async fn blob(&mut self, digest: &Digest) -> Result<Reply, Refusal> {
+        let store = &self.api.store;
+        let (image, size) = self.owner_of(digest).await?;
         if self.pull.is_head() {
             if !image.has_proven(digest) {
                 self.upstream_use = UpstreamUse::Shared;

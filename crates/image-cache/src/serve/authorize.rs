@@ -1,14 +1,16 @@
 //! Decides whether a node may have a private image.
 //!
 //! It may if it runs a pod that uses the image's repository, and upstream has accepted that pod's
-//! own credentials. The node is known from its proxy's token.
+//! own credentials. For an image that came from a node, the pod's namespace must have run it. A
+//! node that the cache has told to pull ahead needs no pod. The node is known from its proxy's
+//! token.
 
 use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
 
 use controller_kit::{memo::Memo, secrets::PullIdentity};
 use futures::StreamExt;
 use http::StatusCode;
-use kuik_core::{ImageRef, Repo, record::Visibility};
+use kuik_core::{Digest, ImageRef, Repo, record::Visibility};
 use oci_serve::{ErrorCode, Refusal};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -18,6 +20,7 @@ use crate::{
     demand::{Demand, Use},
     fill::{Filler, Priority},
     metrics::Counters,
+    peers::Directory,
     store::{IndexedImage, Store},
 };
 
@@ -35,6 +38,7 @@ pub struct Authorizer {
     store: Arc<Store>,
     credentials: Arc<Credentials>,
     filler: Arc<Filler>,
+    directory: Directory,
     counters: Counters,
     /// Each of a pull's requests is checked, and this spares hashing the credentials for each.
     grants: Memo<Question, bool>,
@@ -56,6 +60,7 @@ impl Authorizer {
         store: Arc<Store>,
         credentials: Arc<Credentials>,
         filler: Arc<Filler>,
+        directory: Directory,
         counters: Counters,
     ) -> Self {
         Self {
@@ -64,30 +69,40 @@ impl Authorizer {
             store,
             credentials,
             filler,
+            directory,
             counters,
             grants: Memo::new(ACCEPTANCE_REUSE),
             upstream_answers: Memo::new(CHECK_DEADLINE + ACCEPTANCE_REUSE),
         }
     }
 
-    /// Fails unless the node whose proxy has `token` may have `image`.
+    /// The node whose proxy has `token`, if there is one.
+    pub async fn node_of(&self, token: Option<&str>) -> Result<Option<Arc<str>>, Refusal> {
+        let Some(token) = token else {
+            return Ok(None);
+        };
+        let caller = self.callers.identify(token).await.map_err(cannot_check)?;
+        Ok(caller.and_then(|caller| caller.node().cloned()))
+    }
+
+    /// Fails unless the node whose proxy has `token` may have the content `digest` of `image`.
     pub async fn authorize(
         &self,
         token: Option<&str>,
         image: &IndexedImage,
+        digest: &Digest,
     ) -> Result<(), Refusal> {
         let denial = |why: &str| {
             let message = format!("{} needs credentials, and {why}", image.image.repo());
             Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, message)
         };
         // This is not counted as a denial, since a proxy first asks for every blob without TLS.
-        let Some(token) = token else {
+        if token.is_none() {
             return Err(denial(
                 "is served only to a node's proxy, with its token and over TLS",
             ));
-        };
-        let caller = self.callers.identify(token).await.map_err(cannot_check)?;
-        let Some(node) = caller.as_ref().and_then(|caller| caller.node()) else {
+        }
+        let Some(node) = self.node_of(token).await? else {
             self.counters.denials.inc();
             return Err(denial("the token is not one of a node's proxy"));
         };
@@ -101,19 +116,29 @@ impl Authorizer {
         let deadline = Instant::now() + WATCH_LAG;
         loop {
             let change = self.demand.next_change();
-            if self.runs_entitled_pod(node, image).await {
+            if self.directory.has_ordered(&node, image.image.repo())
+                || self.runs_entitled_pod(&node, image, digest).await
+            {
                 return Ok(());
             }
             if Instant::now() >= deadline || timeout_at(deadline, change).await.is_err() {
                 self.counters.denials.inc();
-                let why =
-                    format!("no pod on {node} has pull credentials that its registry has accepted");
+                let why = if image.node_copy.is_some() {
+                    format!("no pod on {node} is of a namespace that has run it")
+                } else {
+                    format!("no pod on {node} has pull credentials that its registry has accepted")
+                };
                 return Err(denial(&why));
             }
         }
     }
 
-    async fn runs_entitled_pod(&self, node: &Arc<str>, image: &IndexedImage) -> bool {
+    async fn runs_entitled_pod(
+        &self,
+        node: &Arc<str>,
+        image: &IndexedImage,
+        digest: &Digest,
+    ) -> bool {
         let repo = image.image.repo();
         let mut identities = BTreeSet::new();
         for pod in self.demand.pods.find(&Use::Node(node.clone())) {
@@ -124,6 +149,16 @@ impl Authorizer {
         // An image whose visibility was never recorded has no grants, so using it is enough.
         if image.visibility == Visibility::Unchecked {
             return !identities.is_empty();
+        }
+
+        let namespaces = self.store.index.namespaces_with(repo, digest);
+        let mut of_pods = identities.iter().map(|identity| &*identity.namespace);
+        if of_pods.any(|namespace| namespaces.contains(namespace)) {
+            return true;
+        }
+        // No login has been shown to be good for content that upstream has never shown.
+        if image.is_unconfirmed() {
+            return false;
         }
 
         // One pod with a grant is enough, so no neighbour's new password makes it wait for

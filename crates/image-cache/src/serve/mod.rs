@@ -5,10 +5,13 @@
 //! 1. [`lookup`] finds the repository that is meant, and refuses what nothing in the cluster names.
 //! 2. [`authorize`] checks the node, if the image is private.
 //! 3. [`answer`] replies from the store, or starts a fill and follows it.
+//!
+//! A node that shares its layers first asks [`fan_out`] where to get each.
 
 mod answer;
 mod authorize;
 mod callers;
+mod fan_out;
 mod lookup;
 mod moved_tags;
 #[cfg(test)]
@@ -21,10 +24,10 @@ use kuik_core::{Digest, Reference};
 use oci_serve::{Answer, Pull, Refusal, Reply, Source};
 
 use self::answer::{Exchange, UpstreamUse};
-pub use self::{authorize::Authorizer, callers::Callers, moved_tags::MovedTags};
+pub use self::{authorize::Authorizer, callers::Callers, fan_out::FanOut, moved_tags::MovedTags};
 use crate::{
     credentials::Credentials, demand::Demand, fill::Filler, headers, metrics::Counters,
-    store::Store,
+    peers::turn::TURN_PARAM, store::Store,
 };
 
 /// The read-only pull API.
@@ -35,6 +38,8 @@ pub struct PullApi {
     pub filler: Arc<Filler>,
     pub authorizer: Authorizer,
     pub moved_tags: MovedTags,
+    /// This is absent without `--peers`.
+    pub fan_out: Option<FanOut>,
     pub counters: Counters,
 }
 
@@ -47,6 +52,9 @@ impl Source for PullApi {
 
     async fn blob(&self, pull: &Pull, digest: &Digest) -> Answer {
         let mut exchange = self.begin(pull).await?;
+        if let Some(step) = pull.param(TURN_PARAM) {
+            return Ok(Box::pin(exchange.turn(&step, digest)).await?);
+        }
         let reply = exchange.blob(digest).await;
         self.end(&exchange, reply)
     }

@@ -30,6 +30,7 @@ fn authorizer(fixture: &Fixture) -> Authorizer {
         fixture.store.clone(),
         fixture.credentials.clone(),
         fixture.filler.clone(),
+        Default::default(),
         fixture.counters.clone(),
     )
 }
@@ -42,6 +43,7 @@ async fn serve(fixture: &Fixture) -> Served {
         filler: fixture.filler.clone(),
         authorizer: authorizer(fixture),
         moved_tags: MovedTags::new(fixture.credentials.clone(), fixture.filler.clone()),
+        fan_out: None,
         counters: fixture.counters.clone(),
     })
     .await;
@@ -102,8 +104,12 @@ async fn a_private_image_goes_only_to_a_node_whose_pod_upstream_accepts() {
         visibility: Visibility::Private,
         ..stored.record().clone()
     });
-    let is_served =
-        async |authorizer: Authorizer, token| authorizer.authorize(token, &private).await.is_ok();
+    let is_served = async |authorizer: Authorizer, token| {
+        authorizer
+            .authorize(token, &private, &private.root)
+            .await
+            .is_ok()
+    };
 
     // This upstream accepts everyone, so only the node decides.
     assert!(is_served(authorizer(&fixture), Some("node-a")).await);

@@ -281,13 +281,16 @@ impl DigestIndex {
     }
 
     /// The image under which `repo` serves a digest. One that has proven the digest is preferred,
-    /// and then a public one.
+    /// then a public one, and then one that upstream has shown.
     pub fn find(&self, repo: &Repo, role: Role, digest: &Digest) -> Option<Arc<IndexedImage>> {
         let tables = self.tables.read();
         tables
             .images_with(digest)
             .filter(|indexed| indexed.image.repo() == repo && indexed.has(role, digest))
-            .min_by_key(|indexed| (!indexed.has_proven(digest), indexed.visibility))
+            .min_by_key(|indexed| {
+                let is_unproven = !indexed.has_proven(digest);
+                (is_unproven, indexed.visibility, indexed.is_unconfirmed())
+            })
             .cloned()
     }
 
@@ -300,6 +303,22 @@ impl DigestIndex {
             .filter(|indexed| indexed.image.repo() == repo && indexed.has(Role::Manifest, digest))
             .cloned()
             .collect()
+    }
+
+    /// The namespaces that may have some content of `repo`, by the images from nodes that have
+    /// proven it.
+    pub fn namespaces_with(&self, repo: &Repo, digest: &Digest) -> HashSet<String> {
+        let mut namespaces = HashSet::new();
+        for owner in self.tables.read().images_with(digest) {
+            if let Some(copy) = &owner.node_copy
+                && owner.image.repo() == repo
+                && owner.needs(digest)
+                && owner.has_proven(digest)
+            {
+                namespaces.extend(copy.namespaces.iter().cloned());
+            }
+        }
+        namespaces
     }
 
     /// Whether the stored copy of a blob may go to an image of `repo`.

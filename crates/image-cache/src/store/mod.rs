@@ -209,6 +209,12 @@ impl Store {
         images
     }
 
+    /// Whether the image is stored whole, and came from a registry and not from a node.
+    pub fn has_registrys_copy(&self, image: &ImageRef) -> bool {
+        let stored = self.image(image);
+        stored.is_some_and(|stored| stored.node_copy.is_none() && self.is_intact(&stored))
+    }
+
     /// Whether none of an image's content is known to be lost.
     pub fn is_intact(&self, record: &Record) -> bool {
         let missing = self.missing.read();

@@ -9,6 +9,8 @@ use std::{
 use anyhow::Context;
 use parking_lot::RwLock;
 use rustls::{
+    SignatureScheme,
+    client::ResolvesClientCert,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
@@ -31,6 +33,16 @@ impl Current {
 impl ResolvesServerCert for Current {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         self.key.read().clone()
+    }
+}
+
+impl ResolvesClientCert for Current {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.key.read().clone()
+    }
+
+    fn has_certs(&self) -> bool {
+        true
     }
 }
 

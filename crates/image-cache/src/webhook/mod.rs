@@ -13,7 +13,7 @@ mod watched;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use controller_kit::Process;
-use rustls::ServerConfig;
+use rustls::{ServerConfig, client::ResolvesClientCert};
 use tokio_rustls::TlsAcceptor;
 
 use self::{certificate::Current, issuer::Issuer};
@@ -28,8 +28,14 @@ pub enum CertificateSource {
     Controller,
 }
 
-/// Gives an acceptor that always shows the newest certificate.
-pub fn keep_current(process: &Process, source: CertificateSource) -> anyhow::Result<TlsAcceptor> {
+/// Both always show the newest certificate.
+pub struct Tls {
+    pub acceptor: TlsAcceptor,
+    /// This proves the cache to the nodes that it fills from.
+    pub as_client: Arc<dyn ResolvesClientCert>,
+}
+
+pub fn keep_current(process: &Process, source: CertificateSource) -> anyhow::Result<Tls> {
     const TASK: &str = "webhook certificate";
     let current = Arc::new(Current::default());
     match source {
@@ -50,6 +56,9 @@ pub fn keep_current(process: &Process, source: CertificateSource) -> anyhow::Res
     let config = ServerConfig::builder_with_provider(oci_registry::crypto_provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_cert_resolver(current);
-    Ok(Arc::new(config).into())
+        .with_cert_resolver(current.clone());
+    Ok(Tls {
+        acceptor: Arc::new(config).into(),
+        as_client: current,
+    })
 }

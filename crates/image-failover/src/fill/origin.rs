@@ -97,6 +97,10 @@ impl CachedImage {
         let Parcel { record, .. } = serde_json::from_slice(&json)
             .map_err(|error| format!("its record is invalid: {error}"))?;
 
+        if record.is_unconfirmed() {
+            return Err("its copy came from a node, and no registry has confirmed it".into());
+        }
+
         let nobody = PullIdentity {
             namespace: "".into(),
             service_account: None,

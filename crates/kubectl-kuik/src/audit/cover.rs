@@ -8,7 +8,10 @@ use std::collections::HashMap;
 use controller_kit::{
     images::{self, Place},
     pods::Pod,
-    route::{Decision, Exclusion, Labels, Name, Obstacle, Occasion, RewritePolicy, Scope, decide},
+    route::{
+        Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, RewritePolicy, Scope,
+        decide,
+    },
     secrets::PullIdentity,
 };
 use futures::{StreamExt, stream};
@@ -30,6 +33,8 @@ const DRY_RUNS_AT_ONCE: usize = 16;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cover {
     Served,
+    /// The cache cannot serve it now, and other nodes do.
+    ServedByPeers,
     /// The text says why not.
     NotServed(String),
     /// The text says what could not be checked.
@@ -84,16 +89,28 @@ async fn with_routing(cluster: &Cluster, routing: &Routing, uses: &Uses) -> Vec<
 
     let mut covers = Vec::new();
     for (assessment, (used, details)) in assessments.into_iter().zip(uses) {
-        covers.push(match assessment {
+        let cover = match assessment {
             Assessment::Served => Cover::Served,
             Assessment::NotServed(why) => Cover::NotServed(why),
             Assessment::NeedsWebhook(key) => match &admitted[&key] {
                 Ok(pod) => after_dry_run(routing, used, details, &key, pod),
                 Err(why) => Cover::Unchecked(format!("it is cached, but {why}")),
             },
-        });
+        };
+        if cover == Cover::Served && routing.has_peers() && is_by_peers(routing, used, details) {
+            covers.push(Cover::ServedByPeers);
+        } else {
+            covers.push(cover);
+        }
     }
     covers
+}
+
+fn is_by_peers(routing: &Routing, used: &Use, details: &Details) -> bool {
+    let nodes = routing.nodes_for(&details.pod);
+    let outlook = |subject| routing.with_facts(subject, &nodes, |facts| facts.outlook());
+    let mut outlooks = details.subjects(used).into_iter().map(outlook);
+    outlooks.any(|outlook| outlook == Outlook::ServedByPeers)
 }
 
 async fn admit_all(
@@ -134,7 +151,11 @@ fn assess(routing: &Routing, used: &Use, details: &Details) -> Assessment {
         return Assessment::Served;
     }
     let is_routed = routing.pod_scope(&used.namespace, &details.pod) == Scope::Routed;
-    let needs_repair = !is_routed || routing.settings.rewrite_policy == RewritePolicy::OnFailure;
+    let needs_repair = !is_routed
+        || routing.settings.rewrite_policy == RewritePolicy::OnFailure
+        || subjects
+            .iter()
+            .any(|subject| routing.is_unconfirmed(subject.image));
     if needs_repair && routing.is_repair_down {
         let why =
             "its pods are moved to the cache after a failed pull, and no replica does that now";

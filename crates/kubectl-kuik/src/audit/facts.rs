@@ -107,7 +107,8 @@ impl Observed<'_> {
     /// The images whose registries could change the verdict.
     pub fn questions(&self, used: &Use, details: &Details, cover: &Cover) -> Vec<Question> {
         let facts = self.facts(used, details, cover, &Answers::new());
-        if !details.is_pulled || verdict::judge(&facts).verdict == Verdict::Cached {
+        let verdict = verdict::judge(&facts).verdict;
+        if !details.is_pulled || matches!(verdict, Verdict::Cached | Verdict::OnNodes) {
             return Vec::new();
         }
         let alternates = facts.offer.unwrap_or_default().alternates;

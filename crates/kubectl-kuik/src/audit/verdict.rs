@@ -11,6 +11,8 @@ use super::{cover::Cover, uses::Details};
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Cached,
+    /// The cache cannot serve it now, and other nodes do.
+    OnNodes,
     /// The image failover has a working alternate.
     Alternate,
     /// Its registry is not one of those supposed down, or it is never pulled.
@@ -24,7 +26,10 @@ pub enum Verdict {
 
 impl Verdict {
     pub fn is_covered(self) -> bool {
-        matches!(self, Self::Cached | Self::Alternate | Self::Unaffected)
+        matches!(
+            self,
+            Self::Cached | Self::OnNodes | Self::Alternate | Self::Unaffected
+        )
     }
 
     /// The word that both the table and the JSON have for it.
@@ -116,6 +121,10 @@ pub fn judge(facts: &Facts) -> Judgement {
 
     let (verdict, why_not_served) = match facts.cover {
         Cover::Served => return Verdict::Cached.because(how_it_is_served(facts)),
+        Cover::ServedByPeers => {
+            let reason = "the cache cannot serve it now, and the nodes that hold it do";
+            return Verdict::OnNodes.because(reason);
+        }
         Cover::NotServed(why) => (uncovered, why),
         Cover::Unchecked(why) => (Verdict::Unknown, why),
     };

@@ -58,6 +58,8 @@ impl Item {
     fn of(object: &CachedImage) -> Self {
         let status = object.status.clone().unwrap_or_default();
         let used_by = status.used_by.clone().unwrap_or_default();
+        let served = status.served().and_then(|served| served.root());
+        let digest = served.or(object.upstream_digest());
         Self {
             name: object.name_any(),
             image: object.spec.source_image.clone(),
@@ -65,10 +67,10 @@ impl Item {
             size: status.size.and_then(|size| size.try_into().ok()),
             pods: used_by.count,
             workloads: used_by.workloads,
-            retained: object.spec.retain,
+            retained: object.spec.is_retained(),
             requests: object.spec.requests.keys().cloned().collect(),
             state: state(object, &status),
-            digest: object.known_digest().map(|digest| digest.to_string()),
+            digest: digest.map(|digest| digest.to_string()),
         }
     }
 

@@ -8,7 +8,7 @@ mod wait;
 
 use anyhow::bail;
 use kube::api::ListParams;
-use kuik_core::api::cache::FORCE_UPDATE_ANNOTATION;
+use kuik_core::api::{cache::FORCE_UPDATE_ANNOTATION, pull_ahead::PullAhead};
 use serde_json::{Value, json};
 
 pub use self::{
@@ -18,7 +18,7 @@ pub use self::{
 };
 use crate::{
     cluster::Cluster,
-    flags::{CacheCommand, Images, WrittenImage},
+    flags::{CacheCommand, Images, WarmFlags, WrittenImage},
     output::Finding,
 };
 
@@ -33,8 +33,12 @@ pub async fn run(cluster: &Cluster, command: &CacheCommand) -> anyhow::Result<Fi
             let outcomes = add(cluster, flags, Retention::Retain, "retained").await?;
             finish(cluster, outcomes, Goal::Cached, &flags.wait).await
         }
+        CacheCommand::Warm(flags) => {
+            let outcomes = warm(cluster, flags).await?;
+            finish(cluster, outcomes, Goal::Warmed, &flags.images.wait).await
+        }
         CacheCommand::Release(flags) => {
-            let patch = json!({"spec": {"retain": null}});
+            let patch = json!({"spec": {"retain": null, "pullAhead": null}});
             let outcomes = edit(cluster, flags, &patch, "released").await?;
             finish(cluster, outcomes, Goal::Observed, &flags.wait).await
         }
@@ -58,6 +62,23 @@ async fn add(
     for WrittenImage { written, image } in images {
         let name = objects.add(written, image, retention).await?;
         outcomes.push(Outcome::new(name, written, result));
+    }
+    Ok(outcomes)
+}
+
+async fn warm(cluster: &Cluster, flags: &WarmFlags) -> anyhow::Result<Vec<Outcome>> {
+    let wish = PullAhead {
+        node_selector: flags.nodes.clone().unwrap_or_default(),
+        max_concurrent_nodes: flags.max_concurrent_nodes,
+    };
+    let patch = json!({"spec": {"pullAhead": wish.as_patch()}});
+    let images = &input::images(cluster, &flags.images).await?;
+    let objects = CachedImages::list(cluster, &ListParams::default()).await?;
+    let mut outcomes = Vec::new();
+    for WrittenImage { written, image } in images {
+        let name = objects.add(written, image, Retention::AsItIs).await?;
+        objects.patch(&name, &patch).await?;
+        outcomes.push(Outcome::new(name, written, "warmed"));
     }
     Ok(outcomes)
 }

@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use kube::ResourceExt;
 use kuik_core::{
-    api::cache::{CachedImage, FORCE_UPDATE_ANNOTATION, UP_TO_DATE},
+    api::{
+        cache::{CachedImage, FORCE_UPDATE_ANNOTATION, UP_TO_DATE},
+        pull_ahead::{OWN_WISH, PullAheadState, PullAheadStatus},
+    },
     conditions::{self, READY},
 };
 use serde::Serialize;
@@ -37,6 +40,8 @@ pub enum Goal {
     Cached,
     /// The image is ready. A failure is that of a fill before the import, and does not count.
     Imported,
+    /// The chosen nodes have the image, or it has failed on one.
+    Warmed,
     /// Upstream has been asked again.
     Refreshed,
 }
@@ -118,7 +123,11 @@ async fn wait_for_all(
                     continue;
                 }
                 Progress::AtWork => {
-                    let why = object.failure().unwrap_or("it is still at work");
+                    let pulling = own_wish(&object).map(|wish| wish.message.as_str());
+                    let why = object
+                        .failure()
+                        .or(pulling)
+                        .unwrap_or("it is still at work");
                     outcome.fail(format!("not done in {timeout:?}: {why}"));
                 }
                 Progress::Failed(why) => outcome.fail(why),
@@ -129,6 +138,10 @@ async fn wait_for_all(
         bar.inc(1);
     }
     Ok(())
+}
+
+fn own_wish(object: &CachedImage) -> Option<&PullAheadStatus> {
+    object.status.as_ref()?.pull_ahead.get(OWN_WISH)
 }
 
 fn progress(object: &CachedImage, goal: Goal) -> Progress {
@@ -143,7 +156,15 @@ fn progress(object: &CachedImage, goal: Goal) -> Progress {
         Goal::Observed => Progress::Done,
         Goal::Cached | Goal::Imported if object.is_ready() => Progress::Done,
         Goal::Imported => Progress::AtWork,
-        Goal::Cached => match not_ready {
+        Goal::Warmed if object.is_ready() => match own_wish(object) {
+            Some(wish) if wish.state == PullAheadState::Failed => {
+                Progress::Failed(wish.message.clone())
+            }
+            Some(wish) if wish.nodes == 0 => Progress::Failed("no node matches --nodes yet".into()),
+            Some(wish) if wish.state == PullAheadState::Done => Progress::Done,
+            _ => Progress::AtWork,
+        },
+        Goal::Cached | Goal::Warmed => match not_ready {
             Some(failed) if LASTING_REASONS.contains(&failed.reason.as_str()) => {
                 Progress::Failed(failed.message.clone())
             }

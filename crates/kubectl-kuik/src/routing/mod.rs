@@ -10,8 +10,9 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Context;
 use controller_kit::{
-    describe,
+    describe, has_code,
     images::Slot,
+    peers::{self, Holder},
     pods::Pod,
     route::{
         CACHE_PODS_SELECTOR, Facts, ImageFacts, Labels, NodeOnly, Obstacle, Part, ROUTER_LEASE,
@@ -23,7 +24,11 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Namespace,
 };
 use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
-use kuik_core::{ImageRef, Platform, Repo, api::cache::CachedImage, transfer::CACHE_NAME};
+use kuik_core::{
+    ImageRef, Platform, Repo,
+    api::{cache::CachedImage, peer::ImagePeer},
+    transfer::CACHE_NAME,
+};
 
 pub use self::nodes::Node;
 use crate::cluster::{Cluster, Leader};
@@ -55,6 +60,7 @@ pub struct Routing {
     pub is_repair_down: bool,
     selectors: Option<WebhookSelectors>,
     ready_parts: HashSet<Part>,
+    holders: Vec<Holder>,
     images: HashMap<ImageRef, ImageFacts>,
     registries: HashSet<RegistryKey>,
 }
@@ -137,6 +143,16 @@ async fn read_nodes(cluster: &Cluster) -> Result<Vec<Node>, String> {
     Ok(nodes)
 }
 
+/// A caller who may not list ImagePeers is told of no cover by other nodes.
+async fn read_holders(cluster: &Cluster) -> Result<Vec<Holder>, String> {
+    let keep = |peer: ImagePeer| Holder::of(&peer);
+    match list_if_installed(&cluster.everywhere(), &ListParams::default(), keep).await {
+        Ok(holders) => Ok(holders.unwrap_or_default()),
+        Err(error) if has_code(&error, 403) => Ok(Vec::new()),
+        Err(error) => Err(unreadable("the ImagePeers", &error)),
+    }
+}
+
 async fn read_namespaces(cluster: &Cluster) -> Result<HashMap<String, Labels>, String> {
     let mut namespaces = HashMap::new();
     let keep = |namespace: PartialObjectMeta<Namespace>| {
@@ -163,8 +179,9 @@ impl Routing {
         let settings = Settings::published_on(&configuration).ok_or(
             "the cache has not published its settings: it has never run, or is version 0.1",
         )?;
-        let (ready_parts, nodes, namespaces, repairer) = tokio::join!(
+        let (ready_parts, holders, nodes, namespaces, repairer) = tokio::join!(
             read_ready_parts(cluster, &settings.namespace),
+            read_holders(cluster),
             read_nodes(cluster),
             read_namespaces(cluster),
             cluster.leader(ROUTER_LEASE),
@@ -177,6 +194,7 @@ impl Routing {
             .collect();
         Ok(Some(Self {
             ready_parts: ready_parts?,
+            holders: holders?,
             nodes: nodes?,
             namespaces: namespaces?,
             is_repair_down: repairer == Leader::Gone,
@@ -197,6 +215,17 @@ impl Routing {
         webhooks
             .filter_map(|webhook| webhook.match_conditions.as_ref())
             .any(|conditions| !conditions.is_empty())
+    }
+
+    /// Whether any node serves others.
+    pub fn has_peers(&self) -> bool {
+        !self.holders.is_empty()
+    }
+
+    /// Whether only a node has said what an image's tag means.
+    pub fn is_unconfirmed(&self, image: &ImageRef) -> bool {
+        let facts = self.images.get(image);
+        facts.is_some_and(|facts| facts.is_unconfirmed)
     }
 
     pub fn is_cache_ready(&self) -> bool {
@@ -254,6 +283,14 @@ impl Routing {
         platforms.dedup();
         let registry = image.repo().registry();
         let pull_policy = slot.pull_policy;
+        let cached = self.images.get(image);
+        // This looks at every node, so it is skipped where it cannot matter.
+        let is_held_by_peers = cached.is_some_and(|cached| {
+            !(self.is_cache_ready() && cached.is_ready)
+                && peers::hold_for_all(&self.holders, cached, &platforms, |node| {
+                    self.has_proxy(node)
+                })
+        });
         judge(&Facts {
             settings: &self.settings,
             scope: self.settings.container_scope(
@@ -268,7 +305,8 @@ impl Routing {
             is_proxy_ready: self.has_any_proxy()
                 && nodes.iter().all(|node| self.has_proxy(&node.name)),
             is_cache_ready: self.is_cache_ready(),
-            image: self.images.get(image),
+            image: cached,
+            is_held_by_peers,
             node_only: NodeOnly::of(registry, &identity, |key| self.registries.contains(key)),
             is_registry_failing: self
                 .registries

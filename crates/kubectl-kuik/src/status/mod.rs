@@ -1,6 +1,7 @@
 //! `kubectl kuik status`: each controller's health, and what needs attention in any namespace.
 
 mod objects;
+mod peers;
 mod pods;
 mod report;
 mod routing;
@@ -91,6 +92,7 @@ async fn inspect(cluster: &Cluster, controller: Controller) -> anyhow::Result<Co
         objects: 0,
         attention: Vec::new(),
         notes: Vec::new(),
+        peers: None,
     };
     if report.health == Health::NotInstalled {
         return Ok(report);
@@ -112,6 +114,7 @@ async fn inspect(cluster: &Cluster, controller: Controller) -> anyhow::Result<Co
         // These come first, since they concern every image.
         report.attention.splice(..0, flaws);
         report.attention.extend(store_warning(cluster).await?);
+        peers::inspect(cluster, &mut report).await?;
     }
     Ok(report)
 }

@@ -10,6 +10,7 @@ use kuik_core::{
     api::{
         cache::{UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
         failover::{BLOCKED, CLEAN_UP_FAILED, COPYING, COVERED, FILLED},
+        pull_ahead::PULLED_AHEAD,
     },
     conditions::{self, Condition, READY, RECONCILING},
 };
@@ -87,6 +88,7 @@ fn tells_of_failure(condition: &Condition, all: &[Condition]) -> bool {
             !is_first_attempt && !is_repeat && !is_waiting_policy
         }
         (FILLED, "False") => condition.reason != COPYING,
+        (PULLED_AHEAD, "False") => condition.reason == "Failed",
         (UP_TO_DATE | UPSTREAM_KNOWN | COVERED, "False") | (BLOCKED | CLEAN_UP_FAILED, "True") => {
             true
         }

@@ -1,5 +1,7 @@
 //! What `status` prints. The fields of the JSON form are only ever added to.
 
+use bytesize::ByteSize;
+use kuik_core::api::peer::BytesBySource;
 use serde::{Serialize, Serializer};
 
 use crate::output::{Finding, Table, Width, printable};
@@ -21,6 +23,37 @@ pub struct ControllerReport {
     /// What is worth knowing, and is no failure.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<Problem>,
+    /// Only the image cache has this, and only with its component `peers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers: Option<PeerReport>,
+}
+
+#[derive(Default, Serialize)]
+pub struct PeerReport {
+    pub nodes: usize,
+    /// How many of them offer what they pull.
+    pub offering: usize,
+    /// What all nodes have pulled since their proxies started.
+    pub bytes: BytesBySource,
+}
+
+impl PeerReport {
+    fn line(&self) -> String {
+        let BytesBySource {
+            cache,
+            peers,
+            upstream,
+        } = self.bytes;
+        format!(
+            "\n{} of {} nodes offer their images. Layers came from the cache ({}), other nodes ({}) \
+             and upstream ({}).\n",
+            self.offering,
+            self.nodes,
+            ByteSize(cache),
+            ByteSize(peers),
+            ByteSize(upstream)
+        )
+    }
 }
 
 #[derive(Serialize)]
@@ -122,6 +155,9 @@ pub fn for_people(reports: &[ControllerReport], width: Width) -> String {
     }
 
     let mut text = table.to_text();
+    for peers in reports.iter().filter_map(|report| report.peers.as_ref()) {
+        text += &peers.line();
+    }
     for report in reports {
         text += &section(report.name, &report.attention, width);
         text += &section(

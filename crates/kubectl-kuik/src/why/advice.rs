@@ -59,6 +59,9 @@ impl Situation<'_> {
             Obstacle::CredentialsRefused
             | Obstacle::CredentialsUnchecked
             | Obstacle::NodeOnly(NodeOnly::Login) => format!("{obstacle}: {CREDENTIALS_ADVICE}"),
+            Obstacle::OtherNamespace => format!(
+                "{obstacle}: push it to a registry, or run it once on a node that can pull it"
+            ),
             Obstacle::PlatformMissing(_) => {
                 format!("{obstacle}: add that to --arch, or wait until it is fetched")
             }

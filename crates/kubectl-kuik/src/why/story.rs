@@ -116,6 +116,9 @@ fn describe_cached(object: &CachedImage) -> Option<String> {
     if let Some(source) = &status.filled_from {
         parts.push(format!("filled from {source}"));
     }
+    if let Some(node) = &status.filled_from_node {
+        parts.push(format!("filled from the node {node}"));
+    }
     for type_ in [READY, UP_TO_DATE] {
         if let Some(failed) = conditions::find_false(&status.conditions, type_) {
             parts.push(failed.message.clone());
@@ -157,6 +160,8 @@ fn why_never_rewritten(subject: Subject, installation: &Installation) -> String 
         "the pods that pull it are rewritten, and this one does not"
     } else if created.is_none() {
         "the pod does not exist yet"
+    } else if routing.is_unconfirmed(subject.image) {
+        "its cached copy came from a node, so a pod gets that only after its own pull has failed"
     } else if was_seen_by_webhook && routing.settings.rewrite_policy == RewritePolicy::OnFailure {
         "--rewrite-policy is OnFailure, and its registry was not known to fail"
     } else if was_seen_by_webhook && subject.slot.place.editable_list().is_none() {

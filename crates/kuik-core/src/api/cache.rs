@@ -7,7 +7,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, conditions_schema, definition_of, is_default};
+use super::{
+    Definition, conditions_schema, definition_of, is_default,
+    peer::ImagePeer,
+    pull_ahead::{PullAhead, PullAheadStatus},
+};
 use crate::{
     Digest, ImageRef,
     conditions::{self, Condition},
@@ -27,11 +31,12 @@ pub const UP_TO_DATE: &str = "UpToDate";
 /// The condition that is false while upstream's answers about a cached image settle nothing.
 pub const UPSTREAM_KNOWN: &str = "UpstreamKnown";
 
-/// Both definitions.
+/// The definitions of its kinds.
 pub fn definitions() -> Vec<Definition> {
     vec![
         definition_of::<CachedImage>(),
         definition_of::<Repository>(),
+        definition_of::<ImagePeer>(),
     ]
 }
 
@@ -104,6 +109,16 @@ pub struct CachedImageSpec {
     /// maintain this.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requests: BTreeMap<String, Request>,
+    /// Has the image pulled onto nodes, and kept there. It is then retained in the cache too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_ahead: Option<PullAhead>,
+}
+
+impl CachedImageSpec {
+    /// Whether its owner wants the image kept while nothing uses it.
+    pub fn is_retained(&self) -> bool {
+        self.retain || self.pull_ahead.is_some()
+    }
 }
 
 /// A wish for an image that no pod may use yet, with the credentials to pull it.
@@ -121,6 +136,9 @@ pub struct Request {
     /// When the request is dropped. Without it, it stands until it is withdrawn.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Time>,
+    /// Has the image pulled onto nodes too, if these credentials may have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_ahead: Option<PullAhead>,
 }
 
 impl CachedImage {
@@ -153,13 +171,67 @@ impl CachedImage {
         Some(&ready.message)
     }
 
-    /// The digest that is served, or else the one that upstream last gave.
+    /// The digest that is served, or else the one that upstream last gave. A node's word for what a
+    /// tag means does not count.
     pub fn known_digest(&self) -> Option<Digest> {
         let status = self.status.as_ref()?;
-        let hex = status.digest.as_ref().or(status.upstream_digest.as_ref())?;
-        ["sha256", "sha512"]
-            .iter()
-            .find_map(|algorithm| format!("{algorithm}:{hex}").parse().ok())
+        match &status.digest {
+            Some(hex) if !status.unconfirmed => from_hex(hex),
+            _ => self.upstream_digest(),
+        }
+    }
+
+    /// The digest that upstream last gave.
+    pub fn upstream_digest(&self) -> Option<Digest> {
+        from_hex(self.status.as_ref()?.upstream_digest.as_ref()?)
+    }
+
+    /// What the cache serves under the image's name, or last did.
+    pub fn served(&self) -> Option<Served> {
+        self.status.as_ref()?.served()
+    }
+}
+
+fn from_hex(hex: &str) -> Option<Digest> {
+    ["sha256", "sha512"]
+        .iter()
+        .find_map(|algorithm| format!("{algorithm}:{hex}").parse().ok())
+}
+
+impl CachedImageStatus {
+    /// What the cache serves under the image's name, or last did.
+    pub fn served(&self) -> Option<Served> {
+        let Some(digest) = &self.digest else {
+            return self.last_served.clone();
+        };
+        Some(Served {
+            digest: digest.clone(),
+            access: self
+                .private
+                .then(|| self.access.clone().unwrap_or_default()),
+            unconfirmed: self.unconfirmed,
+        })
+    }
+}
+
+/// What is served under an image's name, and to whom.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Served {
+    /// The digest, as bare hex.
+    pub digest: String,
+    /// Which pods it is served to. This is absent for a public image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// Whether only a node has said what the tag means.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unconfirmed: bool,
+}
+
+impl Served {
+    /// The digest of the index or the manifest.
+    pub fn root(&self) -> Option<Digest> {
+        from_hex(&self.digest)
     }
 }
 
@@ -224,6 +296,20 @@ pub struct CachedImageStatus {
     /// The equivalent repository that it was filled from, while its own was down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub filled_from: Option<String>,
+    /// The node that it was filled from, because upstream could not supply it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filled_from_node: Option<String>,
+    /// Whether only a node has said what the tag means. A pod then gets this copy only after its own
+    /// pull has failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unconfirmed: bool,
+    /// What was served before the store lost the image. A node's copy is checked against this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_served: Option<Served>,
+    /// How far each wish to pull ahead has come: `spec` for this object's own, and the others by
+    /// their key in `spec.requests`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pull_ahead: BTreeMap<String, PullAheadStatus>,
     /// The pods that use the image, without those that are finished or terminating.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub used_by: Option<UsedBy>,
@@ -231,7 +317,8 @@ pub struct CachedImageStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
-    /// refreshed, and UpstreamKnown when upstream could not be asked about it.
+    /// refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
+    /// once every chosen node has it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]
     pub conditions: Vec<Condition>,
@@ -251,6 +338,9 @@ pub struct Access {
     /// Those that hold none. One that is in neither list has not been checked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused: Vec<String>,
+    /// The namespaces whose pods are served an image that came from a node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<String>,
 }
 
 /// The pods that use an image.

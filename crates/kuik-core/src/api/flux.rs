@@ -279,6 +279,10 @@ pub struct ImagePolicySpec {
     /// holds a new choice back until it is cached. Without the cache it does nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cache: Caching,
+    /// Has the cached choice pulled onto nodes too. BeforeAnnouncing then waits for that. It needs
+    /// `cache`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_ahead: Option<super::pull_ahead::PullAhead>,
 }
 
 /// Whether the chosen image is cached.

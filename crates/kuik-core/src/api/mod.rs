@@ -9,6 +9,8 @@ pub mod cache;
 pub mod eraser;
 pub mod failover;
 pub mod flux;
+pub mod peer;
+pub mod pull_ahead;
 pub mod sync;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1;

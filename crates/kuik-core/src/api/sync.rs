@@ -101,6 +101,10 @@ pub struct SyncSpec {
     /// runs the image cache.
     #[serde(skip_serializing_if = "is_default")]
     pub preflight: bool,
+    /// Turns the pre-flight on, and has it also wait until these nodes of each target have the
+    /// package's images.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_ahead: Option<super::pull_ahead::PullAhead>,
     /// Pull secrets in the resource's namespace that the pre-flight asks registries with, beside
     /// the package's own.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -1,9 +1,9 @@
-//! What the agent needs of the API server: the exclusion lists, and the pods of its node.
+//! What the agent needs of the API server: the exclusion lists, and its node's pods and orders.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use controller_kit::{describe, images, pods::Pod, watch};
+use controller_kit::{describe, has_code, images, pods::Pod, watch};
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
@@ -11,7 +11,10 @@ use kube::{
     api::ListParams,
     runtime::{reflector, watcher},
 };
-use kuik_core::{api::eraser::EXCLUSION_LABEL, text};
+use kuik_core::{
+    api::{eraser::EXCLUSION_LABEL, peer::ImagePeer},
+    text,
+};
 use serde::Deserialize;
 
 use crate::names::Names;
@@ -39,6 +42,17 @@ pub async fn exclusions(client: &Client, namespace: &str) -> Result<Names> {
         }
     }
     Ok(names)
+}
+
+/// The images that the cache has had this node pull ahead. A role from before there were any may
+/// not read them.
+pub async fn pulled_ahead(client: &Client, node: &str) -> Result<Names> {
+    let api = Api::<ImagePeer>::all(client.clone());
+    match tokio::time::timeout(API_TIMEOUT, api.get(node)).await? {
+        Ok(peer) => Ok(Names::in_use(peer.spec.pulls.into_keys())),
+        Err(error) if has_code(&error, 404) || has_code(&error, 403) => Ok(Names::default()),
+        Err(error) => Err(anyhow!(describe(&error))),
+    }
 }
 
 fn json_files(map: &ConfigMap) -> Vec<(&String, &[u8])> {

@@ -12,6 +12,7 @@ pub struct Guards {
     pub excluded: Names,
     sandbox: Names,
     pub last_copies: Names,
+    pub pulled_ahead: Names,
     pub proxy_port: Option<u16>,
     /// With no word from the runtime on its sandbox image, any image called `pause` may be it.
     guess_sandbox: bool,
@@ -31,6 +32,7 @@ impl Guards {
         Self {
             excluded,
             last_copies: Names::default(),
+            pulled_ahead: Names::default(),
             proxy_port: None,
             guess_sandbox: sandbox_image.is_none() && !pins_it,
             sandbox: Names::in_use(sandbox_image),
@@ -55,6 +57,8 @@ impl Guards {
             Some("Excluded")
         } else if self.last_copies.covers(&aliases) || self.last_copies.covers(&guessed) {
             Some("LastCopy")
+        } else if self.pulled_ahead.covers(&aliases) || self.pulled_ahead.covers(&guessed) {
+            Some("PulledAhead")
         } else {
             None
         }

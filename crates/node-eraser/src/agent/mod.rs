@@ -85,6 +85,10 @@ async fn run(flags: &Flags, report: &mut Report) -> Result<(), Failure> {
     let settings = runtime.settings().await.filed_under(RUNTIME_FAILED)?;
     let mut guards = Guards::new(excluded, settings.sandbox_image, &images);
     guards.last_copies = last_copies;
+    guards.pulled_ahead = cluster::pulled_ahead(&client, &flags.node_name)
+        .await
+        .context("the images that were pulled ahead cannot be read")
+        .filed_under(API_FAILED)?;
     guards.proxy_port = task.proxy_port;
 
     let mut sweep = Sweep {

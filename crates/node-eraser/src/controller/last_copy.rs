@@ -50,7 +50,8 @@ impl LastCopies {
         let mut named = self.named_images(&rules).await?;
         let cached = cached::list(&self.client, &ListParams::default()).await?;
         for summary in cached.unwrap_or_default() {
-            if summary.is_ready {
+            // A copy that only a node has vouched for is served to few pods.
+            if summary.is_ready && !summary.is_unconfirmed {
                 named.remove(&summary.image);
             }
         }

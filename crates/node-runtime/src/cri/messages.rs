@@ -58,8 +58,9 @@ pub struct ListContainersResponse {
     pub containers: Vec<Container>,
 }
 
+/// `PullImageRequest` and `RemoveImageRequest`.
 #[derive(Message)]
-pub struct RemoveImageRequest {
+pub struct ImageRequest {
     #[prost(message, optional, tag = "1")]
     pub image: Option<ImageSpec>,
 }

@@ -1,6 +1,6 @@
-//! The few calls of the Container Runtime Interface, v1, that list and remove images.
+//! The few calls of the Container Runtime Interface, v1, that list, pull and remove images.
 
-mod messages;
+pub(crate) mod messages;
 
 use std::{
     collections::HashMap,
@@ -18,18 +18,22 @@ use tokio::net::UnixStream;
 use tonic::{
     Code, Request, Status,
     client::Grpc,
+    metadata::MetadataValue,
     transport::{Channel, Endpoint},
 };
 use tonic_prost::ProstCodec;
 
 pub use self::messages::Image;
 use self::messages::{
-    Empty, ImageSpec, ImageStatusRequest, ImageStatusResponse, ListContainersResponse,
-    ListImagesResponse, RemoveImageRequest, StatusRequest, StatusResponse,
+    Empty, ImageRequest, ImageSpec, ImageStatusRequest, ImageStatusResponse,
+    ListContainersResponse, ListImagesResponse, StatusRequest, StatusResponse,
 };
 
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
+/// The containerd namespace that has the kubelet's images. Other runtimes ignore the header.
+const NAMESPACE_HEADER: (&str, &str) = ("containerd-namespace", "k8s.io");
 
 /// A failure of the runtime.
 #[derive(Debug, thiserror::Error)]
@@ -72,13 +76,31 @@ pub struct Runtime {
 impl Runtime {
     /// Connects to the runtime's Unix socket.
     pub async fn connect(socket: &Path) -> Result<Self, Error> {
+        Self::connect_with(socket, CALL_TIMEOUT).await
+    }
+
+    /// Has the runtime pull an image, without credentials. That may take up to an hour, so it gets
+    /// a connection of its own.
+    pub async fn pull(socket: &Path, image: &str) -> Result<(), Error> {
+        let mut runtime = Self::connect_with(socket, PULL_TIMEOUT).await?;
+        let request = ImageRequest {
+            image: Some(ImageSpec {
+                image: image.into(),
+            }),
+        };
+        let path = "/runtime.v1.ImageService/PullImage";
+        let reply = runtime.call::<Empty>(path, request).await;
+        reply.map(drop).map_err(failed_to("pull"))
+    }
+
+    async fn connect_with(socket: &Path, call_timeout: Duration) -> Result<Self, Error> {
         let path = socket.to_owned();
         let dial = tower::service_fn(move |_| {
             let path = path.clone();
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
         // The address is required, and never dialled.
-        let endpoint = Endpoint::from_static("http://localhost").timeout(CALL_TIMEOUT);
+        let endpoint = Endpoint::from_static("http://localhost").timeout(call_timeout);
         match endpoint.connect_with_connector(dial).await {
             Ok(channel) => Ok(Self {
                 grpc: Grpc::new(channel).max_decoding_message_size(MAX_REPLY_BYTES),
@@ -151,7 +173,7 @@ impl Runtime {
     /// Removes an image. One that is already gone counts as removed.
     pub async fn remove(&mut self, id: &str) -> Result<(), Error> {
         let path = "/runtime.v1.ImageService/RemoveImage";
-        let request = RemoveImageRequest {
+        let request = ImageRequest {
             image: Some(ImageSpec { image: id.into() }),
         };
         match self.call::<Empty>(path, request).await {
@@ -175,7 +197,7 @@ impl Runtime {
         }
     }
 
-    async fn call<R: Message + Default + 'static>(
+    pub(crate) async fn call<R: Message + Default + 'static>(
         &mut self,
         path: &'static str,
         request: impl Message + 'static,
@@ -184,9 +206,11 @@ impl Runtime {
             return Err(Status::unavailable(error.to_string()));
         }
         let path = PathAndQuery::from_static(path);
-        let reply = self
-            .grpc
-            .unary(Request::new(request), path, ProstCodec::default());
+        let mut request = Request::new(request);
+        let (header, namespace) = NAMESPACE_HEADER;
+        let namespace = MetadataValue::from_static(namespace);
+        request.metadata_mut().insert(header, namespace);
+        let reply = self.grpc.unary(request, path, ProstCodec::default());
         Ok(reply.await?.into_inner())
     }
 }
@@ -203,6 +227,6 @@ fn text_in(info: &HashMap<String, String>, key: &str, pointer: &str) -> Option<S
     (!text.is_empty()).then(|| text.into())
 }
 
-fn failed_to(what: &'static str) -> impl Fn(Status) -> Error {
+pub(crate) fn failed_to(what: &'static str) -> impl Fn(Status) -> Error {
     move |status| Error::Call { what, status }
 }

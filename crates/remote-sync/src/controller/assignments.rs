@@ -9,13 +9,14 @@ use std::{
     sync::Arc,
 };
 
-use controller_kit::{secrets::PullIdentity, watch::Key};
+use controller_kit::watch::Key;
 use kuik_core::api::sync::{ClusterRef, DeletionPolicy};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    preflight::Checks,
     resolution::{SpecVersion, Timing},
     standing::Standing,
 };
@@ -74,8 +75,8 @@ pub struct Progress {
     pub standing: Option<Standing>,
     /// The revision, once all of it has been applied.
     pub applied: Option<Revision>,
-    /// Whose credentials the pre-flight uses, until it has been passed.
-    pub preflight: Option<Arc<PullIdentity>>,
+    /// What the pre-flight checks, until it has been passed.
+    pub preflight: Option<Arc<Checks>>,
     /// When the package is applied again. Until then, passes only look at `unhealthy` and
     /// `leftovers`.
     pub next_apply: Instant,
@@ -87,7 +88,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(preflight: Option<Arc<PullIdentity>>) -> Self {
+    pub fn new(preflight: Option<Arc<Checks>>) -> Self {
         Self {
             standing: None,
             applied: None,

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use anyhow::bail;
 use controller_kit::{
     Process,
-    cached::{self, Summary},
+    cached::{self, Readiness, Summary},
     describe, explain, has_code,
     memo::Memo,
     resources::Rules,
@@ -22,6 +22,7 @@ use kuik_core::{
     ImageRef,
     api::{
         cache::Request,
+        pull_ahead::PullAhead,
         sync::{ClusterRef, SyncSpec},
     },
     text::some_of,
@@ -70,19 +71,30 @@ struct Lookup {
     identity: Arc<PullIdentity>,
 }
 
-/// Whose credentials ask the registries, if the resource wants a pre-flight.
-pub fn identity(key: &Key, spec: &SyncSpec) -> Option<Arc<PullIdentity>> {
-    if !spec.preflight {
+/// What a resource asks of its pre-flight.
+pub struct Checks {
+    /// Whose credentials ask the registries.
+    pub identity: Arc<PullIdentity>,
+    pull_ahead: Option<PullAhead>,
+}
+
+/// Gives `None` for a resource that wants no pre-flight.
+pub fn checks(key: &Key, spec: &SyncSpec) -> Option<Arc<Checks>> {
+    if !spec.preflight && spec.pull_ahead.is_none() {
         return None;
     }
     let secrets = spec
         .image_pull_secrets
         .iter()
         .chain(&spec.template.oci.secret_ref);
-    Some(Arc::new(PullIdentity {
+    let identity = PullIdentity {
         namespace: key.namespace().into(),
         service_account: None,
         secrets: secrets.map(|secret| secret.name.as_str().into()).collect(),
+    };
+    Some(Arc::new(Checks {
+        identity: Arc::new(identity),
+        pull_ahead: spec.pull_ahead.clone(),
     }))
 }
 
@@ -177,17 +189,20 @@ impl Preflight {
     pub async fn hold_back(
         &self,
         key: &Key,
-        identity: &Arc<PullIdentity>,
+        checks: &Checks,
         target: &ClusterRef,
         cluster: &Cluster,
         mut images: Images,
     ) -> anyhow::Result<Option<Standing>> {
-        if let Err(why) = self.check_exist(identity, &images).await {
+        if let Err(why) = self.check_exist(&checks.identity, &images).await {
             let message = format!("the package is not applied: {why}");
             return Ok(Some(Standing::Partial(message)));
         }
         if images.is_empty() || !cluster.runs_image_cache().await? {
             return Ok(None);
+        }
+        for pull in images.values_mut() {
+            pull.request.pull_ahead = checks.pull_ahead.clone();
         }
         let Some(ClusterKind::ServiceAccount) = ClusterKind::of(target) else {
             return self.request_caching(key, cluster.client(), images).await;
@@ -232,15 +247,16 @@ impl Preflight {
             };
 
             let Some(summary) = Summary::of(&cached_image) else {
-                pending.push(image);
+                pending.push(image.to_string());
                 continue;
             };
-            match summary.failure {
-                _ if summary.is_ready => {}
+            match summary.readiness_for(&requester, &request) {
+                Readiness::Ready => {}
                 // The cache cannot succeed before the package has brought the credentials.
-                Some(_) if pull.brings_credentials => {}
-                Some(why) => failures.push(format!("({image}: {why})")),
-                None => pending.push(image),
+                Readiness::Failed(_) if pull.brings_credentials => {}
+                Readiness::Failed(why) => failures.push(format!("({image}: {why})")),
+                Readiness::Caching => pending.push(image.to_string()),
+                Readiness::PullingAhead(progress) => pending.push(format!("({image}: {progress})")),
             }
         }
 

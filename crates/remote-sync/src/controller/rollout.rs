@@ -267,7 +267,7 @@ impl Rollout<'_> {
         // Only a revision that is new to the target needs a pre-flight.
         let preflight = match &order {
             Order::Apply(order) if !self.is_reported_to_have(target, &order.release) => {
-                preflight::identity(self.key, &self.resource.spec)
+                preflight::checks(self.key, &self.resource.spec)
             }
             _ => None,
         };

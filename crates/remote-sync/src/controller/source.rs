@@ -189,7 +189,7 @@ impl Resolver {
         resource: &RemoteRootSyncSet,
         releases: &Releases,
     ) -> Result<(), Failure> {
-        let Some(identity) = preflight::identity(key, &resource.spec) else {
+        let Some(checks) = preflight::checks(key, &resource.spec) else {
             return Ok(());
         };
         if reported_digest(resource) == releases.digest {
@@ -213,7 +213,7 @@ impl Resolver {
                 );
             }
         }
-        let checked = self.preflight.check_exist(&identity, &images).await;
+        let checked = self.preflight.check_exist(&checks.identity, &images).await;
         checked.map_err(|why| Failure::retrying("MissingImage", not_applied(why)))
     }
 

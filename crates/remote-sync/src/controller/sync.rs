@@ -128,12 +128,12 @@ impl Syncer {
     ) -> Result<Standing> {
         let cluster = self.wants.connect(key, target).await.map_err(Error::msg)?;
         let progress = &mut assignment.progress;
-        if let Some(identity) = &progress.preflight {
+        if let Some(checks) = &progress.preflight {
             let rules = self.preflight.rules().await.map_err(Error::msg)?;
             let images = order.release.images(&rules).map_err(Error::msg)?;
             let held_back = self
                 .preflight
-                .hold_back(key, identity, target, &cluster, images);
+                .hold_back(key, checks, target, &cluster, images);
             if let Some(standing) = held_back.await? {
                 return Ok(standing);
             }

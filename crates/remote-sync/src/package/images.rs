@@ -81,6 +81,7 @@ impl Release {
                 pull_secret_names: identity.secrets.iter().map(ToString::to_string).collect(),
                 service_account_name: identity.service_account.as_deref().map(Into::into),
                 until: None,
+                pull_ahead: None,
             },
             brings_credentials: brings_secret || brings_account_with_secrets,
         }

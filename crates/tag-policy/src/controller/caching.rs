@@ -5,7 +5,7 @@
 
 use controller_kit::{
     Process,
-    cached::{self, Summary},
+    cached::{self, Readiness, Summary},
     explain, if_found,
     watch::{Cache, Key},
 };
@@ -15,6 +15,7 @@ use kuik_core::{
     api::{
         cache::{CachedImage, FORCE_UPDATE_ANNOTATION, Request},
         flux::{Chosen, ImageRepository},
+        pull_ahead::PullAhead,
     },
     failure::Failure,
 };
@@ -50,8 +51,9 @@ impl CacheLink {
         policy: &Key,
         repository: &ImageRepository,
         chosen: &Chosen,
+        pull_ahead: Option<PullAhead>,
     ) -> Result<(), Failure> {
-        let request = request_for(repository);
+        let request = request_for(repository, pull_ahead);
         let mut outcome = Ok(());
         // The digest comes first. If it is new, the tag has moved, and the cache's copy of the tag
         // is behind.
@@ -71,7 +73,10 @@ impl CacheLink {
                 standing
             };
             tag_has_moved = is_new;
-            outcome = outcome.and(progress(&image, summary));
+            let readiness = summary.map_or(Readiness::Caching, |summary| {
+                summary.readiness_for(&requester(policy), &request)
+            });
+            outcome = outcome.and(progress(&image, readiness));
         }
         outcome
     }
@@ -162,7 +167,7 @@ fn images(chosen: &Chosen) -> Vec<ImageRef> {
         .collect()
 }
 
-fn request_for(repository: &ImageRepository) -> Request {
+fn request_for(repository: &ImageRepository, pull_ahead: Option<PullAhead>) -> Request {
     let spec = &repository.spec;
     Request {
         namespace: repository.namespace().unwrap_or_default(),
@@ -176,20 +181,20 @@ fn request_for(repository: &ImageRepository) -> Request {
             name => Some(name.into()),
         },
         until: None,
+        pull_ahead,
     }
 }
 
-fn progress(image: &ImageRef, summary: Option<Summary>) -> Result<(), Failure> {
-    match summary {
-        Some(Summary { is_ready: true, .. }) => Ok(()),
-        Some(Summary {
-            failure: Some(why), ..
-        }) => Err(cannot_be_cached(image, &why)),
-        _ => Err(Failure::waiting(
-            "WaitingForCache",
-            format!("{image} is chosen, and is being cached"),
-        )),
-    }
+fn progress(image: &ImageRef, readiness: Readiness) -> Result<(), Failure> {
+    let message = match readiness {
+        Readiness::Ready => return Ok(()),
+        Readiness::Failed(why) => return Err(cannot_be_cached(image, &why)),
+        Readiness::Caching => format!("{image} is chosen, and is being cached"),
+        Readiness::PullingAhead(progress) => {
+            format!("{image} is chosen, and is being pulled ahead: {progress}")
+        }
+    };
+    Err(Failure::waiting("WaitingForCache", message))
 }
 
 fn cannot_be_cached(image: &ImageRef, why: &str) -> Failure {

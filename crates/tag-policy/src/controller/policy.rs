@@ -338,7 +338,12 @@ impl Evaluation<'_> {
     ) -> Result<Option<String>, Failure> {
         let cache = &self.reconciler.cache;
         let caching = self.object.spec.cache;
+        let pull_ahead = self.object.spec.pull_ahead.clone();
         if caching == Caching::Never {
+            if pull_ahead.is_some() {
+                let why = "spec.pullAhead needs spec.cache: Prefetch or BeforeAnnouncing";
+                return Err(Failure::stalled("InvalidPolicy", why));
+            }
             return Ok(None);
         }
         if !cache.requested.is_installed() {
@@ -346,7 +351,10 @@ impl Evaluation<'_> {
                 "the image cache is not installed, so spec.cache does nothing".into(),
             ));
         }
-        let Err(failure) = cache.request(self.key, repository, chosen).await else {
+        let Err(failure) = cache
+            .request(self.key, repository, chosen, pull_ahead)
+            .await
+        else {
             return Ok(Some("it is cached".into()));
         };
 

@@ -8,6 +8,7 @@ mod manners;
 mod mirror;
 mod names;
 mod outages;
+mod peers;
 mod private;
 mod pulls;
 mod replicas;

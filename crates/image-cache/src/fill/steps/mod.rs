@@ -1,6 +1,7 @@
-//! The steps of one fill, from the image's own repository or else from an equivalent one.
+//! The steps of one fill: from the image's own repository, an equivalent one, or else nodes.
 
 mod attach;
+mod from_nodes;
 mod salvage;
 mod stand_in;
 
@@ -75,7 +76,17 @@ impl<'a> Fill<'a> {
         } else {
             Box::pin(self.fetch_from_any(&upstream)).await
         };
-        outcome.map_err(|error| error.with_advice(&upstream.problems))
+        let order = self.order;
+        let outcome = outcome.map_err(|error| error.with_advice(&upstream.problems));
+        match (outcome, &order.nodes) {
+            // Another replica may have stored upstream's copy since the order was written.
+            (Err(error @ FillError::Upstream { .. }), Some(nodes))
+                if !self.store.has_registrys_copy(&order.image) =>
+            {
+                Box::pin(self.fetch_from_nodes(nodes, &upstream.remote, error)).await
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     /// Commits what [`Self::fetch`] has brought, or keeps it a while for the next attempt. Returns
@@ -273,7 +284,10 @@ impl<'a> Fill<'a> {
 /// Whether two records are of the same content, from the same place, for the same nodes. Their
 /// attachments may differ.
 fn is_same_image(stored: &Record, new: &Record) -> bool {
-    stored.root == new.root && stored.source == new.source && stored.visibility == new.visibility
+    stored.root == new.root
+        && stored.source == new.source
+        && stored.node_copy == new.node_copy
+        && stored.visibility == new.visibility
 }
 
 /// Whether `new` is the same content as `stored`, but without the attachments that it has.

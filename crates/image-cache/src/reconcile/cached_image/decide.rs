@@ -124,7 +124,7 @@ fn shows_its_dates(object: &CachedImage, new_status: &CachedImageStatus) -> bool
 /// When the image expires, unless it is in use or retained.
 fn expiry_date(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
     let spec = &observed.object.spec;
-    if spec.retain || observed.has_users(now) {
+    if spec.is_retained() || observed.has_users(now) {
         return None;
     }
     match &spec.expires_at {
@@ -139,6 +139,14 @@ fn next_fill(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
         return Some(now);
     }
     if is_back_upstream(observed) {
+        return Some(now);
+    }
+
+    // Who may have a node's copy, and what it is, follows the pods that run the image.
+    let is_node_copy = observed
+        .stored
+        .is_some_and(|stored| stored.node_copy.is_some());
+    if is_node_copy && (observed.outcome.is_none() || observed.inputs_changed) {
         return Some(now);
     }
 

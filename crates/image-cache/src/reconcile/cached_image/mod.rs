@@ -20,7 +20,10 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use self::{decide::Plan, observed::Observed};
-use super::{Parts, Timing, adopt, private_image::Audiences, upstream_check::UpstreamChecks};
+use super::{
+    Parts, Timing, adopt, private_image::Audiences, pull_ahead::PullAheads,
+    upstream_check::UpstreamChecks,
+};
 use crate::{
     demand::{CachedImageEntry, Demand, RepositoryEntry, Use},
     fill::{Filler, Priority},
@@ -40,6 +43,7 @@ pub struct CachedImages {
     counters: Counters,
     audiences: Audiences,
     upstream_checks: Arc<UpstreamChecks>,
+    pull_aheads: Arc<PullAheads>,
     timing: Timing,
     /// When each pending `forceUpdate` was first seen.
     forced_since: Mutex<HashMap<Key, Timestamp>>,
@@ -50,6 +54,7 @@ impl CachedImages {
         parts: &Parts,
         audiences: Audiences,
         upstream_checks: Arc<UpstreamChecks>,
+        pull_aheads: Arc<PullAheads>,
         timing: Timing,
     ) -> Self {
         Self {
@@ -60,6 +65,7 @@ impl CachedImages {
             counters: parts.counters.clone(),
             audiences,
             upstream_checks,
+            pull_aheads,
             timing,
             forced_since: Mutex::default(),
         }
@@ -167,6 +173,7 @@ impl CachedImages {
             inputs_changed,
             forced_since,
             check: self.upstream_checks.last(image),
+            pull_ahead: self.pull_aheads.progress(&entry.object, now),
             timing: self.timing,
         };
         decide::decide(&observed, now)

@@ -1,12 +1,15 @@
 //! The input of a pass over a CachedImage, from which its plan and its status both follow.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use controller_kit::watch::Key;
 use jiff::Timestamp;
 use kuik_core::{
     ImageRef, Platform,
-    api::cache::{Access, CachedImage, Repository, Request},
+    api::{
+        cache::{Access, CachedImage, Repository, Request},
+        pull_ahead::PullAheadStatus,
+    },
     record::Record,
 };
 
@@ -38,12 +41,14 @@ pub struct Observed<'a> {
     pub stage: Option<Stage>,
     /// How the last fill has ended.
     pub outcome: Option<Outcome>,
-    /// Whether the credentials or platforms differ from those that the last fill failed with.
+    /// Whether the credentials, platforms or nodes differ from those that the last fill failed with.
     pub inputs_changed: bool,
     /// When `forceUpdate` was first seen.
     pub forced_since: Option<Timestamp>,
     /// The last check of upstream by HEAD that this process has made.
     pub check: Option<Sighting>,
+    /// How far each wish to pull ahead has come.
+    pub pull_ahead: BTreeMap<String, PullAheadStatus>,
     pub timing: Timing,
 }
 

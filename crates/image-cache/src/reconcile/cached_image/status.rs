@@ -6,12 +6,16 @@ use controller_kit::events::Event;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
-    api::cache::{
-        CachedImage, CachedImageStatus, PodReference, UP_TO_DATE, UsedBy, phase, upstream_state,
+    api::{
+        cache::{
+            Access, CachedImage, CachedImageStatus, PodReference, UP_TO_DATE, UsedBy, phase,
+            upstream_state,
+        },
+        pull_ahead::{PULLED_AHEAD, PullAheadState},
     },
     conditions::{self, Condition, Conditions, READY},
     record::{Record, Visibility},
-    text::shorten,
+    text::{shorten, some_of},
 };
 
 use super::{observed::Observed, upstream};
@@ -20,6 +24,7 @@ use crate::fill::{FillError, Outcome, Stage};
 const MAX_LISTED_PODS: usize = 50;
 const MAX_LISTED_WORKLOADS: usize = 10;
 const MAX_LISTED_PLATFORMS: usize = 64;
+const MAX_LISTED_NAMESPACES: usize = 256;
 const MAX_QUOTED_IMAGE_LEN: usize = 300;
 const STORE_UNAVAILABLE: &str = "StoreUnavailable";
 const INVALID_IMAGE: &str = "InvalidImage";
@@ -82,7 +87,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
     let phase;
     if status.is_cached {
         phase = phase::READY;
-        conditions = conditions.ready("Cached", "the image is served with or without its registry");
+        conditions = conditions.ready("Cached", &how_it_is_served(&status));
         if let Some(Failure { reason, message }) = &failure {
             conditions = conditions.with(UP_TO_DATE, false, reason, message);
         }
@@ -98,8 +103,31 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         conditions = conditions.progressing(phase, "asking upstream for the image");
     }
     status.phase = Some(phase.into());
+
+    status.pull_ahead = observed.pull_ahead.clone();
+    if let Some(worst) = status.pull_ahead.values().max_by_key(|wish| wish.state) {
+        let is_done = worst.state == PullAheadState::Done;
+        let reason = format!("{:?}", worst.state);
+        conditions = conditions.with(PULLED_AHEAD, is_done, &reason, &worst.message);
+    }
     status.conditions = conditions.build();
     status
+}
+
+fn how_it_is_served(status: &CachedImageStatus) -> String {
+    let Some(node) = &status.filled_from_node else {
+        return "the image is served with or without its registry".into();
+    };
+    match &status.access {
+        None => format!("the image came from {node}, and is served without its registry"),
+        Some(access) if access.namespaces.is_empty() => {
+            format!("the image came from {node}, and is served to no namespace until one runs it")
+        }
+        Some(access) => format!(
+            "the image came from {node}, and is served to the namespaces that have run it: {}",
+            some_of(&access.namespaces, MAX_LISTED_WORKLOADS)
+        ),
+    }
 }
 
 fn describe_users(status: &mut CachedImageStatus, observed: &Observed, now: Timestamp) {
@@ -123,6 +151,10 @@ fn describe_users(status: &mut CachedImageStatus, observed: &Observed, now: Time
 
 fn describe_stored_copy(status: &mut CachedImageStatus, observed: &Observed) {
     let stored = observed.stored;
+    status.last_served = match stored {
+        Some(_) => None,
+        None => status.served(),
+    };
     status.is_cached = stored.is_some() && observed.backend_error.is_none();
     status.digest = stored.map(|stored| stored.root.hex().into());
     status.size = stored.and_then(|stored| stored.size().try_into().ok());
@@ -137,6 +169,17 @@ fn describe_stored_copy(status: &mut CachedImageStatus, observed: &Observed) {
     } else if observed.access.is_some() {
         // Until this process has worked it out, what the last leader found stands.
         status.access = observed.access.clone();
+    }
+
+    let node_copy = stored.and_then(|stored| stored.node_copy.as_deref());
+    status.filled_from_node = node_copy.map(|copy| copy.node.clone());
+    status.unconfirmed = stored.is_some_and(Record::is_unconfirmed);
+    if status.unconfirmed || (status.private && node_copy.is_some() && status.access.is_none()) {
+        status.access = Some(Access::default());
+    }
+    if let Some(access) = &mut status.access {
+        let namespaces = node_copy.into_iter().flat_map(|copy| &copy.namespaces);
+        access.namespaces = namespaces.take(MAX_LISTED_NAMESPACES).cloned().collect();
     }
 }
 
@@ -239,10 +282,11 @@ pub fn events(object: &CachedImage, new: &CachedImageStatus) -> Vec<Event> {
     if let Some(digest) = &new.digest
         && new.digest != old.digest
     {
-        events.push(Event::normal(
-            "Cached",
-            format!("{image} is cached with the digest {digest}"),
-        ));
+        let mut message = format!("{image} is cached with the digest {digest}");
+        if let Some(node) = &new.filled_from_node {
+            message += &format!(", from {node}");
+        }
+        events.push(Event::normal("Cached", message));
     }
     if let Some(failed) = failure(new)
         && failure(&old).is_none_or(|earlier| earlier.reason != failed.reason)

@@ -107,6 +107,7 @@ impl World {
             inputs_changed: false,
             forced_since: None,
             check: None,
+            pull_ahead: Default::default(),
             timing: Timing {
                 expiry_delay: HOUR,
                 check_interval: None,

@@ -53,7 +53,7 @@ pub fn describe(status: &mut CachedImageStatus, observed: &Observed, now: Timest
     };
     status.upstream_state = state.map(Into::into);
 
-    let is_wanted = observed.object.spec.retain || observed.has_users(now);
+    let is_wanted = observed.object.spec.is_retained() || observed.has_users(now);
     if state != Some(LOST) || is_wanted {
         status.last_copy_kept_until = None;
     } else if status.last_copy_kept_until.is_none() {

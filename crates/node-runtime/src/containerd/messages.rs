@@ -1,0 +1,50 @@
+//! The messages of containerd's Images service, with only the fields that we use.
+//!
+//! The scenarios on real nodes prove the field numbers.
+
+use std::collections::HashMap;
+
+use prost::Message;
+
+/// Points at an index or a manifest.
+#[derive(Clone, PartialEq, Message)]
+pub struct Descriptor {
+    /// What it is.
+    #[prost(string, tag = "1")]
+    pub media_type: String,
+    /// Its address.
+    #[prost(string, tag = "2")]
+    pub digest: String,
+    /// Its length.
+    #[prost(int64, tag = "3")]
+    pub size: i64,
+}
+
+#[derive(Clone, Message)]
+pub struct Image {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(map = "string, string", tag = "2")]
+    pub labels: HashMap<String, String>,
+    #[prost(message, optional, tag = "3")]
+    pub target: Option<Descriptor>,
+}
+
+#[derive(Message)]
+pub struct ImageList {
+    #[prost(message, repeated, tag = "1")]
+    pub images: Vec<Image>,
+}
+
+#[derive(Message)]
+pub struct NameRequest {
+    #[prost(string, tag = "1")]
+    pub name: String,
+}
+
+/// The reply to `Get`, and the requests `Create` and `Update`, which are alike on the wire.
+#[derive(Clone, Message)]
+pub struct ImageMessage {
+    #[prost(message, optional, tag = "1")]
+    pub image: Option<Image>,
+}
