@@ -164,7 +164,7 @@ impl ImageCache {
     }
 
     /// Prepares the proxy of a node. The first gets the port of rewritten names.
-    pub(crate) async fn prepare_proxy(&self, local: &Local, node: &str) -> Result<Controller> {
+    pub async fn prepare_proxy(&self, local: &Local, node: &str) -> Result<Controller> {
         let own_port = if self.proxies.is_empty() {
             self.port
         } else {
@@ -254,6 +254,10 @@ impl ImageCache {
             published_settings(&local.api).await.map(drop)
         })
         .await?;
+        // In mirror mode the webhook marks no pod.
+        if !published_settings(&local.api).await?.rewrite_images {
+            return Ok(());
+        }
         crate::eventually("the webhook to be called", async || {
             Self::check_webhook(&local.api).await
         })

@@ -22,6 +22,30 @@ use crate::{
     tools,
 };
 
+/// Which scenarios are played on real nodes. The default is all.
+#[derive(clap::Args)]
+#[group(multiple = false)]
+pub struct Selection {
+    /// On real nodes, run only the scenarios that CI has time for
+    #[arg(long)]
+    core: bool,
+    /// On real nodes, run only the scenarios of the component peers
+    #[arg(long)]
+    peers: bool,
+}
+
+impl Selection {
+    pub fn extent(&self) -> Extent {
+        if self.core {
+            Extent::Core
+        } else if self.peers {
+            Extent::Peers
+        } else {
+            Extent::Full
+        }
+    }
+}
+
 pub fn logs() -> PathBuf {
     real::inputs().join("logs")
 }
@@ -67,9 +91,11 @@ pub fn on_vm(extent: Extent) -> Result<()> {
     build_inputs()?;
     let mut isolated = isolation::xtask()?;
     isolated.arg("play-on-vm");
-    if extent == Extent::Core {
-        isolated.arg("--core");
-    }
+    isolated.args(match extent {
+        Extent::Core => Some("--core"),
+        Extent::Peers => Some("--peers"),
+        Extent::Full => None,
+    });
     let status = isolated.status()?;
     anyhow::ensure!(
         status.success(),

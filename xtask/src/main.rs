@@ -21,7 +21,6 @@ mod up;
 use std::process::ExitCode;
 
 use clap::Parser;
-use kuik_tests::real::scenarios::Extent;
 
 use crate::{controller::Controller, up::Provider};
 
@@ -43,15 +42,14 @@ enum Task {
     E2e {
         #[arg(long, value_enum, default_value_t = Provider::Kind)]
         provider: Provider,
-        /// On real nodes, run only the scenarios that CI has time for
-        #[arg(long)]
-        core: bool,
+        #[command(flatten)]
+        selection: e2e::Selection,
     },
     /// Plays those scenarios, from inside the vm provider's isolation
     #[command(hide = true)]
     PlayOnVm {
-        #[arg(long)]
-        core: bool,
+        #[command(flatten)]
+        selection: e2e::Selection,
     },
     /// Builds an OCI image for each controller, in target/images
     Images {
@@ -125,7 +123,6 @@ async fn main() -> ExitCode {
 }
 
 async fn run(task: Task) -> anyhow::Result<()> {
-    let extent = |core: bool| if core { Extent::Core } else { Extent::Full };
     match task {
         Task::Tools => {
             tools::ensure()?;
@@ -136,12 +133,15 @@ async fn run(task: Task) -> anyhow::Result<()> {
             tools::ensure()?;
             cargo::test(&args)
         }
-        Task::E2e { provider, core } => match provider {
-            Provider::Kind => e2e::on_kind(extent(core)).await,
-            Provider::Vm => e2e::on_vm(extent(core)),
+        Task::E2e {
+            provider,
+            selection,
+        } => match provider {
+            Provider::Kind => e2e::on_kind(selection.extent()).await,
+            Provider::Vm => e2e::on_vm(selection.extent()),
             Provider::Local => demo::all_scenarios().await,
         },
-        Task::PlayOnVm { core } => e2e::play_on_vm(extent(core)).await,
+        Task::PlayOnVm { selection } => e2e::play_on_vm(selection.extent()).await,
         Task::Images {
             controllers,
             push,

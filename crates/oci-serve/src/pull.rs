@@ -53,6 +53,10 @@ impl Wanted {
 
 /// What a request is for.
 #[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly every request is a pull, which a box would cost an allocation"
+)]
 pub(crate) enum Route {
     /// `/v2/`, by which a client checks that this is a registry.
     VersionCheck,

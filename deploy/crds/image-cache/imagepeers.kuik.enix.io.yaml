@@ -126,6 +126,11 @@ spec:
                 description: How many whole images it offers.
                 format: int64
                 type: integer
+              observedGeneration:
+                description: The generation that the proxy has seen.
+                format: int64
+                nullable: true
+                type: integer
               pulls:
                 additionalProperties:
                   description: How one pull ahead has ended.

@@ -8,6 +8,7 @@ mod eraser;
 pub mod kind;
 mod mirror;
 pub mod overlay;
+mod peers;
 pub mod scenarios;
 pub mod vm;
 
@@ -177,11 +178,17 @@ impl<M: Machines> Real<M> {
     /// Applies the overlays with the cache in `mode`, and waits until every pod has rolled and the
     /// webhook answers.
     pub async fn apply(&self, mode: Mode) -> Result<()> {
+        self.apply_with(mode, &[]).await
+    }
+
+    /// Like [`Self::apply`], with more of the shipped components.
+    pub async fn apply_with(&self, mode: Mode, components: &[&str]) -> Result<()> {
         let api = self.api();
         let directory = overlay::write(
             &api.sandbox,
             &inputs().join("shipped"),
             mode,
+            components,
             &self.registry_hosts(),
         )?;
         api.kubectl(&[

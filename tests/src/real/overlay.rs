@@ -44,6 +44,7 @@ pub fn write(
     sandbox: &Sandbox,
     checkout: &Path,
     mode: Mode,
+    components: &[&str],
     registries: &[&str],
 ) -> Result<String> {
     let directory = sandbox.path("overlay");
@@ -119,11 +120,14 @@ pub fn write(
             "newTag": TAG,
         })
     };
-    let components: &[&str] = if mode == Mode::Mirror {
-        &["shipped/components/mirror"]
-    } else {
-        &[]
-    };
+    let mut components = components.to_vec();
+    if mode == Mode::Mirror {
+        components.push("mirror");
+    }
+    let components: Vec<_> = components
+        .iter()
+        .map(|name| format!("shipped/components/{name}"))
+        .collect();
     let kustomization = json!({
         "resources": ["shipped/overlays/all"],
         "components": components,

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Machines, Real, eraser, mirror, overlay::Mode};
+use super::{Machines, Real, eraser, mirror, overlay::Mode, peers};
 use crate::{
     Cluster,
     api::{items, text},
@@ -23,6 +23,8 @@ pub const NEXT_LAYOUT: &str = "kuik-tag-policy-next";
 /// How much is played.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
+    /// Only those of the component `peers`.
+    Peers,
     /// What `.ci/run` has time for.
     Core,
     /// Every scenario.
@@ -31,6 +33,22 @@ pub enum Extent {
 
 /// Plays the scenarios on a cluster with all five controllers.
 pub async fn play<M: Machines>(
+    real: &Real<M>,
+    extent: Extent,
+    narrator: &impl Narrator,
+) -> Result<()> {
+    if extent != Extent::Peers {
+        play_without_peers(real, extent, narrator).await?;
+    }
+    if extent != Extent::Core {
+        for mode in [Mode::Always, Mode::Mirror] {
+            peers::play(real, mode, narrator).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn play_without_peers<M: Machines>(
     real: &Real<M>,
     extent: Extent,
     narrator: &impl Narrator,

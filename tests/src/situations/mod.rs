@@ -29,7 +29,7 @@ use crate::{
 
 /// A pod may wait out the restore delay more than once, and a kubelet's back-off after that.
 const SETTLE: Duration = Duration::from_secs(420);
-const SECRET_PASSWORD: &str = "known-to-pods";
+pub(crate) const SECRET_PASSWORD: &str = "known-to-pods";
 const NODE_PASSWORD: &str = "known-to-nodes";
 /// The name of the pull secret in each situation's namespace.
 const PULL_SECRET: &str = "login";

@@ -14,6 +14,7 @@ mod manners;
 mod meter;
 mod mirror;
 mod node_eraser;
+mod peers;
 pub mod real_node;
 mod remote_sync;
 mod repair;
@@ -40,6 +41,8 @@ pub enum Group {
     Bucket,
     /// The cache with 10,000 images
     Capacity,
+    /// Nodes that serve each other
+    Peers,
     /// containerd's pulls on an emulated node
     RealNode,
     Repair,
@@ -64,7 +67,10 @@ pub async fn run(chosen: Option<Group>, format: Format) -> Result<()> {
     tools::install(kuik_tests::tools::BENCH_TOOLS)?;
     let mut build = Profile::Release.build();
     // Each binary takes minutes to link, and these groups run only one.
-    if let Some(Group::ImageCache | Group::Bucket | Group::Capacity | Group::Repair) = chosen {
+    if let Some(
+        Group::ImageCache | Group::Bucket | Group::Capacity | Group::Peers | Group::Repair,
+    ) = chosen
+    {
         build.arg("--bin=kuik-image-cache");
     }
     if let Some(Group::RemoteSync) = chosen {
@@ -108,6 +114,7 @@ async fn measure(group: Group) -> Result<Vec<Row>> {
             let large = on_own_cluster(async |local| capacity::run(local, 10_000).await).await?;
             Ok(capacity::compare(&small, &large))
         }
+        Group::Peers => on_own_cluster(peers::run).await,
         Group::RealNode => real_node::run(),
         Group::Repair => on_own_cluster(repair::run).await,
         Group::TagPolicy => on_own_cluster(tag_policy::run).await,

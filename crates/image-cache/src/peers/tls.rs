@@ -7,6 +7,7 @@
 use std::{io, sync::Arc};
 
 use oci_registry::crypto_provider;
+use rcgen::{CertificateParams, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rustls::{
     ClientConfig, DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig,
     SignatureScheme,
@@ -33,12 +34,14 @@ pub struct NodeIdentity {
 
 impl NodeIdentity {
     pub fn generate() -> anyhow::Result<Self> {
-        let generated = rcgen::generate_simple_self_signed([PEER_NAME.into()])?;
-        let private_key = PrivateKeyDer::Pkcs8(generated.signing_key.serialize_der().into());
-        let chain = vec![generated.cert.der().clone()];
+        // Each connection to a peer has a handshake, and P-256 makes that several times as quick.
+        let pair = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
+        let certificate = CertificateParams::new([PEER_NAME.into()])?.self_signed(&pair)?;
+        let private_key = PrivateKeyDer::Pkcs8(pair.serialize_der().into());
+        let chain = vec![certificate.der().clone()];
         let key = CertifiedKey::from_der(chain, private_key, &crypto_provider())?;
         Ok(Self {
-            pem: generated.cert.pem(),
+            pem: certificate.pem(),
             key: Arc::new(key.into()),
         })
     }

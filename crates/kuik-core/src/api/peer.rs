@@ -114,6 +114,9 @@ pub struct ImagePeerStatus {
     /// Where this node's layers came from since its proxy started. It lags by up to a minute.
     #[serde(default)]
     pub bytes: BytesBySource,
+    /// The generation that the proxy has seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
     /// Ready is false while the node cannot offer what it pulls.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]

@@ -8,7 +8,8 @@ use kuik_core::Repo;
 use tokio::time::timeout;
 
 pub const API_DEADLINE: Duration = Duration::from_secs(5);
-const REUSE: Duration = Duration::from_secs(3);
+/// This spares a list for each layer of a pull, and keeps no new image from being served for long.
+const REUSE: Duration = Duration::from_secs(1);
 
 /// The images that the cache serves or last did. This is absent if they could not be listed.
 type Listing = Option<Arc<[ImageFacts]>>;

@@ -204,8 +204,11 @@ async fn as_a_mirror_the_cache_gives_a_loaded_image_only_after_the_nodes_own_pul
 
     // The same holds with the cache dead.
     world.cache.controller.stop().await?;
-    let reply = sandbox::http().get(&url).send().await?;
-    assert_eq!(reply.bytes().await?, content.manifest);
+    eventually("the other node's copy", async || {
+        let reply = sandbox::http().get(&url).send().await?;
+        Ok(reply.bytes().await? == content.manifest)
+    })
+    .await?;
     world.api.delete("Pod", "second").await?;
     world.api.gone("Pod", "second").await?;
     world.nodes.get("node-b")?.pause();

@@ -24,8 +24,13 @@ pub enum Fault {
 }
 
 pub struct Standings {
-    faults: Mutex<ExpiringMap<Arc<str>, (Arc<str>, Fault)>>,
+    faults: Mutex<ExpiringMap<Arc<str>, Standing>>,
     counter: Labelled<Counter, 1>,
+}
+
+struct Standing {
+    node: Arc<str>,
+    fault: Fault,
 }
 
 impl Standings {
@@ -47,13 +52,19 @@ impl Standings {
         self.counter.get_or_create(&[("fault", label.into())]).inc();
         if self.fault_of(node) != Some(Fault::Wrong) {
             let mut faults = self.faults.lock();
-            faults.insert(node.clone(), (node.clone(), fault), Instant::now(), memory);
+            let standing = Standing {
+                node: node.clone(),
+                fault,
+            };
+            faults.insert(node.clone(), standing, Instant::now(), memory);
         }
     }
 
     pub fn fault_of(&self, node: &str) -> Option<Fault> {
         let faults = self.faults.lock();
-        faults.get(node, Instant::now()).map(|(_, fault)| *fault)
+        faults
+            .get(node, Instant::now())
+            .map(|standing| standing.fault)
     }
 
     pub fn rank(&self, contacts: &[Contact]) -> Vec<Contact> {
@@ -66,7 +77,9 @@ impl Standings {
     /// Up to `limit` of the nodes that have any fault.
     pub fn faulty(&self, limit: usize) -> Vec<Arc<str>> {
         let faults = self.faults.lock();
-        let nodes = faults.values(Instant::now()).map(|(node, _)| node.clone());
+        let nodes = faults
+            .values(Instant::now())
+            .map(|standing| standing.node.clone());
         nodes.take(limit).collect()
     }
 }

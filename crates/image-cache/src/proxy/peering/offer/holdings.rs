@@ -151,7 +151,8 @@ impl Inventory {
 
 /// The images that one of the runtime's names can stand for. An ID stands for none.
 pub fn meanings(name: &str, proxy: &Proxy) -> Vec<ImageRef> {
-    let Ok(image) = name.parse::<ImageRef>() else {
+    // An ID would read as a tag of Docker Hub's repository `sha256`.
+    let (Ok(image), Err(_)) = (name.parse::<ImageRef>(), name.parse::<Digest>()) else {
         return Vec::new();
     };
     if proxy.strip(name).is_none() {

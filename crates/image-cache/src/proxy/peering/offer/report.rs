@@ -97,7 +97,8 @@ impl Reporter {
     /// The status as it should be, with the byte counts that it has.
     fn status(&self, object: &ImagePeer, inventory: &Inventory) -> ImagePeerStatus {
         let old = object.status.clone().unwrap_or_default();
-        let conditions = Conditions::after(&old.conditions, None, Timestamp::now());
+        let generation = object.metadata.generation;
+        let conditions = Conditions::after(&old.conditions, generation, Timestamp::now());
         let conditions = match (&self.address, &inventory.problem) {
             (Err(why), _) => conditions.with(READY, false, "CannotListen", why),
             (Ok(_), Some(Problem { reason, message })) => {
@@ -113,6 +114,7 @@ impl Reporter {
             conditions: conditions.build(),
             pulls: pull_results.unwrap_or(old.pulls),
             bytes: old.bytes,
+            observed_generation: generation,
         }
     }
 

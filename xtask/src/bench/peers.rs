@@ -1,0 +1,316 @@
+//! The peers' group: real proxies over simulated content stores.
+
+use std::{fs, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use kuik_core::{Digest, api::peer::ZONE_LABEL};
+use kuik_tests::{
+    Local,
+    cache::ImageCache,
+    front::Front,
+    image::{Image, host_arch, noise},
+    node,
+    objects::{object, pod, with},
+    peers::until_offered,
+    sandbox::{self, Signal},
+};
+use serde_json::json;
+
+use super::{
+    api_server::{for_each, retain},
+    image_cache::SHIPPED_FLAGS,
+    row::Row,
+    timing::{Pair, RUNS, median, race, seconds},
+};
+
+const NODES: usize = 50;
+const IMAGE_BYTES: usize = 200_000_000;
+const IMAGES_ON_A_NODE: usize = 1000;
+const NODES_IN_THE_CLUSTER: usize = 1000;
+const BYTES: &str = "kuik_image_cache_proxy_bytes_total";
+
+/// A cluster whose proxies are in the order of `nodes`.
+struct Bench<'a> {
+    local: &'a Local,
+    cache: ImageCache,
+    nodes: Vec<String>,
+    image: String,
+    content: Image,
+    /// The layer as a file, which each node that has pulled it gets a link to.
+    layer_file: String,
+}
+
+pub async fn run(local: &Local) -> Result<Vec<Row>> {
+    let front = Front::new(&local.sandbox, &local.upstream)?;
+    let insecure = format!("--insecure-registries={}", front.host);
+    for number in local.nodes.names().len()..NODES {
+        local
+            .nodes
+            .add(&format!("node-n{number:02}"), host_arch())
+            .await?;
+    }
+    let mut cache = ImageCache::prepare(local, local.sandbox.port()?, &[&insecure]).await?;
+    cache.controller.command.args(SHIPPED_FLAGS);
+    cache.add_peers(local).await?;
+    cache.launch(local).await?;
+    let nodes = local.nodes.names();
+    for node in &nodes {
+        local.api.reason("ImagePeer", node, "Serving").await?;
+    }
+
+    let content = Image::with_layers(vec![noise("rollout", IMAGE_BYTES)]);
+    local.upstream.push("rollout:1", &content).await?;
+    let mut bench = Bench {
+        local,
+        cache,
+        nodes,
+        image: format!("{}/rollout:1", front.host),
+        layer_file: local.sandbox.write("layer", &content.layers[0])?,
+        content,
+    };
+    let mut rows = bench.roll_out(&front).await?;
+    // The other rows need three nodes, and the rest would only take processor time from those.
+    for proxy in &mut bench.cache.proxies[3..] {
+        proxy.stop().await?;
+    }
+    rows.extend(bench.large_blob().await?);
+    rows.extend(bench.dead_peer().await?);
+    rows.extend(bench.memory().await?);
+    Ok(rows)
+}
+
+impl Bench<'_> {
+    fn layer(&self) -> Digest {
+        Digest::of(&self.content.layers[0])
+    }
+
+    /// Reads something through a node's proxy, and gives its length.
+    async fn get(&self, node: &str, image: &str, path: &str) -> Result<usize> {
+        let url = self.cache.url_on(self.local, node, image, path)?;
+        let mut reply = sandbox::http().get(url).send().await?.error_for_status()?;
+        let mut length = 0;
+        while let Some(chunk) = reply.chunk().await? {
+            length += chunk.len();
+        }
+        Ok(length)
+    }
+
+    /// The image is not cached when the nodes begin.
+    async fn roll_out(&self, front: &Front) -> Result<Vec<Row>> {
+        let layer = self.layer();
+        self.local
+            .api
+            .create(pod("rollout", "elsewhere", &[&self.image]))
+            .await?;
+        let pull = async |node: &String| {
+            self.get(node, &self.image, "manifests/1").await?;
+            let length = self
+                .get(node, &self.image, &format!("blobs/{layer}"))
+                .await?;
+            ensure!(length == IMAGE_BYTES, "{node} got {length} bytes");
+            let runtime = &self.local.nodes.get(node)?.runtime;
+            Ok(fs::hard_link(
+                &self.layer_file,
+                runtime.content_file(&layer),
+            )?)
+        };
+        try_join_all(self.nodes.iter().map(pull)).await?;
+
+        let served = "kuik_image_cache_saved_bytes_total";
+        let from_cache = self.cache.controller.metric(served, "").await?;
+        let mut received = 0.0;
+        for proxy in &self.cache.proxies {
+            received += proxy.metric(BYTES, "\"cache\"").await?;
+        }
+        let sends = from_cache.max(received) / IMAGE_BYTES as f64;
+        let downloads = front.seen(layer.hex()).len() as f64;
+        let name = "peers: 50 nodes pull 200 MB at once";
+        Ok(vec![
+            Row::limit(
+                &format!("{name}: upstream sends it"),
+                downloads,
+                "times",
+                1.0,
+            ),
+            Row::limit(&format!("{name}: the cache sends it"), sends, "times", 5.0),
+        ])
+    }
+
+    /// crane checks the digest, as a runtime does, and writes to memory.
+    async fn crane_pull(&self, port: u16) -> Result<()> {
+        let proxied = self.cache.proxied(&self.image);
+        let name = proxied.replacen(&self.cache.port.to_string(), &port.to_string(), 1);
+        let layout = tempfile::tempdir_in("/dev/shm")?;
+        let path = layout.path().to_string_lossy();
+        let args = ["pull", "--insecure", "--format=oci", &name, &path];
+        self.local.sandbox.run("crane", &args).await.map(drop)
+    }
+
+    /// The other side is the proxy of a node without peers, which relays from the cache.
+    async fn large_blob(&mut self) -> Result<Vec<Row>> {
+        let local = self.local;
+        let plain = local.nodes.add("node-plain", host_arch()).await?;
+        let mut plain_proxy = self.cache.prepare_proxy(local, &plain.name).await?;
+        plain_proxy.start().await?;
+        let plain_port = plain.proxy_port().context("it has no proxy")?;
+        let port = local.nodes.get(&self.nodes[2])?.proxy_port();
+        let port = port.context("it has no proxy")?;
+
+        let from_peers =
+            async |bench: &Self| bench.cache.proxies[2].metric(BYTES, "\"peers\"").await;
+        let mut rows = Vec::new();
+        let before = from_peers(self).await?;
+        let ours = async || self.crane_pull(port).await;
+        let times = race(ours, async || self.crane_pull(plain_port).await).await?;
+        let expected = ((RUNS + 1) * IMAGE_BYTES) as f64;
+        ensure!(
+            from_peers(self).await? - before >= expected,
+            "the cache sent some"
+        );
+        let megabytes = IMAGE_BYTES as f64 / 1e6;
+        let name = "peers: crane pull of 200 MB from a node, beside from the cache";
+        rows.push(Row::at_least(name, times.rate_of(megabytes), "MB/s", 0.8));
+
+        let mut from_cache = Vec::new();
+        for _ in 0..RUNS {
+            from_cache.push(seconds(self.crane_pull(plain_port)).await?);
+        }
+        for node in &self.nodes[..2] {
+            local
+                .nodes
+                .get(node)?
+                .runtime
+                .load(&self.image, &self.content)?;
+            until_offered(&local.api, node, &self.image, true).await?;
+        }
+        self.cache.controller.stop().await?;
+        let mut in_outage = Vec::new();
+        for _ in 0..RUNS {
+            in_outage.push(seconds(self.crane_pull(port)).await?);
+        }
+        self.cache.controller.start().await?;
+        let times = Pair {
+            ours: median(&in_outage),
+            peer: median(&from_cache),
+        };
+        let name = "peers: the same with the cache down, which is checked whole first";
+        rows.push(Row::beside(name, times.rate_of(megabytes), "MB/s"));
+        Ok(rows)
+    }
+
+    /// The dead node takes connections and never answers. It shares the zone of the node that
+    /// pulls, so it is asked first. That node's proxy is new each time, and so has not met it.
+    async fn dead_peer(&mut self) -> Result<Vec<Row>> {
+        let local = self.local;
+        let content = Image::with_layers(
+            (0..5)
+                .map(|seed| noise(&seed.to_string(), 2 << 20))
+                .collect(),
+        );
+        let image = local.upstream.push("small:1", &content).await?;
+        retain(&local.api, "small", &image).await?;
+        for node in &self.nodes[..2] {
+            local.nodes.get(node)?.runtime.load(&image, &content)?;
+            until_offered(&local.api, node, &image, true).await?;
+        }
+        for node in [&self.nodes[0], &self.nodes[2]] {
+            let zone = json!({"metadata": {"labels": {ZONE_LABEL: "near"}}});
+            local.api.patch("Node", node, zone).await?;
+            let has_zone =
+                |peer: &serde_json::Value| peer["metadata"]["labels"][ZONE_LABEL] == "near";
+            local.api.until("ImagePeer", node, has_zone).await?;
+        }
+        local.upstream.stop();
+        self.cache.controller.stop().await?;
+
+        let mut medians = Vec::new();
+        for signal in [Signal::STOP, Signal::CONT] {
+            self.cache.proxies[0].process()?.signal(signal)?;
+            let mut times = Vec::new();
+            for _ in 0..RUNS {
+                self.cache.proxies[2].start().await?;
+                times.push(seconds(self.pull_whole(&image, &content)).await?);
+            }
+            medians.push(median(&times));
+        }
+        let name = "peers: time that a node which hangs adds to a pull";
+        Ok(vec![Row::limit(name, medians[0] - medians[1], "s", 1.0)])
+    }
+
+    async fn pull_whole(&self, image: &str, content: &Image) -> Result<()> {
+        self.get(&self.nodes[2], image, "manifests/1").await?;
+        for blob in content.blobs() {
+            let path = format!("blobs/{}", Digest::of(blob));
+            self.get(&self.nodes[2], image, &path).await?;
+        }
+        Ok(())
+    }
+
+    /// Every other node says that it holds 100 images, and among them the one that is pulled.
+    async fn memory(&mut self) -> Result<Vec<Row>> {
+        let local = self.local;
+        let api = &local.api;
+        let model = api.get("ImagePeer", &self.nodes[1]).await?;
+        let mut labels = model["metadata"]["labels"].clone();
+        for number in 0..200 {
+            labels[format!("image-{number:016x}")] = json!("");
+        }
+        let existing = local.nodes.names().len();
+        for_each(existing..NODES_IN_THE_CLUSTER, async |number| {
+            let name = format!("other-{number}");
+            api.create(node::object(&name, host_arch())).await?;
+            let peer = object("kuik.enix.io/v1alpha1", "ImagePeer", &name, json!({}));
+            api.create(with(peer, "/metadata/labels", labels.clone()))
+                .await?;
+            let status = json!({"status": model["status"]});
+            api.patch("ImagePeer", &format!("{name}/status"), status)
+                .await
+        })
+        .await?;
+
+        let node = self.nodes[2].clone();
+        let runtime = &local.nodes.get(&node)?.runtime;
+        let mut last = String::new();
+        for number in 0..IMAGES_ON_A_NODE {
+            let layers = (0..8).map(|layer| noise(&format!("{number} {layer}"), 64));
+            last = format!("registry.example/team/app-{number}:1");
+            runtime.load(&last, &Image::with_layers(layers.collect()))?;
+        }
+        self.cache.proxies[2].start().await?;
+        until_offered(api, &node, &last, true).await?;
+
+        // The peak includes several scans, and pulls with the cache down.
+        let started = Instant::now();
+        while started.elapsed().as_secs() < 35 {
+            self.get(&node, &self.image, &format!("blobs/{}", self.layer()))
+                .await?;
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+        let proxy_peak = self.cache.proxies[2].process()?.peak_mib()?;
+
+        self.cache.controller.start().await?;
+        let cache_peak = self.cache.controller.process()?.peak_mib()?;
+        let peer_size = api.get("ImagePeer", &node).await?.to_string().len();
+        Ok(vec![
+            Row::limit(
+                "peers: the proxy's peak memory, with 1,000 images and 1,000 nodes",
+                proxy_peak,
+                "MiB",
+                24.0,
+            ),
+            Row::limit(
+                "peers: the cache's peak memory, with those nodes",
+                cache_peak,
+                "MiB",
+                64.0,
+            ),
+            Row::limit(
+                "peers: the ImagePeer of 1,000 images",
+                peer_size as f64 / 1024.0,
+                "KiB",
+                128.0,
+            ),
+        ])
+    }
+}
