@@ -245,6 +245,7 @@ impl ControllerFlags {
             ignore_namespaces: self.ignore_namespaces.clone(),
             keep_names_labels: self.keep_names_label.clone(),
             protect_kube_system: self.protect_kube_system,
+            peers: self.peers,
             insecure_registries: self.common.registries.insecure_registries.clone(),
         }
     }

@@ -193,6 +193,10 @@ spec:
                 description: The node that it was filled from, because upstream could not supply it.
                 nullable: true
                 type: string
+              image:
+                description: The image that this status describes, as a registry sees it.
+                nullable: true
+                type: string
               isCached:
                 default: false
                 description: Whether the image can be pulled without its registry.

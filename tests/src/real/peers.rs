@@ -93,7 +93,7 @@ impl<M: Machines> Stage<'_, M> {
 
         narrator.step("Wipe the cache's volume, and bring the cache back without the registry");
         for node in [&self.holder, &self.other] {
-            let wipe = "find /data/store -mindepth 1 -delete";
+            let wipe = "rm -rf /data/store/*";
             real.machines.shell(node, wipe).await?;
         }
         real.switch(Outage::Cache, Power::On).await?;

@@ -276,7 +276,8 @@ impl Facts<'_> {
             return false;
         };
         let is_served_by_cache = self.is_cache_ready && image.is_ready;
-        !is_served_by_cache
+        self.settings.peers
+            && !is_served_by_cache
             && self.is_held_by_peers
             && image.is_served_to(self.identity) == Some(true)
     }

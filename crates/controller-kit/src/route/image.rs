@@ -81,16 +81,16 @@ impl NodeOnly {
 impl ImageFacts {
     /// Gives `None` for an object whose image is invalid.
     pub fn of(object: &CachedImage) -> Option<Self> {
-        let status = object.status.clone().unwrap_or_default();
+        let status = object.own_status().cloned().unwrap_or_default();
         let failed = |kind| conditions::find_false(&status.conditions, kind);
         let mut failure = None;
         if status.phase.as_deref() == Some(phase::ERR_IMAGE_PULL) {
             failure = failed(READY).map(|ready| (ready.reason.clone(), ready.message.clone()));
         }
-        let served = status.served().unwrap_or_default();
+        let served = object.served().unwrap_or_default();
         Some(Self {
             image: object.image()?,
-            is_ready: object.is_ready(),
+            is_ready: object.is_ready() && object.own_status().is_some(),
             failure,
             refresh_failure: failed(UPSTREAM_KNOWN)
                 .or(failed(UP_TO_DATE))

@@ -55,6 +55,8 @@ pub struct Settings {
     pub keep_names_labels: Vec<String>,
     /// Whether the images of `kube-system` are cached, and its pods rescued.
     pub protect_kube_system: bool,
+    /// Whether nodes serve each other. ImagePeers may be left over from when they did.
+    pub peers: bool,
     /// The registries that may be on a loopback address.
     pub insecure_registries: Vec<String>,
 }
@@ -74,6 +76,7 @@ impl Default for Settings {
             ignore_namespaces: Vec::new(),
             keep_names_labels: Vec::new(),
             protect_kube_system: false,
+            peers: false,
             insecure_registries: Vec::new(),
         }
     }

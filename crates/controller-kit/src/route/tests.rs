@@ -571,9 +571,12 @@ fn a_tag_that_only_a_node_vouches_for_is_given_after_a_failure_and_only_to_its_n
 
 #[test]
 fn with_the_cache_down_a_private_image_on_other_nodes_is_served_only_to_an_accepted_login() {
-    let settings = Settings::default();
     let image = image_facts(Kind::BySecret);
-    let outlook = |secrets: &[&str], is_held_by_peers| {
+    let with_peers = |peers, secrets: &[&str], is_held_by_peers| {
+        let settings = Settings {
+            peers,
+            ..Settings::default()
+        };
         let identity = identity(secrets);
         let facts = Facts {
             is_cache_ready: false,
@@ -582,7 +585,9 @@ fn with_the_cache_down_a_private_image_on_other_nodes_is_served_only_to_an_accep
         };
         facts.outlook()
     };
+    let outlook = |secrets: &[&str], is_held_by_peers| with_peers(true, secrets, is_held_by_peers);
     let cache_down = Outlook::Fails(Obstacle::CacheDown);
+    assert_eq!(with_peers(false, &["login"], true), cache_down);
     assert_eq!(outlook(&["login"], true), Outlook::ServedByPeers);
     assert_eq!(outlook(&["login"], false), cache_down);
     assert_eq!(outlook(&["unchecked"], true), cache_down);

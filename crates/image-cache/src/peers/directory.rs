@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, core::PartialObjectMeta, runtime::watcher};
 use kuik_core::{
-    ImageRef, Repo,
+    Digest, ImageRef, Repo,
     api::peer::{ImagePeer, NameHash, PullOrder, PullResult},
 };
 
@@ -120,12 +120,17 @@ impl Directory {
         peers
     }
 
-    /// Whether the cache has asked a node to pull an image of this repository.
-    pub fn has_ordered(&self, node: &str, repo: &Repo) -> bool {
-        let Some(peer) = self.peer(node) else {
-            return false;
-        };
-        let mut images = peer.orders.keys().filter_map(|name| name.parse().ok());
-        images.any(|image: ImageRef| image.repo() == repo)
+    /// The digests of the images of `repo` that the cache has asked a node to pull.
+    pub fn ordered_digests(&self, node: &str, repo: &Repo) -> Vec<Digest> {
+        let mut digests = Vec::new();
+        for (name, order) in self.peer(node).iter().flat_map(|peer| &peer.orders) {
+            if name
+                .parse()
+                .is_ok_and(|image: ImageRef| image.repo() == repo)
+            {
+                digests.extend(order.digest.parse::<Digest>());
+            }
+        }
+        digests
     }
 }

@@ -116,7 +116,7 @@ impl Authorizer {
         let deadline = Instant::now() + WATCH_LAG;
         loop {
             let change = self.demand.next_change();
-            if self.directory.has_ordered(&node, image.image.repo())
+            if self.is_to_pull_ahead(&node, image.image.repo(), digest)
                 || self.runs_entitled_pod(&node, image, digest).await
             {
                 return Ok(());
@@ -131,6 +131,19 @@ impl Authorizer {
                 return Err(denial(&why));
             }
         }
+    }
+
+    /// An order entitles a node to that image alone, and not to the rest of its repository.
+    fn is_to_pull_ahead(&self, node: &str, repo: &Repo, digest: &Digest) -> bool {
+        self.directory
+            .ordered_digests(node, repo)
+            .iter()
+            .any(|root| {
+                let ordered = self.store.index.with_manifest(repo, root);
+                let is_its_own =
+                    |image: &Arc<IndexedImage>| image.needs(digest) && image.has_proven(digest);
+                ordered.iter().any(is_its_own)
+            })
     }
 
     async fn runs_entitled_pod(

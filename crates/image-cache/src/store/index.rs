@@ -137,7 +137,9 @@ impl IndexedImage {
 
     /// Whether what came for this image may go to an image of `repo`.
     pub fn trusts(&self, repo: &Repo) -> Trust {
-        if self.visibility == Visibility::Public || self.origin() == repo {
+        // What a node has sent may never have been in the repository that it is named after.
+        let is_from_there = self.origin() == repo && self.node_copy.is_none();
+        if self.visibility == Visibility::Public || is_from_there {
             Trust::Yes
         } else if self.origin().registry() == repo.registry() {
             Trust::IfListed

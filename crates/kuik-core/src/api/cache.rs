@@ -174,7 +174,7 @@ impl CachedImage {
     /// The digest that is served, or else the one that upstream last gave. A node's word for what a
     /// tag means does not count.
     pub fn known_digest(&self) -> Option<Digest> {
-        let status = self.status.as_ref()?;
+        let status = self.own_status()?;
         match &status.digest {
             Some(hex) if !status.unconfirmed => from_hex(hex),
             _ => self.upstream_digest(),
@@ -183,12 +183,21 @@ impl CachedImage {
 
     /// The digest that upstream last gave.
     pub fn upstream_digest(&self) -> Option<Digest> {
-        from_hex(self.status.as_ref()?.upstream_digest.as_ref()?)
+        from_hex(self.own_status()?.upstream_digest.as_ref()?)
     }
 
     /// What the cache serves under the image's name, or last did.
     pub fn served(&self) -> Option<Served> {
-        self.status.as_ref()?.served()
+        self.own_status()?.served()
+    }
+
+    /// The status, unless it is about what `spec.sourceImage` was before an edit.
+    pub fn own_status(&self) -> Option<&CachedImageStatus> {
+        let status = self.status.as_ref()?;
+        match &status.image {
+            Some(described) if *described != self.image()?.to_string() => None,
+            _ => Some(status),
+        }
     }
 }
 
@@ -239,6 +248,9 @@ impl Served {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CachedImageStatus {
+    /// The image that this status describes, as a registry sees it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     /// Synchronizing, Pulling, Ready, ErrImagePull or Terminating.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<String>,

@@ -39,7 +39,7 @@ struct Failure {
 fn previous(object: &CachedImage) -> CachedImageStatus {
     CachedImageStatus {
         observed_generation: object.metadata.generation,
-        ..object.status.clone().unwrap_or_default()
+        ..object.own_status().cloned().unwrap_or_default()
     }
 }
 
@@ -72,6 +72,7 @@ pub fn was_not_found(object: &CachedImage) -> bool {
 pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
     let old = previous(observed.object);
     let mut status = old.clone();
+    status.image = Some(observed.image.to_string());
     describe_users(&mut status, observed, now);
     describe_stored_copy(&mut status, observed);
     if let Some(last) = &observed.outcome {

@@ -1,7 +1,7 @@
 //! The cache fills from a node what upstream cannot supply.
 
 use anyhow::Result;
-use kuik_core::ImageRef;
+use kuik_core::{Digest, ImageRef};
 use kuik_tests::{
     api::{condition, text},
     cache::object_name,
@@ -217,4 +217,50 @@ async fn as_a_mirror_the_cache_gives_a_loaded_image_only_after_the_nodes_own_pul
     eventually("a 404 again", async || Ok(status().await? == 404))
         .await
         .map(drop)
+}
+
+#[tokio::test]
+async fn nothing_else_in_its_repository_gives_access_to_a_nodes_copy() -> Result<()> {
+    let world = World::with_peers(&[], &[]).await?;
+    let api = &world.api;
+    let secret = Image::new("secret");
+    let loaded = format!("{}/app:1", world.front.host);
+    world.nodes.get("node-a")?.runtime.load(&loaded, &secret)?;
+    world
+        .digest_run_by(pod("owner", "node-a", &[&loaded]))
+        .await?;
+    world.until_served_to(&loaded, &["default"]).await?;
+
+    // An order for a public tag is no order for the rest.
+    let open = Image::new("open");
+    let public = world.publish("app:public", &open).await?;
+    api.kuik(&["cache", "warm", "--wait", &public])
+        .await?
+        .success()?;
+    assert_eq!(
+        world.status_on("node-b", &loaded, "manifests/1").await?,
+        403
+    );
+
+    // Whoever can push there names the layer, which the registry then lacks.
+    let layer = Digest::of(&secret.layers[0]);
+    let thief = Image::with_layers(secret.layers.clone()).built_at("2026-01-01T00:00:00Z");
+    let stolen = world.publish("app:stolen", &thief).await?;
+    world
+        .front
+        .when_asked_for(layer.hex(), || Fault::status(404));
+    world.use_image("thief", &stolen, "ErrImagePull").await?;
+
+    // The status of the public tag must not pass for that of another, which no node holds.
+    let other = format!("{}/app:other", world.front.host);
+    let name = object_name(&public);
+    api.patch(
+        "CachedImage",
+        &name,
+        json!({"spec": {"sourceImage": other}}),
+    )
+    .await?;
+    let edited = api.phase("CachedImage", &name, "ErrImagePull").await?;
+    assert!(edited["status"]["lastServed"].is_null(), "{edited}");
+    Ok(())
 }

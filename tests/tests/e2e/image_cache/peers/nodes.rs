@@ -92,6 +92,7 @@ async fn a_node_that_discards_layers_says_so_and_offers_only_what_it_has() -> Re
     until_offered(api, "node-b", &loaded, true).await?;
     let peer = api.get("ImagePeer", "node-b").await?;
     assert_eq!(peer["status"]["images"], 1);
+    assert_eq!(peer["metadata"]["ownerReferences"][0]["kind"], "Node");
     let status = api.kuik(&["status"]).await?;
     assert_eq!(status.code, 1);
     assert_mentions(

@@ -68,7 +68,10 @@ impl Reporter {
         let mut object = match self.local.peer() {
             Some(object) => object,
             None => {
-                let new = ImagePeer::new(&self.local.name, ImagePeerSpec::default());
+                let mut new = ImagePeer::new(&self.local.name, ImagePeerSpec::default());
+                // The object goes when its Node does. Some API servers let an owner be added later
+                // only by whoever may delete the object.
+                new.owner_references_mut().extend(node.owner_ref(&()));
                 self.remember(api.create(&PostParams::default(), &new).await?)
             }
         };
@@ -147,13 +150,11 @@ impl Reporter {
                 changes.insert(key, value.into());
             }
         }
-        // The object goes when its Node does.
-        let owners = Vec::from_iter(node.owner_ref(&()));
-        if changes.is_empty() && object.owner_references() == owners {
+        if changes.is_empty() {
             return None;
         }
         // An empty entry stops the tracking of field managers, which would list each label again.
-        let metadata = json!({"labels": changes, "ownerReferences": owners, "managedFields": [{}]});
+        let metadata = json!({"labels": changes, "managedFields": [{}]});
         Some(json!({"metadata": metadata}))
     }
 }
