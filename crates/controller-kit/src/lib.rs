@@ -83,6 +83,7 @@ pub mod server;
 mod telemetry;
 pub mod testing;
 pub mod trust;
+pub mod uninstall;
 pub mod watch;
 pub mod workloads;
 pub mod write;

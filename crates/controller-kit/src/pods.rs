@@ -44,6 +44,8 @@ pub struct PodSpec {
     pub host_network: bool,
     /// Such as `system-node-critical`.
     pub priority_class_name: Option<String>,
+    /// Always, OnFailure or Never.
+    pub restart_policy: Option<String>,
     os: Named,
     affinity: Affinity,
     service_account_name: Option<String>,
@@ -178,13 +180,20 @@ pub struct ContainerStatus {
     /// What the runtime resolved the image to.
     #[serde(rename = "imageID")]
     pub image_id: String,
+    /// How often it has been started again.
+    #[serde(rename = "restartCount")]
+    pub restart_count: u32,
     state: ContainerState,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 struct ContainerState {
     waiting: Option<Waiting>,
+    running: Option<Running>,
 }
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+struct Running {}
 
 /// Why a container has not started.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -200,6 +209,16 @@ impl ContainerStatus {
     /// Whether it is neither running nor finished.
     pub fn is_waiting(&self) -> bool {
         self.state.waiting.is_some()
+    }
+
+    /// Whether its process runs.
+    pub fn is_running(&self) -> bool {
+        self.state.running.is_some()
+    }
+
+    /// Why it has not started, if it waits.
+    pub fn waiting(&self) -> Option<&Waiting> {
+        self.state.waiting.as_ref()
     }
 
     /// Whether it waits for an image that the node has failed to pull, or may not pull.

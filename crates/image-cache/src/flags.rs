@@ -29,6 +29,9 @@ pub enum Command {
     Controller(Box<ControllerFlags>),
     /// Serves one node's runtime from the cache, or from upstream while the cache is away
     Proxy(Box<ProxyFlags>),
+    /// Gives pods their image names back, stops the controller and removes its finalizers, so that it
+    /// can be deleted. The chart's hook runs this
+    Uninstall(controller_kit::uninstall::UninstallFlags),
 }
 
 #[derive(Args)]

@@ -51,6 +51,7 @@ fn main() -> ExitCode {
             let start = async |process| app::proxy::run(process, &flags).await;
             run("kuik-image-cache-proxy", &flags.process, start)
         }
+        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(CACHE_NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

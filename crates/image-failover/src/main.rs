@@ -44,11 +44,19 @@ const NAME: &str = "kuik-image-failover";
 #[command(name = NAME, version)]
 enum Command {
     /// Watches pods and AlternateImageSources
-    Controller(flags::Flags),
+    Controller(Box<flags::Flags>),
+    /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
+    /// runs this
+    Uninstall(controller_kit::uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
-    let Command::Controller(flags) = controller_kit::flags::parse_with_controller_as_default();
-    let start = async |process| controller::Failover::start(process, &flags);
-    controller_kit::exit_code(controller_kit::run_controller(NAME, &flags.common, start))
+    let outcome = match controller_kit::flags::parse_with_controller_as_default() {
+        Command::Controller(flags) => {
+            let start = async |process| controller::Failover::start(process, &flags);
+            controller_kit::run_controller(NAME, &flags.common, start)
+        }
+        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
+    };
+    controller_kit::exit_code(outcome)
 }

@@ -9,6 +9,8 @@ use kuik_core::{
     selector::{InvalidSelector, Selector},
 };
 
+use crate::controllers::Controller;
+
 /// Says whether the cluster would survive a registry's outage, and manages kuik's image cache
 #[derive(Parser)]
 #[command(name = crate::NAME, bin_name = "kubectl kuik", version)]
@@ -27,6 +29,9 @@ pub enum Command {
     /// Shows each controller's health, and what needs attention in any namespace. Exits with 1 if
     /// something does
     Status,
+    /// Says what an install needs on this cluster, or proves that one works. Exits with 1 if it
+    /// finds a problem, or cannot check something
+    Doctor(DoctorFlags),
     /// Tells what has happened to a pod's images, and what to try next
     Why {
         /// A pod's name, or a workload such as deployment/web
@@ -42,6 +47,9 @@ pub enum Command {
     Export(ExportFlags),
     /// Puts the images of an OCI layout into the cache
     Import(ImportFlags),
+    /// Removes controllers, and leaves no pod and no finalizer waiting for them. Their resources and
+    /// the cache's volume stay
+    Uninstall(UninstallFlags),
     /// Prints a shell's completions for kubectl-kuik. For `kubectl kuik`, link
     /// kubectl_complete-kuik to this program
     Completion {
@@ -94,6 +102,32 @@ pub struct AuditFlags {
     pub probe_timeout: Duration,
     #[command(flatten)]
     pub registries: RegistryFlags,
+}
+
+#[derive(Args)]
+pub struct DoctorFlags {
+    /// The registry that kuik's own images will come from [default: that of its pods]
+    #[arg(long, value_name = "REGISTRY", value_parser = registry)]
+    pub image_registry: Option<String>,
+    /// A label selector of the nodes that are to pull [default: every Linux node]
+    #[arg(long, value_name = "SELECTOR", value_parser = selector)]
+    pub nodes: Option<String>,
+    /// How long a node has to pull
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = at_least_a_second)]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct UninstallFlags {
+    /// The controllers to remove [default: all that are installed]
+    #[arg(value_name = "CONTROLLER")]
+    pub controllers: Vec<Controller>,
+    /// Do it. Without this, it only says what it would do
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub pods: controller_kit::uninstall::UninstallFlags,
 }
 
 #[derive(Subcommand)]

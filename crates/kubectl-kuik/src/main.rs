@@ -7,6 +7,8 @@ mod audit;
 mod cache;
 mod cluster;
 mod complete;
+mod controllers;
+mod doctor;
 mod flags;
 mod output;
 mod owners;
@@ -14,6 +16,7 @@ mod routing;
 mod sources;
 mod status;
 mod transfer;
+mod uninstall;
 mod why;
 
 use std::process::ExitCode;
@@ -50,10 +53,12 @@ async fn run(cli: Cli) -> anyhow::Result<Finding> {
     match &cli.command {
         Command::Audit(flags) => audit::run(&connect().await?, flags).await,
         Command::Status => status::run(&connect().await?).await,
+        Command::Doctor(flags) => doctor::run(&connect().await?, flags).await,
         Command::Why { target } => why::run(&connect().await?, target).await,
         Command::Cache { command } => cache::run(&connect().await?, command).await,
         Command::Export(flags) => transfer::export(&connect().await?, flags).await,
         Command::Import(flags) => transfer::import(&connect().await?, flags).await,
+        Command::Uninstall(flags) => uninstall::run(&connect().await?, flags).await,
         Command::Completion { shell } => complete::script(*shell),
     }
 }

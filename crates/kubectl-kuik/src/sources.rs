@@ -1,7 +1,7 @@
 //! The image failover's sources, and which of them decides for an image.
 
 use anyhow::Context;
-use controller_kit::watch::list_if_installed;
+use controller_kit::{has_code, watch::list_if_installed};
 use kube::{api::ListParams, core::ObjectMeta};
 use kuik_core::{
     ImageRef,
@@ -13,7 +13,7 @@ use kuik_core::{
     equivalence::Lists,
 };
 
-use crate::cluster::Cluster;
+use crate::{cluster::Cluster, controllers::Controller};
 
 /// An AlternateImageSource or a ClusterAlternateImageSource.
 pub struct Source {
@@ -26,6 +26,8 @@ pub struct Source {
 pub struct Sources {
     /// They are in the failover's own order: those of namespaces first, and each scope by name.
     ordered: Vec<Source>,
+    /// A sentence for each kind that the caller may not list.
+    pub unseen: Vec<String>,
 }
 
 impl Source {
@@ -80,7 +82,7 @@ impl Sources {
         let all = ListParams::default();
         let namespaced_api = cluster.within(cluster.scope());
         let cluster_api = cluster.everywhere();
-        let (namespaced, cluster_wide) = tokio::try_join!(
+        let (namespaced, cluster_wide) = tokio::join!(
             list_if_installed(&namespaced_api, &all, |source: AlternateImageSource| {
                 Some(Source::new(source.metadata, source.spec, source.status))
             }),
@@ -91,16 +93,34 @@ impl Sources {
                     source.status,
                 ))
             }),
-        )
-        .context("cannot list the image failover's sources")?;
+        );
 
         let mut ordered = Vec::new();
-        for listed in [namespaced, cluster_wide] {
-            let mut sources = listed.unwrap_or_default();
+        let mut unseen = Vec::new();
+        for (kind, listed) in [
+            ("AlternateImageSources", namespaced),
+            ("ClusterAlternateImageSources", cluster_wide),
+        ] {
+            let mut sources = match listed {
+                Ok(listed) => listed.unwrap_or_default(),
+                Err(error) if has_code(&error, 403) => {
+                    if Controller::ImageFailover.is_defined(cluster).await? {
+                        unseen.push(format!(
+                            "you may not list {kind}, so their alternates do not count"
+                        ));
+                    }
+                    continue;
+                }
+                Err(error) => return Err(error).context(format!("cannot list {kind}")),
+            };
             sources.sort_by_key(|source| source.metadata.name.clone());
             ordered.extend(sources);
         }
-        Ok(Self { ordered })
+        Ok(Self { ordered, unseen })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ordered.is_empty()
     }
 
     /// The first source that lists the repository of an image, for pods of `namespace`.

@@ -29,6 +29,7 @@ mod image;
 pub mod names;
 pub mod pattern;
 mod platform;
+pub mod probe;
 pub mod record;
 pub mod rewrite;
 pub mod selector;

@@ -23,6 +23,9 @@ enum Command {
     Controller(Box<controller::Flags>),
     /// Removes images from the node that it runs on
     Agent(agent::Flags),
+    /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
+    /// runs this
+    Uninstall(controller_kit::uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
             controller_kit::run_controller(NAME, &flags.common, start)
         }
         Command::Agent(flags) => agent::main(&flags),
+        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

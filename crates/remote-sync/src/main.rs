@@ -28,6 +28,9 @@ enum Command {
     Render(render::Flags),
     /// Shows what a package would change on a target. Exits with 1 if anything, and 2 on an error
     Diff(diff::Flags),
+    /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
+    /// runs this
+    Uninstall(controller_kit::uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         }
         Command::Render(flags) => render::run(&flags),
         Command::Diff(flags) => return diff::run(&flags),
+        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

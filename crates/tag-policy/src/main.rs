@@ -20,6 +20,9 @@ enum Command {
     Controller(Box<controller::Flags>),
     /// Prints the tag that a policy chooses from a list, without a cluster or a registry
     Eval(eval::Flags),
+    /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
+    /// runs this
+    Uninstall(controller_kit::uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
             controller_kit::run_controller(flags.process_name(), &flags.common, start)
         }
         Command::Eval(flags) => eval::run(&flags),
+        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

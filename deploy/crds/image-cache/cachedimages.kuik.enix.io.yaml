@@ -14,11 +14,18 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .spec.sourceImage
+      name: Image
+      type: string
     - jsonPath: .status.phase
       name: Status
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
     - jsonPath: .status.isCached
       name: Cached
+      priority: 1
       type: boolean
     - jsonPath: .status.upstreamState
       name: Upstream
@@ -26,9 +33,11 @@ spec:
       type: string
     - jsonPath: .spec.retain
       name: Retain
+      priority: 1
       type: boolean
     - jsonPath: .spec.expiresAt
       name: Expires at
+      priority: 1
       type: string
     - jsonPath: .status.usedBy.count
       name: Pods count
@@ -36,6 +45,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:

@@ -14,6 +14,9 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .spec.name
+      name: Repository
+      type: string
     - jsonPath: .status.phase
       name: Status
       type: string
@@ -23,6 +26,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:

@@ -12,8 +12,14 @@ spec:
   scope: Namespaced
   versions:
   - additionalPrinterColumns:
+    - jsonPath: .spec.imageSourceReplacements[0].equivalentRepositories[0]
+      name: Repository
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
       type: string
     - jsonPath: .status.conditions[?(@.type=="Covered")].status
       name: Covered
@@ -25,6 +31,13 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Covered")].message
+      name: Coverage
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Blocked")].message
+      name: Blocked
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:

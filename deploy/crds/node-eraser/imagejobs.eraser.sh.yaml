@@ -30,6 +30,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      type: string
     name: v1
     schema:
       openAPIV3Schema:
@@ -237,6 +240,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      type: string
     deprecated: true
     deprecationWarning: 'v1alpha1 is deprecated: use v1'
     name: v1alpha1

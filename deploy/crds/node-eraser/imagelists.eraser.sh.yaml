@@ -27,6 +27,13 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      type: string
+    - jsonPath: .spec.images
+      name: Images
+      priority: 1
+      type: string
     name: v1
     schema:
       openAPIV3Schema:
@@ -251,6 +258,13 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      type: string
+    - jsonPath: .spec.images
+      name: Images
+      priority: 1
+      type: string
     deprecated: true
     deprecationWarning: 'v1alpha1 is deprecated: use v1'
     name: v1alpha1

@@ -8,6 +8,7 @@
 //! API, and all ask [`decide`]. Nothing here does I/O or reads the clock. It lives in the kit
 //! because the plugin may not depend on a controller.
 
+mod cover;
 mod decide;
 mod image;
 mod moves;
@@ -17,6 +18,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+pub use cover::{Cover, EXPLAIN_ANNOTATION, Explanation};
 pub use decide::{Decision, Facts, Failure, Name, Obstacle, Occasion, Outlook, decide};
 pub use image::{ImageFacts, NodeOnly, RegistryKey};
 pub use moves::{Move, Moves};

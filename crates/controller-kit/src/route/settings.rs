@@ -9,6 +9,7 @@ use kube::ResourceExt;
 use kuik_core::{
     Repo, is_loopback_host,
     pattern::Pattern,
+    probe,
     rewrite::{DEFAULT_PROXY_PORT, Proxy},
     transfer::CACHE_NAME,
 };
@@ -94,7 +95,11 @@ impl Settings {
     }
 
     /// A loopback registry is another one on every machine, so the cache cannot stand in for it.
+    /// That of the doctor's image is nowhere.
     pub fn can_reach(&self, repo: &Repo) -> bool {
+        if repo.registry() == probe::REGISTRY {
+            return false;
+        }
         !is_loopback_host(repo.registry())
             || self
                 .insecure_registries

@@ -10,7 +10,11 @@ use oci_serve::Server;
 use tokio::{sync::Notify, time::sleep};
 use tokio_rustls::TlsAcceptor;
 
-use super::{certificate_source, gauges::Gauges, open_store::open_store};
+use super::{
+    certificate_source,
+    gauges::{self, Gauges},
+    open_store::open_store,
+};
 use crate::{
     credentials::{Clouds, Credentials, PullSecrets},
     demand::{CachedImageEntry, Demand},
@@ -71,6 +75,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         shared.directory.clone().unwrap_or_default().peers,
     );
     let router = Router::start(&process, observer);
+    gauges::export_protection(&process, demand.clone(), router.clone());
     let routes = admission::routes(router.clone()).merge(shared.transfers().routes());
     process
         .serve(flags.webhook_addr, routes, Some(tls.acceptor))

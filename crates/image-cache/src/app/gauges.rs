@@ -1,18 +1,19 @@
 //! The controller's gauges, which are counted at each scrape.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
     Process,
     metrics::{Gauge, Labelled},
 };
-
+use jiff::Timestamp;
 use kuik_core::api::cache::upstream_state::{LOST, MOVED, SAME};
 
 use crate::{
     demand::{CachedImageEntry, Demand},
     fill::{Capacity, Fullness},
     metrics::keeper_name,
+    route::{Census, Router},
 };
 
 pub struct Gauges {
@@ -121,4 +122,43 @@ fn status_labels(entry: &CachedImageEntry) -> [(&'static str, String); 2] {
         ("status", entry.phase().into()),
         ("cached", is_cached.to_string()),
     ]
+}
+
+/// Exports how well the cluster is protected. No workload has a verdict until the watches are complete.
+pub fn export_protection(process: &Process, demand: Arc<Demand>, router: Arc<Router>) {
+    /// A pod that the webhook has missed counts for this long.
+    const RECENT: Duration = Duration::from_secs(3600);
+
+    let metrics = &process.metrics;
+    let workloads: Labelled<Gauge, 1> = metrics.add(
+        "kuik_image_cache_workloads",
+        "Workloads that the cache has taken on, by verdict: cached, on-nodes or at-risk",
+    );
+    let unadmitted_pods: Gauge = metrics.add(
+        "kuik_image_cache_unadmitted_pods",
+        "Pods of the last hour that the webhook should have been called for, and was not",
+    );
+    let nodes_without_proxy: Gauge = metrics.add(
+        "kuik_image_cache_nodes_without_proxy",
+        "Linux nodes that have no ready proxy",
+    );
+    let started = Timestamp::now();
+    metrics.before_scrape(move || {
+        let observer = &router.observer;
+        if !demand.is_synced() || !observer.is_synced() {
+            return;
+        }
+        let since = started.max(Timestamp::now() - RECENT);
+        let census = Census::take(observer, demand.templates.next_pods(), since);
+        for (verdict, count) in [
+            ("cached", census.cached),
+            ("on-nodes", census.on_nodes),
+            ("at-risk", census.at_risk),
+        ] {
+            let labels = [("verdict", verdict.to_owned())];
+            workloads.get_or_create(&labels).set(count as i64);
+        }
+        unadmitted_pods.set(census.unadmitted_pods as i64);
+        nodes_without_proxy.set(observer.nodes_without_proxy() as i64);
+    });
 }

@@ -6,6 +6,7 @@
 
 mod admitted;
 mod cached_image;
+mod provenance;
 mod repository;
 mod selection;
 mod templates;
@@ -28,6 +29,7 @@ use tokio::sync::{Notify, futures::Notified};
 pub use self::{
     admitted::Admitted,
     cached_image::{CachedImageEntry, identity_of},
+    provenance::{Provenance, WorkloadId},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},
     templates::{Template, Templates},

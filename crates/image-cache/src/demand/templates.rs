@@ -9,7 +9,7 @@ use controller_kit::{
 };
 use kuik_core::ImageRef;
 
-use super::{Rules, Usage, Use};
+use super::{Rules, Usage, Use, WorkloadId};
 
 type TemplateCache = Cache<Template, Use>;
 
@@ -47,7 +47,10 @@ impl Template {
         if !template.is_pending() {
             return None;
         }
-        let usage = Usage::of(rules, namespace, &template.pod, |_| false).map(Arc::new);
+        let usage = Usage::of(rules, namespace, &template.pod, |_| false).map(|mut usage| {
+            usage.provenance.workload = WorkloadId::new(namespace, &template.kind, name);
+            Arc::new(usage)
+        });
         let revision = template.revision().map(|(owner, number)| Revision {
             deployment_uid: owner.into(),
             number,
@@ -186,6 +189,15 @@ impl Templates {
         };
         self.replica_sets
             .find(&Use::Revisions(revision.deployment_uid.clone()))
+    }
+
+    /// What each workload's next pod would need. A Deployment speaks for its ReplicaSets.
+    pub fn next_pods(&self) -> Vec<Arc<Usage>> {
+        let templates = self.caches().into_iter().flat_map(Cache::values);
+        templates
+            .filter(|template| template.revision.is_none())
+            .filter_map(|template| template.usage.clone())
+            .collect()
     }
 
     /// The images of every template, recent or not.

@@ -4,15 +4,16 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use controller_kit::{
     failed_pull::{Before, Confirmed, FailedPull},
+    images::Place,
     pods::{Pod, PullPolicy},
-    route::Moves,
+    route::{Moves, Scope},
     secrets::PullIdentity,
     watch::Cache,
 };
 use jiff::Timestamp;
 use kuik_core::{ImageRef, Repo};
 
-use super::{Rules, Selected};
+use super::{Provenance, Rules, Selected};
 
 pub type Pods = Cache<Usage, Use>;
 
@@ -23,6 +24,7 @@ pub struct Usage {
     pub identity: Arc<PullIdentity>,
     pub node: Option<Arc<str>>,
     pub failing: Option<Box<FailingPod>>,
+    pub provenance: Provenance,
 }
 
 /// One image of a pod.
@@ -36,8 +38,18 @@ pub struct UsedImage {
     pub rescued_at: Option<Timestamp>,
     /// Whether a container has started from it. Nothing shows that for an image volume.
     pub has_started: bool,
-    is_pulled_always: bool,
+    pub place: Place,
+    pub pull_policy: PullPolicy,
+    /// This is absent for the usual scope, [`Scope::Routed`].
+    narrower_scope: Option<Box<Scope>>,
     is_proxied: bool,
+}
+
+impl UsedImage {
+    pub fn scope(&self) -> Scope {
+        let narrower = self.narrower_scope.as_deref();
+        narrower.cloned().unwrap_or(Scope::Routed)
+    }
 }
 
 /// A way to look up pods, workloads, CachedImages and recent admissions.
@@ -159,7 +171,10 @@ impl Usage {
                 image: selected.image.pulled(),
                 rescued_at: rescue.map(|rescue| rescue.time.0),
                 has_started: has_started(pod, selected),
-                is_pulled_always: selected.slot.pull_policy == PullPolicy::Always,
+                place: selected.slot.place,
+                pull_policy: selected.slot.pull_policy,
+                narrower_scope: (selected.scope != Scope::Routed)
+                    .then(|| selected.scope.clone().into()),
                 is_proxied: selected.is_proxied,
             }
         };
@@ -168,6 +183,7 @@ impl Usage {
             identity: Arc::new(pod.spec.pull_identity(namespace)),
             node: pod.spec.node_name.as_deref().map(Into::into),
             failing: None,
+            provenance: Provenance::of(namespace, pod),
         })
     }
 
@@ -184,7 +200,7 @@ impl Usage {
             if used.is_proxied {
                 keys.push(Use::Proxied(image.repo().clone()));
             }
-            if used.is_pulled_always {
+            if used.pull_policy == PullPolicy::Always {
                 keys.push(Use::Always(image.clone()));
             }
             if used.rescued_at.is_some() {

@@ -13,6 +13,8 @@ use crate::{headers, metrics::PullTimes};
 /// The requests that the proxy has answered.
 pub struct Requests {
     counter: Labelled<Counter, 3>,
+    /// A series of `counter` begins with its first request, which Prometheus cannot see as a rise.
+    failures: Counter,
     times: PullTimes,
     registries: BoundedValues,
     was_asked_as_mirror: AtomicBool,
@@ -26,6 +28,10 @@ impl Requests {
                 "kube_image_keeper_proxy_http_requests",
                 "Requests for manifests, blobs and referrers",
             ),
+            failures: metrics.add(
+                "kuik_image_cache_proxy_failures",
+                "Requests that no source could answer",
+            ),
             times: PullTimes::new(metrics),
             registries: BoundedValues::default(),
             was_asked_as_mirror: AtomicBool::new(false),
@@ -34,6 +40,9 @@ impl Requests {
 
     pub fn count(&self, pull: &Pull, reply: &Reply, took: Duration) {
         self.times.observe(pull, took);
+        if reply.status().is_server_error() {
+            self.failures.inc();
+        }
         if pull.is_mirrored {
             self.was_asked_as_mirror.store(true, Ordering::Relaxed);
         }

@@ -103,7 +103,7 @@ fn status(
     let names_in = |phases: &[&str]| -> Vec<String> {
         images
             .iter()
-            .filter(|image| phases.contains(&image.phase()))
+            .filter(|image| phases.contains(&image.phase()) && !image.object.is_abandoned())
             .map(|image| image.object.name_any())
             .collect()
     };
@@ -136,7 +136,11 @@ fn status(
             conditions.progressing(phase::PULLING, &message),
         )
     } else {
-        let message = "every image is cached";
+        let message = if images.iter().any(|image| image.object.is_abandoned()) {
+            "every image that is wanted is cached"
+        } else {
+            "every image is cached"
+        };
         (phase::READY, conditions.ready(UP_TO_DATE, message))
     };
 

@@ -18,7 +18,7 @@ use kube::core::{
 };
 use kuik_core::Repo;
 
-use super::{Router, mutate};
+use super::{Router, explain, mutate};
 use crate::demand::{Selected, Usage};
 
 /// An update carries two pods, and the API server takes up to 3 MiB for one.
@@ -37,6 +37,7 @@ async fn review(
 ) -> Result<Json<AdmissionReview<DynamicObject>>, StatusCode> {
     let observer = &router.observer;
     let request = review.request.ok_or(StatusCode::BAD_REQUEST)?;
+    router.admissions.inc();
     let mut response = AdmissionResponse::from(&request);
     response.types = review.types;
     let Some(pod) = &request.object else {
@@ -61,15 +62,16 @@ async fn review(
         pod,
         old: request.old_object.as_ref(),
     };
-    let mutation = mutate::mutate(
+    let mut mutation = mutate::mutate(
         &observer.rules(),
         &request_view,
         |image| observer.is_repo_in_demand(image),
         wants_proxy,
     );
-    if !request.dry_run
-        && let Some(usage) = Usage::from_selected(namespace, pod, &mutation.arriving)
-    {
+    if request.dry_run {
+        let answer = explain::answer(observer, namespace, pod);
+        mutation.patch.extend(answer);
+    } else if let Some(usage) = Usage::from_selected(namespace, pod, &mutation.arriving) {
         observer.admitted.remember(&usage);
     }
     if !mutation.warnings.is_empty() {

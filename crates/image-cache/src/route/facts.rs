@@ -6,11 +6,12 @@ use controller_kit::{
     Process,
     nodes::Platforms,
     peers,
-    pods::Pod,
+    pods::{Pod, PullPolicy},
     route::{
         CACHE_PODS_SELECTOR, Decision, Exclusion, Facts, ImageFacts, NodeOnly, Occasion, Outlook,
         Part, RegistryKey, RewritePolicy, Scope, Settings, WebhookSelectors, decide,
     },
+    secrets::PullIdentity,
     watch::{self, Cache, Key},
 };
 use jiff::Timestamp;
@@ -73,6 +74,16 @@ impl ReadyPod {
 pub enum PartKey {
     Exactly(Part),
     AnyProxy,
+}
+
+/// One image of a pod or a template.
+pub struct Subject<'a> {
+    /// The image as a registry sees it.
+    pub image: &'a ImageRef,
+    pub pull_policy: PullPolicy,
+    pub scope: Scope,
+    pub identity: &'a PullIdentity,
+    pub node: Option<&'a str>,
 }
 
 /// A decision, with the outlook that explains it.
@@ -180,6 +191,20 @@ impl Observer {
         self.parts.contains(&PartKey::Exactly(part))
     }
 
+    pub fn is_cache_ready(&self) -> bool {
+        self.is_ready(Part::Controller)
+    }
+
+    /// How many Linux nodes have no ready proxy.
+    pub fn nodes_without_proxy(&self) -> usize {
+        let mut platforms = self.nodes.index_keys();
+        platforms.retain(|platform| platform.os() == "linux");
+        let nodes = platforms.iter().flat_map(|key| self.nodes.find_keys(key));
+        nodes
+            .filter(|node| !self.is_ready(Part::Proxy(node.name().into())))
+            .count()
+    }
+
     /// Decides for one container of `pod`. `proxied` are the repositories that its other containers
     /// pull by proxy.
     pub fn judge(
@@ -190,40 +215,62 @@ impl Observer {
         proxied: &[Repo],
         occasion: Occasion,
     ) -> Judgement {
+        self.with_facts_in_pod(namespace, pod, selected, proxied, |facts| Judgement {
+            decision: decide(facts, occasion),
+            outlook: facts.outlook(),
+        })
+    }
+
+    /// Like [`Self::with_facts`], for a pod that is at hand.
+    pub fn with_facts_in_pod<T>(
+        &self,
+        namespace: &str,
+        pod: &Pod,
+        selected: &Selected,
+        proxied: &[Repo],
+        judge: impl FnOnce(&Facts) -> T,
+    ) -> T {
+        let subject = Subject {
+            image: &selected.image.pulled(),
+            pull_policy: selected.slot.pull_policy,
+            scope: self.scope(&self.rules(), namespace, pod, selected, proxied),
+            identity: &pod.spec.pull_identity(namespace),
+            node: pod.spec.node_name.as_deref(),
+        };
+        self.with_facts(subject, judge)
+    }
+
+    /// Calls `judge` with all that is known of one image of one pod.
+    pub fn with_facts<T>(&self, subject: Subject, judge: impl FnOnce(&Facts) -> T) -> T {
         let rules = self.rules();
-        let identity = pod.spec.pull_identity(namespace);
-        let registry = selected.image.repo().registry();
+        let registry = subject.image.repo().registry();
         // Of two objects for one image, the better one counts.
-        let objects = self.images.find(&ImageKey::Image(selected.image.pulled()));
+        let objects = self.images.find(&ImageKey::Image(subject.image.clone()));
         let image = objects.iter().max_by_key(|facts| facts.is_ready);
         let any_image_shows =
             |key: &RegistryKey| self.images.contains(&ImageKey::Registry(key.clone()));
-        let (platforms, is_proxy_ready) = self.nodes_of(pod);
-        let is_cache_ready = self.is_ready(Part::Controller);
+        let (platforms, is_proxy_ready) = self.nodes_of(subject.node);
+        let is_cache_ready = self.is_cache_ready();
         // This looks at every node, so it is skipped where it cannot matter.
         let is_held_by_peers = image.is_some_and(|image| {
             !(is_cache_ready && image.is_ready) && self.is_held_by_peers(image, &platforms)
         });
 
-        let facts = Facts {
+        judge(&Facts {
             settings: &rules.settings,
-            scope: self.scope(&rules, namespace, pod, selected, proxied),
-            pull_policy: selected.slot.pull_policy,
-            identity: &identity,
+            scope: subject.scope,
+            pull_policy: subject.pull_policy,
+            identity: subject.identity,
             platforms: &platforms,
             is_proxy_ready,
             is_cache_ready,
             is_held_by_peers,
             image: image.map(Arc::as_ref),
-            node_only: NodeOnly::of(registry, &identity, any_image_shows),
+            node_only: NodeOnly::of(registry, subject.identity, any_image_shows),
             is_registry_failing: rules.settings.rewrite_policy == RewritePolicy::OnFailure
                 && (any_image_shows(&RegistryKey::Failing(registry.into()))
                     || self.has_recent_rescue(registry)),
-        };
-        Judgement {
-            decision: decide(&facts, occasion),
-            outlook: facts.outlook(),
-        }
+        })
     }
 
     fn is_held_by_peers(&self, image: &ImageFacts, platforms: &[Platform]) -> bool {
@@ -234,11 +281,11 @@ impl Observer {
     }
 
     /// The platforms that a pod may run on, and whether it would find a proxy there.
-    fn nodes_of(&self, pod: &Pod) -> (Vec<Platform>, bool) {
-        if let Some(node) = &pod.spec.node_name
+    fn nodes_of(&self, bound_to: Option<&str>) -> (Vec<Platform>, bool) {
+        if let Some(node) = bound_to
             && let Some(platform) = self.nodes.get(&Key::global(node))
         {
-            let has_proxy = self.is_ready(Part::Proxy(node.clone()));
+            let has_proxy = self.is_ready(Part::Proxy(node.into()));
             return (vec![Platform::clone(&platform)], has_proxy);
         }
         let mut platforms = self.nodes.index_keys();

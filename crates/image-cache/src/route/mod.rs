@@ -9,6 +9,8 @@
 //! gathers its facts.
 
 pub mod admission;
+mod census;
+mod explain;
 mod facts;
 pub mod forward;
 mod mutate;
@@ -26,7 +28,7 @@ use controller_kit::{
     watch::Key,
 };
 
-pub use self::{facts::Observer, publish::Publisher};
+pub use self::{census::Census, facts::Observer, publish::Publisher};
 use crate::demand::Use;
 
 /// A pass makes two requests and waits for nothing else, so many can run at once.
@@ -42,6 +44,7 @@ pub struct Router {
     /// The pods that fail to pull.
     queue: Queue<Key>,
     moves: Labelled<Counter, 1>,
+    admissions: Counter,
 }
 
 impl Router {
@@ -57,6 +60,10 @@ impl Router {
             observer,
             queue: Queue::default(),
             moves,
+            admissions: process.metrics.add(
+                "kuik_image_cache_admissions",
+                "Pods that the API server has shown to the webhook",
+            ),
         });
         router.wake_on_changes();
         router.observer.watch(process);

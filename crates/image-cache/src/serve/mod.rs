@@ -14,6 +14,7 @@ mod callers;
 mod fan_out;
 mod lookup;
 mod moved_tags;
+mod probe;
 #[cfg(test)]
 mod tests;
 pub mod transfer;
@@ -45,12 +46,18 @@ pub struct PullApi {
 
 impl Source for PullApi {
     async fn manifest(&self, pull: &Pull, reference: &Reference) -> Answer {
+        if probe::is_asked_for(pull) {
+            return Ok(probe::manifest(pull, reference)?);
+        }
         let mut exchange = self.begin(pull).await?;
         let reply = exchange.manifest(reference).await;
         self.end(&exchange, reply)
     }
 
     async fn blob(&self, pull: &Pull, digest: &Digest) -> Answer {
+        if probe::is_asked_for(pull) {
+            return Ok(probe::blob(pull, digest)?);
+        }
         let mut exchange = self.begin(pull).await?;
         if let Some(step) = pull.param(TURN_PARAM) {
             return Ok(Box::pin(exchange.turn(&step, digest)).await?);

@@ -9,8 +9,8 @@ use controller_kit::{
     images::{self, Place},
     pods::Pod,
     route::{
-        Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, RewritePolicy, Scope,
-        decide,
+        Cover, Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, RewritePolicy,
+        Scope, decide,
     },
     secrets::PullIdentity,
 };
@@ -28,18 +28,6 @@ use crate::{
 };
 
 const DRY_RUNS_AT_ONCE: usize = 16;
-
-/// What the cache would do for one image of one workload.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Cover {
-    Served,
-    /// The cache cannot serve it now, and other nodes do.
-    ServedByPeers,
-    /// The text says why not.
-    NotServed(String),
-    /// The text says what could not be checked.
-    Unchecked(String),
-}
 
 /// What the facts say, before the API server has been asked.
 enum Assessment {
@@ -63,6 +51,7 @@ enum DryRunKey {
 pub async fn of_all(cluster: &Cluster, cache: &CacheView, uses: &Uses) -> Vec<Cover> {
     let if_cached = match &cache.installation {
         Installation::Routing(routing) => return with_routing(cluster, routing, uses).await,
+        Installation::Hidden => return as_the_webhook_tells(cluster, uses).await,
         Installation::Absent | Installation::NoWebhook => {
             Cover::NotServed(Obstacle::Excluded(Exclusion::NoWebhook).to_string())
         }
@@ -73,6 +62,17 @@ pub async fn of_all(cluster: &Cluster, cache: &CacheView, uses: &Uses) -> Vec<Co
         _ => Cover::NotServed(Obstacle::NotCached.to_string()),
     };
     uses.values().map(cover).collect()
+}
+
+/// A caller who may not read the cache's objects asks its webhook about each workload.
+async fn as_the_webhook_tells(cluster: &Cluster, uses: &Uses) -> Vec<Cover> {
+    let key = |details: &Details| DryRunKey::Own(details.origin.clone());
+    let origins = uses.values().map(|details| (key(details), &details.origin));
+    let admitted = admit_all(cluster, origins.collect()).await;
+    let cover = |(used, details): (&Use, &Details)| {
+        dry_run::explained_cover(&used.namespace, &admitted[&key(details)], &used.written)
+    };
+    uses.iter().map(cover).collect()
 }
 
 async fn with_routing(cluster: &Cluster, routing: &Routing, uses: &Uses) -> Vec<Cover> {

@@ -1,9 +1,9 @@
 //! Gathers the facts about one image of one workload, from what was read and what was asked.
 
+use controller_kit::route::Cover;
 use kuik_core::ImageRef;
 
 use super::{
-    cover::Cover,
     probe::{Answers, Question},
     uses::{Details, Use, Uses},
     verdict::{self, Alternate, Answer, Facts, Offer, Verdict},

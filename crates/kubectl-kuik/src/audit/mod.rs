@@ -26,17 +26,25 @@ use crate::{
     cluster::{Cluster, Leader},
     flags::AuditFlags,
     output::{self, Finding},
-    routing::CacheView,
+    routing::{self, CacheView, Installation},
     sources::Sources,
 };
 
 pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Finding> {
-    let ((uses, unseen), cache, sources, failover) = tokio::try_join!(
+    let ((uses, mut unseen), cache, sources, failover) = tokio::try_join!(
         uses::gather(cluster, cluster.scope(), &cluster.selected),
         CacheView::read(cluster),
         Sources::list(cluster),
         async { Ok(cluster.leader("kuik-image-failover").await) },
     )?;
+    if let Installation::Hidden = cache.installation {
+        unseen.caveats.insert(routing::HIDDEN.into());
+    }
+    unseen.caveats.extend(sources.unseen.iter().cloned());
+    if failover == Leader::Unknown && !sources.is_empty() {
+        let caveat = "the image failover's Lease was not to be seen, so it is taken to be running";
+        unseen.caveats.insert(caveat.into());
+    }
     let observed = Observed {
         down: &flags.down,
         cache,

@@ -1,10 +1,11 @@
 //! Judges what would become of one image of one workload in an outage. Nothing here does I/O.
 
+use controller_kit::route::Cover;
 use kuik_core::{Digest, ImageRef, api::cache::upstream_state};
 use oci_registry::Error;
 use serde::Serialize;
 
-use super::{cover::Cover, uses::Details};
+use super::uses::Details;
 
 /// The best verdict sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -17,7 +18,7 @@ pub enum Verdict {
     Alternate,
     /// Its registry is not one of those supposed down, or it is never pulled.
     Unaffected,
-    /// It is cached, but whether its pods would get it could not be checked.
+    /// Whether its pods would get it from the cache could not be checked.
     Unknown,
     AtRisk,
     /// Its registry no longer has it.

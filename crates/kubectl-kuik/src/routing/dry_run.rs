@@ -1,6 +1,10 @@
 //! Asks the API server what admission would make of a new pod. Nothing is created.
 
-use controller_kit::{describe, images, pods::Pod, route::Labels};
+use controller_kit::{
+    describe, images,
+    pods::Pod,
+    route::{Cover, EXPLAIN_ANNOTATION, Explanation, Labels, Scope, Settings},
+};
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind, PostParams},
@@ -10,6 +14,10 @@ use kuik_core::rewrite::{MANAGED_LABEL, MOVES_ANNOTATION, REWRITE_ANNOTATION};
 use serde_json::{Map, Value, json};
 
 use crate::cluster::Cluster;
+
+/// The causes that a caller without the cluster's rights cannot tell apart.
+pub const UNANSWERED: &str = "the cache's webhook did not answer a dry-run pod: it is down, or \
+                              leaves this namespace out";
 
 /// The object that a new pod would be made from: a workload, or a pod whose template is not at
 /// hand.
@@ -28,6 +36,23 @@ pub type Admitted = Result<Pod, String>;
 /// The webhook marks every pod that it may rewrite.
 pub fn was_seen_by_webhook(pod: &Pod) -> bool {
     pod.label(MANAGED_LABEL).is_some()
+}
+
+/// What the webhook has said of one image of a dry-run pod.
+pub fn explained_cover(namespace: &str, admitted: &Admitted, written: &str) -> Cover {
+    let pod = match admitted {
+        Ok(pod) => pod,
+        Err(why) => return Cover::Unchecked(why.clone()),
+    };
+    if let Some(explanation) = Explanation::on(pod) {
+        return explanation.cover(written);
+    }
+    // The webhook is not called for a pod that opts out.
+    let scope = Settings::default().pod_scope(namespace, None, pod);
+    match scope {
+        Scope::Ignored(why) => Cover::NotServed(why.to_string()),
+        _ => Cover::Unchecked(UNANSWERED.into()),
+    }
 }
 
 /// Admits a pod like those of `origin`.
@@ -111,6 +136,7 @@ fn new_pod(kind: &str, object: Value) -> Value {
     let mut annotations = fields_of(&template["metadata"]["annotations"]);
     annotations.remove(REWRITE_ANNOTATION);
     annotations.remove(MOVES_ANNOTATION);
+    annotations.insert(EXPLAIN_ANNOTATION.into(), "".into());
 
     json!({
         "apiVersion": "v1",

@@ -4,6 +4,7 @@
 //! function. The cache has them in watch caches, and the plugin lists them once.
 
 pub mod dry_run;
+mod flaws;
 mod nodes;
 
 use std::collections::{HashMap, HashSet};
@@ -30,8 +31,14 @@ use kuik_core::{
     transfer::CACHE_NAME,
 };
 
-pub use self::nodes::Node;
-use crate::cluster::{Cluster, Leader};
+pub use self::{flaws::Flaw, nodes::Node};
+use crate::{
+    cluster::{Cluster, Leader},
+    controllers::Controller,
+};
+
+/// What a caller is told who has the rights of a namespace alone.
+pub const HIDDEN: &str = "you may not list CachedImages, so the cache was asked with a dry-run pod";
 
 /// The image cache, as far as the caller may see it.
 pub struct CacheView {
@@ -44,6 +51,8 @@ pub enum Installation {
     Absent,
     /// Its definitions are there, but without the webhook's configuration it routes no pod.
     NoWebhook,
+    /// The caller may not list its objects, and can only ask its webhook.
+    Hidden,
     /// Something could not be read. The text says what.
     Unknown(String),
     Routing(Box<Routing>),
@@ -86,11 +95,22 @@ impl CacheView {
     pub async fn read(cluster: &Cluster) -> anyhow::Result<Self> {
         let api = cluster.everywhere::<CachedImage>();
         let listed = list_if_installed(&api, &ListParams::default(), Some).await;
-        let Some(mut listed) = listed.context("cannot list CachedImages")? else {
-            return Ok(Self {
-                objects: HashMap::new(),
-                installation: Installation::Absent,
-            });
+        let without_objects = |installation| Self {
+            objects: HashMap::new(),
+            installation,
+        };
+        let mut listed = match listed {
+            Ok(Some(listed)) => listed,
+            Ok(None) => return Ok(without_objects(Installation::Absent)),
+            Err(error) if has_code(&error, 403) => {
+                let is_defined = Controller::ImageCache.is_defined(cluster).await?;
+                return Ok(without_objects(if is_defined {
+                    Installation::Hidden
+                } else {
+                    Installation::Absent
+                }));
+            }
+            Err(error) => return Err(error).context("cannot list CachedImages"),
         };
         // Those that are ready come last, and so replace any other for their image.
         listed.sort_by_key(CachedImage::is_ready);
@@ -238,7 +258,7 @@ impl Routing {
         names.filter(|name| !self.has_proxy(name)).collect()
     }
 
-    fn has_proxy(&self, node: &str) -> bool {
+    pub fn has_proxy(&self, node: &str) -> bool {
         self.ready_parts.contains(&Part::Proxy(node.into()))
     }
 

@@ -1,74 +1,33 @@
 //! `kubectl kuik status`: each controller's health, and what needs attention in any namespace.
+//!
+//! A caller with the rights of one namespace is told of that namespace, and of what was left out.
 
 mod objects;
 mod peers;
 mod pods;
 mod report;
-mod routing;
 
 use anyhow::Context;
+use controller_kit::has_code;
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Event;
-use kube::api::{ApiResource, ListParams};
-use kuik_core::api::{cache, eraser, failover, flux, sync};
+use kube::api::ListParams;
 use serde_json::json;
 
+pub use self::report::Health;
 use self::{
     pods::PodCount,
-    report::{ControllerReport, Health, Problem},
+    report::{ControllerReport, Problem},
 };
 use crate::{
     cluster::{Cluster, Leader},
+    controllers::Controller,
     output::{self, Finding},
+    routing::{CacheView, Flaw},
 };
 
-const IMAGE_CACHE: &str = "image-cache";
-
-/// One of the five controllers, with the kinds that it reconciles.
-struct Controller {
-    name: &'static str,
-    kinds: Vec<ApiResource>,
-}
-
-fn controllers() -> [Controller; 5] {
-    [
-        Controller {
-            name: IMAGE_CACHE,
-            kinds: vec![
-                ApiResource::erase::<cache::CachedImage>(&()),
-                ApiResource::erase::<cache::Repository>(&()),
-            ],
-        },
-        Controller {
-            name: "tag-policy",
-            kinds: vec![
-                ApiResource::erase::<flux::ImageRepository>(&()),
-                ApiResource::erase::<flux::ImagePolicy>(&()),
-            ],
-        },
-        Controller {
-            name: "image-failover",
-            kinds: vec![
-                ApiResource::erase::<failover::AlternateImageSource>(&()),
-                ApiResource::erase::<failover::ClusterAlternateImageSource>(&()),
-            ],
-        },
-        Controller {
-            name: "node-eraser",
-            kinds: vec![
-                ApiResource::erase::<eraser::ImageList>(&()),
-                ApiResource::erase::<eraser::ImageJob>(&()),
-            ],
-        },
-        Controller {
-            name: "remote-sync",
-            kinds: vec![ApiResource::erase::<sync::RemoteRootSyncSet>(&())],
-        },
-    ]
-}
-
 pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
-    let inspections = controllers().map(|controller| inspect(cluster, controller));
+    let inspections = Controller::all().map(|controller| inspect(cluster, controller));
     let reports = try_join_all(inspections).await?;
     let for_people = |width| report::for_people(&reports, width);
     output::show(cluster.format, &json!({"controllers": reports}), for_people)?;
@@ -77,46 +36,77 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
     ))
 }
 
+/// A controller's health by its Lease and its pods alone.
+pub async fn health_of(cluster: &Cluster, controller: Controller) -> anyhow::Result<Health> {
+    Ok(inspect_pods(cluster, controller).await?.health)
+}
+
+async fn inspect_pods(
+    cluster: &Cluster,
+    controller: Controller,
+) -> anyhow::Result<ControllerReport> {
+    let (leader, pods) = tokio::join!(
+        cluster.leader(controller.binary()),
+        pods::count(cluster, controller)
+    );
+    let mut report = ControllerReport::new(controller.name());
+    match pods {
+        Ok(pods) => {
+            report.health = health(&leader, pods);
+            report.pods = pods.map(|pods| format!("{}/{}", pods.ready, pods.wanted));
+        }
+        Err(error) if has_code(&error, 403) => {
+            if controller.is_defined(cluster).await? {
+                report.health = Health::Unknown;
+                report.is_hidden = true;
+                report.unseen.push("kuik's own pods".into());
+            }
+        }
+        Err(error) => return Err(error).context("cannot list kuik's own workloads"),
+    }
+    if let Leader::Acting(holder) = leader {
+        report.leader = Some(holder);
+    }
+    Ok(report)
+}
+
 async fn inspect(cluster: &Cluster, controller: Controller) -> anyhow::Result<ControllerReport> {
-    let binary = format!("kuik-{}", controller.name);
-    let (leader, pods) = tokio::join!(cluster.leader(&binary), pods::count(cluster, &binary));
-    let pods = pods.context("cannot list kuik's own workloads")?;
-    let mut report = ControllerReport {
-        name: controller.name,
-        health: health(&leader, pods),
-        leader: match leader {
-            Leader::Acting(holder) => Some(holder),
-            Leader::Gone | Leader::Unknown => None,
-        },
-        pods: pods.map(|pods| format!("{}/{}", pods.ready, pods.wanted)),
-        objects: 0,
-        attention: Vec::new(),
-        notes: Vec::new(),
-        peers: None,
-    };
+    let mut report = inspect_pods(cluster, controller).await?;
     if report.health == Health::NotInstalled {
         return Ok(report);
     }
-
-    for kind in &controller.kinds {
-        objects::inspect(cluster, kind, &mut report).await?;
+    for kind in controller.kinds() {
+        objects::inspect(cluster, &kind, &mut report).await?;
     }
-    if controller.name == IMAGE_CACHE {
-        let flaws = routing::flaws(cluster).await?;
-        if report.health == Health::Healthy && !flaws.is_empty() {
-            let is_only_unchecked = flaws.iter().all(|flaw| flaw.reason == routing::UNCHECKED);
-            report.health = if is_only_unchecked {
-                Health::Unknown
-            } else {
-                Health::Degraded
-            };
-        }
-        // These come first, since they concern every image.
-        report.attention.splice(..0, flaws);
+    if controller == Controller::ImageCache {
+        inspect_routing(cluster, &mut report).await?;
         report.attention.extend(store_warning(cluster).await?);
         peers::inspect(cluster, &mut report).await?;
     }
     Ok(report)
+}
+
+async fn inspect_routing(cluster: &Cluster, report: &mut ControllerReport) -> anyhow::Result<()> {
+    let cache = CacheView::read(cluster).await?;
+    let flaws = cache.installation.flaws(cluster).await;
+    // The flaws tell the cache's health also to a caller who may not see its pods.
+    if report.health == Health::Healthy || report.is_hidden {
+        report.health = if flaws.is_empty() {
+            Health::Healthy
+        } else if flaws.iter().all(|flaw| matches!(flaw, Flaw::Unchecked(_))) {
+            Health::Unknown
+        } else {
+            Health::Degraded
+        };
+    }
+    let problems = flaws.iter().map(|flaw| Problem {
+        object: "routing".into(),
+        reason: flaw.reason().into(),
+        message: flaw.to_string(),
+    });
+    // These come first, since they concern every image.
+    report.attention.splice(..0, problems);
+    Ok(())
 }
 
 fn health(leader: &Leader, pods: Option<PodCount>) -> Health {
@@ -135,7 +125,10 @@ fn health(leader: &Leader, pods: Option<PodCount>) -> Health {
 async fn store_warning(cluster: &Cluster) -> anyhow::Result<Option<Problem>> {
     let warnings = ListParams::default().fields("reason=StoreAlmostFull");
     let api = cluster.within::<Event>(Some("default"));
-    let events = api.list(&warnings).await.context("cannot list events")?;
+    let events = match api.list(&warnings).await {
+        Err(error) if has_code(&error, 403) => return Ok(None),
+        listed => listed.context("cannot list events")?,
+    };
     let newest = events
         .into_iter()
         .max_by_key(|event| event.last_timestamp.clone());

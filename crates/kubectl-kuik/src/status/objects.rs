@@ -1,32 +1,54 @@
 //! Finds the resources of a controller whose conditions tell of a failure.
 
 use anyhow::Context;
-use controller_kit::{if_found, watch::Key};
+use controller_kit::{has_code, if_found, watch::Key};
 use kube::{
-    Api,
-    api::{ApiResource, DynamicObject, ListParams},
+    Api, Resource,
+    api::{DynamicObject, ListParams},
 };
 use kuik_core::{
     api::{
-        cache::{UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
+        cache::{CachedImage, UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
         failover::{BLOCKED, CLEAN_UP_FAILED, COPYING, COVERED, FILLED},
         pull_ahead::PULLED_AHEAD,
     },
     conditions::{self, Condition, READY, RECONCILING},
 };
 
-use super::report::{ControllerReport, Problem};
-use crate::cluster::Cluster;
+use super::report::{ControllerReport, Health, Problem};
+use crate::{cluster::Cluster, controllers::Kind};
 
 /// Adds the objects of one kind, and their problems, to `report`.
 pub async fn inspect(
     cluster: &Cluster,
-    kind: &ApiResource,
+    kind: &Kind,
     report: &mut ControllerReport,
 ) -> anyhow::Result<()> {
-    let api = Api::<DynamicObject>::all_with(cluster.client.clone(), kind);
-    let listed = if_found(api.list(&ListParams::default()).await);
-    let Some(listed) = listed.with_context(|| format!("cannot list {}", kind.plural))? else {
+    let is_namespaced = kind.is_namespaced;
+    let kind = &kind.resource;
+    let is_refused =
+        |listed: &kube::Result<_>| listed.as_ref().is_err_and(|error| has_code(error, 403));
+    let all = ListParams::default();
+    let everywhere = Api::<DynamicObject>::all_with(cluster.client.clone(), kind);
+    let mut listed = everywhere.list(&all).await;
+    let mut unseen = is_refused(&listed).then(|| kind.plural.clone());
+    if is_refused(&listed) && is_namespaced {
+        let own = Api::namespaced_with(cluster.client.clone(), &cluster.namespace, kind);
+        listed = own.list(&all).await;
+        if !is_refused(&listed) {
+            unseen = Some(format!("anything outside {}", cluster.namespace));
+        }
+    }
+    report.unseen.extend(unseen);
+    if is_refused(&listed) {
+        if report.health == Health::Healthy {
+            report.health = Health::Unknown;
+        }
+        return Ok(());
+    }
+
+    let listed = if_found(listed).with_context(|| format!("cannot list {}", kind.plural))?;
+    let Some(listed) = listed else {
         report.attention.push(Problem {
             object: kind.kind.clone(),
             reason: "NotServed".into(),
@@ -36,10 +58,21 @@ pub async fn inspect(
     };
     report.objects += listed.items.len();
     for object in &listed.items {
+        if is_abandoned(&kind.kind, object) {
+            continue;
+        }
         report.attention.extend(problems(&kind.kind, object));
         add_upstream_state(&kind.kind, object, report);
     }
     Ok(())
+}
+
+fn is_abandoned(kind: &str, object: &DynamicObject) -> bool {
+    if kind != CachedImage::kind(&()) {
+        return false;
+    }
+    let parsed = object.clone().try_parse::<CachedImage>();
+    parsed.is_ok_and(|object| object.is_abandoned())
 }
 
 /// Only a CachedImage has such a state. Tags move all the time, so that alone needs no attention.

@@ -17,11 +17,7 @@ pub async fn inspect(cluster: &Cluster, report: &mut ControllerReport) -> anyhow
     let listed = list_if_installed(&cluster.everywhere(), &ListParams::default(), keep).await;
     let peers = match listed {
         Err(error) if has_code(&error, 403) => {
-            report.notes.push(Problem {
-                object: "peers".into(),
-                reason: "Unchecked".into(),
-                message: "you may not list ImagePeers".into(),
-            });
+            report.unseen.push("imagepeers".into());
             return Ok(());
         }
         listed => listed

@@ -3,7 +3,7 @@
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::api::ListParams;
 
-use crate::cluster::Cluster;
+use crate::{cluster::Cluster, controllers::Controller};
 
 #[derive(Clone, Copy, Default)]
 pub struct PodCount {
@@ -12,8 +12,8 @@ pub struct PodCount {
 }
 
 /// Gives `None` if the controller has no workload in the cluster. The cache's proxies count too.
-pub async fn count(cluster: &Cluster, binary: &str) -> kube::Result<Option<PodCount>> {
-    let ours = ListParams::default().labels(&format!("app.kubernetes.io/name={binary}"));
+pub async fn count(cluster: &Cluster, controller: Controller) -> kube::Result<Option<PodCount>> {
+    let ours = ListParams::default().labels(&controller.selector());
     let deployments = cluster.everywhere::<Deployment>().list(&ours).await?.items;
     let daemon_sets = cluster.everywhere::<DaemonSet>().list(&ours).await?.items;
     if deployments.is_empty() && daemon_sets.is_empty() {

@@ -1,7 +1,9 @@
 //! What `status` prints. The fields of the JSON form are only ever added to.
 
+use std::collections::BTreeSet;
+
 use bytesize::ByteSize;
-use kuik_core::api::peer::BytesBySource;
+use kuik_core::{api::peer::BytesBySource, text::some_of};
 use serde::{Serialize, Serializer};
 
 use crate::output::{Finding, Table, Width, printable};
@@ -26,6 +28,12 @@ pub struct ControllerReport {
     /// Only the image cache has this, and only with its component `peers`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peers: Option<PeerReport>,
+    /// What the caller may not list.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unseen: Vec<String>,
+    /// Whether the caller may not see its pods.
+    #[serde(skip)]
+    pub is_hidden: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -74,7 +82,7 @@ pub enum Health {
 }
 
 impl Health {
-    fn word(self) -> &'static str {
+    pub fn word(self) -> &'static str {
         match self {
             Self::Healthy => "healthy",
             Self::Degraded => "degraded",
@@ -100,8 +108,27 @@ impl Serialize for Health {
 }
 
 impl ControllerReport {
+    /// The report of a controller that is not installed.
+    pub fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            health: Health::NotInstalled,
+            leader: None,
+            pods: None,
+            objects: 0,
+            attention: Vec::new(),
+            notes: Vec::new(),
+            peers: None,
+            unseen: Vec::new(),
+            is_hidden: false,
+        }
+    }
+
     pub fn is_fine(&self) -> bool {
-        matches!(self.health, Health::Healthy | Health::NotInstalled) && self.attention.is_empty()
+        // A namespace does not depend on a controller that it has no object for.
+        let is_unused = self.is_hidden && self.objects == 0;
+        let is_well = matches!(self.health, Health::Healthy | Health::NotInstalled);
+        (is_well || is_unused) && self.attention.is_empty()
     }
 }
 
@@ -165,6 +192,10 @@ pub fn for_people(reports: &[ControllerReport], width: Width) -> String {
             &report.notes,
             width,
         );
+    }
+    let unseen: BTreeSet<_> = reports.iter().flat_map(|report| &report.unseen).collect();
+    if !unseen.is_empty() {
+        text += &format!("\nYou may not list: {}.\n", some_of(unseen, usize::MAX));
     }
     text
 }

@@ -1,6 +1,6 @@
 //! What to try next for one container's image. Nothing here does I/O.
 
-use controller_kit::route::{Exclusion, NodeOnly, Obstacle};
+use controller_kit::route::{Cover, Exclusion, NodeOnly, Obstacle};
 use kuik_core::{
     api::cache::CachedImage,
     conditions::{self, READY},
@@ -8,6 +8,7 @@ use kuik_core::{
 
 use crate::routing::{Installation, Routing, Subject};
 
+const SERVED: &str = "nothing: the image is served with or without its registry";
 const CREDENTIALS_ADVICE: &str = "give the pod or its ServiceAccount a pull secret that the \
                                   registry accepts, or give the cache the nodes' login";
 
@@ -16,6 +17,8 @@ pub struct Situation<'a> {
     pub subject: Subject<'a>,
     pub installation: &'a Installation,
     pub object: Option<&'a CachedImage>,
+    /// The webhook's answer, if the caller may not read the cache's objects.
+    pub told: Option<Cover>,
     pub has_alternates: bool,
 }
 
@@ -24,6 +27,7 @@ impl Situation<'_> {
         match self.installation {
             Installation::Absent => self.without_cache().into(),
             Installation::NoWebhook => self.against(&Obstacle::Excluded(Exclusion::NoWebhook)),
+            Installation::Hidden => self.for_a_tenant().into(),
             Installation::Unknown(why) => {
                 format!("whether the cache would serve it is unknown, since {why}")
             }
@@ -34,6 +38,18 @@ impl Situation<'_> {
                     Err(obstacle) => self.against(&obstacle),
                 }
             }
+        }
+    }
+
+    fn for_a_tenant(&self) -> &'static str {
+        match self.told {
+            Some(Cover::Served | Cover::ServedByPeers) if self.is_failing() => {
+                "the image is cached: if the node's next try fails too, tell the cluster's \
+                 administrator"
+            }
+            Some(Cover::Served | Cover::ServedByPeers) => SERVED,
+            Some(Cover::NotServed(_)) => self.without_cache(),
+            Some(Cover::Unchecked(_)) | None => "ask the cluster's administrator to run this",
         }
     }
 
@@ -76,7 +92,7 @@ impl Situation<'_> {
 
     fn when_served(&self, routing: &Routing) -> &'static str {
         if !self.is_failing() {
-            "nothing: the image is served with or without its registry"
+            SERVED
         } else if !routing.settings.rewrite_images {
             "the image is cached: wait for the node's next try, and check that its runtime uses \
              the mirror"

@@ -5,7 +5,10 @@ mod story;
 mod target;
 
 use anyhow::Context;
-use controller_kit::{images, pods::Pod};
+use controller_kit::{
+    images::{self, NamedImage},
+    pods::Pod,
+};
 use k8s_openapi::api::core::v1::Event;
 use kube::{ResourceExt, api::ListParams};
 use serde::Serialize;
@@ -14,7 +17,10 @@ use self::story::Story;
 use crate::{
     cluster::Cluster,
     output::{self, Finding, printable},
-    routing::CacheView,
+    routing::{
+        self, CacheView, Installation,
+        dry_run::{self, Origin},
+    },
     sources::Sources,
 };
 
@@ -26,6 +32,9 @@ struct Report {
     containers: Vec<Story>,
     /// What kuik's controllers have said of the pod, the oldest first.
     events: Vec<String>,
+    /// What the caller may not read.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unseen: Vec<String>,
 }
 
 pub async fn run(cluster: &Cluster, target: &str) -> anyhow::Result<Finding> {
@@ -38,16 +47,41 @@ pub async fn run(cluster: &Cluster, target: &str) -> anyhow::Result<Finding> {
         Some(name) => name.clone(),
         None => format!("(the next of {target})"),
     };
+    let mut unseen = sources.unseen.clone();
+    let mut admitted = None;
+    if let Installation::Hidden = cache.installation {
+        unseen.insert(0, routing::HIDDEN.into());
+        admitted = Some(dry_run::pod_of(cluster, &origin_of(cluster, &pod)).await);
+    }
+    let tell = |named: NamedImage| {
+        let told = admitted
+            .as_ref()
+            .map(|admitted| dry_run::explained_cover(&cluster.namespace, admitted, &named.written));
+        story::tell(&cache, &sources, &pod, &named, told)
+    };
     let report = Report {
         pod: format!("{}/{name}", cluster.namespace),
         node: pod.spec.node_name.clone(),
-        containers: images::named_by(&pod)
-            .map(|named| story::tell(&cache, &sources, &pod, &named))
-            .collect(),
+        containers: images::named_by(&pod).map(tell).collect(),
         events: events(cluster, &pod).await?,
+        unseen,
     };
     output::show(cluster.format, &report, |_| for_people(&report))?;
     Ok(Finding::Fine)
+}
+
+/// The pod itself or, if it does not exist yet, its workload.
+fn origin_of(cluster: &Cluster, pod: &Pod) -> Origin {
+    let (kind, name) = match (&pod.metadata.name, pod.owner_references().first()) {
+        (None, Some(owner)) => (owner.kind.clone(), owner.name.clone()),
+        _ => ("Pod".into(), pod.name_any()),
+    };
+    Origin {
+        namespace: cluster.namespace.clone(),
+        kind,
+        name,
+        custom_labels: None,
+    }
 }
 
 async fn events(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Vec<String>> {
@@ -100,6 +134,10 @@ fn for_people(report: &Report) -> String {
         lines.push(String::new());
         lines.push("Events:".into());
         lines.extend(report.events.iter().map(|event| format!("  {event}")));
+    }
+    if !report.unseen.is_empty() {
+        lines.push(String::new());
+        lines.extend(report.unseen.iter().map(|what| format!("Note: {what}")));
     }
     lines.iter().map(|line| printable(line) + "\n").collect()
 }

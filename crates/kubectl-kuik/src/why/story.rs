@@ -3,7 +3,7 @@
 use controller_kit::{
     images::{NamedImage, Place, Slot},
     pods::Pod,
-    route::{Exclusion, Moves, RewritePolicy},
+    route::{Cover, Exclusion, Moves, RewritePolicy},
 };
 use kube::ResourceExt;
 use kuik_core::{
@@ -38,7 +38,14 @@ pub struct Story {
     pub next: String,
 }
 
-pub fn tell(cache: &CacheView, sources: &Sources, pod: &Pod, named: &NamedImage) -> Story {
+/// `told` is the webhook's answer to a caller who may not read the cache's objects.
+pub fn tell(
+    cache: &CacheView,
+    sources: &Sources,
+    pod: &Pod,
+    named: &NamedImage,
+    told: Option<Cover>,
+) -> Story {
     let slot = named.slot;
     let mut story = Story {
         name: slot.name.into(),
@@ -63,6 +70,9 @@ pub fn tell(cache: &CacheView, sources: &Sources, pod: &Pod, named: &NamedImage)
     if let Some(description) = object.and_then(describe_cached) {
         story.cache = description;
     }
+    if let Some(cover) = &told {
+        story.cache = describe_cover(cover);
+    }
 
     let subject = Subject {
         namespace: &namespace,
@@ -76,6 +86,7 @@ pub fn tell(cache: &CacheView, sources: &Sources, pod: &Pod, named: &NamedImage)
         subject,
         installation: &cache.installation,
         object,
+        told,
         has_alternates: !story.alternates.is_empty(),
     };
     story.next = situation.advice();
@@ -127,6 +138,15 @@ fn describe_cached(object: &CachedImage) -> Option<String> {
     Some(parts.join("; "))
 }
 
+fn describe_cover(cover: &Cover) -> String {
+    match cover {
+        Cover::Served => "served by the cache".into(),
+        Cover::ServedByPeers => "served by the nodes that hold it".into(),
+        Cover::Unchecked(why) => format!("unknown: {why}"),
+        Cover::NotServed(why) => format!("not served: {why}"),
+    }
+}
+
 fn describe_rewrite(subject: Subject, installation: &Installation) -> String {
     let moves = Moves::of(subject.pod);
     let container = subject.slot.container_name();
@@ -144,6 +164,7 @@ fn why_never_rewritten(subject: Subject, installation: &Installation) -> String 
     let routing = match installation {
         Installation::Absent => return "there is no image cache for it".into(),
         Installation::NoWebhook => return Exclusion::NoWebhook.to_string(),
+        Installation::Hidden => return "you may not see the cache's settings".into(),
         Installation::Unknown(why) => return format!("the reason is unknown, since {why}"),
         Installation::Routing(routing) => routing,
     };

@@ -73,16 +73,37 @@ pub mod upstream_state {
     doc = "One image that the cache keeps pullable.",
     shortname = "ci",
     status = "CachedImageStatus",
+    printcolumn(name = "Image", type_ = "string", json_path = ".spec.sourceImage"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.phase"),
-    printcolumn(name = "Cached", type_ = "boolean", json_path = ".status.isCached"),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
+    ),
+    printcolumn(
+        name = "Cached",
+        type_ = "boolean",
+        json_path = ".status.isCached",
+        priority = 1
+    ),
     printcolumn(
         name = "Upstream",
         type_ = "string",
         json_path = ".status.upstreamState",
         priority = 1
     ),
-    printcolumn(name = "Retain", type_ = "boolean", json_path = ".spec.retain"),
-    printcolumn(name = "Expires at", type_ = "string", json_path = ".spec.expiresAt"),
+    printcolumn(
+        name = "Retain",
+        type_ = "boolean",
+        json_path = ".spec.retain",
+        priority = 1
+    ),
+    printcolumn(
+        name = "Expires at",
+        type_ = "string",
+        json_path = ".spec.expiresAt",
+        priority = 1
+    ),
     printcolumn(
         name = "Pods count",
         type_ = "integer",
@@ -92,6 +113,12 @@ pub mod upstream_state {
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].message",
+        priority = 1
     )
 )]
 #[serde(rename_all = "camelCase")]
@@ -169,6 +196,20 @@ impl CachedImage {
         }
         let ready = conditions::find(&self.status.as_ref()?.conditions, conditions::READY)?;
         Some(&ready.message)
+    }
+
+    /// Whether its registry has never shown the image, and nothing wants it any more. That is what
+    /// a mistyped name leaves behind, and it needs nobody's attention.
+    pub fn is_abandoned(&self) -> bool {
+        let Some(status) = self.own_status() else {
+            return false;
+        };
+        // Some registries refuse a request for what they do not have.
+        let is_absent = conditions::find_false(&status.conditions, conditions::READY)
+            .is_some_and(|ready| matches!(ready.reason.as_str(), "NotFound" | "Unauthorized"));
+        let has_existed = status.upstream_digest.is_some() || status.served().is_some();
+        let is_wanted = status.last_used.is_none() || self.spec.is_retained();
+        is_absent && !has_existed && !is_wanted
     }
 
     /// The digest that is served, or else the one that upstream last gave. A node's word for what a
@@ -387,12 +428,18 @@ pub struct PodReference {
     doc = "Owns the cached images of one repository, and says how they are refreshed.",
     shortname = "repo",
     status = "RepositoryStatus",
+    printcolumn(name = "Repository", type_ = "string", json_path = ".spec.name"),
     printcolumn(name = "Status", type_ = "string", json_path = ".status.phase"),
     printcolumn(name = "Images", type_ = "integer", json_path = ".status.images"),
     printcolumn(
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
     )
 )]
 #[serde(rename_all = "camelCase")]

@@ -57,6 +57,17 @@ pub fn definitions() -> Vec<Definition> {
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
+    ),
+    printcolumn(
+        name = "Images",
+        type_ = "string",
+        json_path = ".spec.images",
+        priority = 1
     )
 )]
 #[serde(rename_all = "camelCase")]
@@ -128,6 +139,11 @@ pub struct ImageListStatus {
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
     )
 )]
 pub struct ImageJobSpec {}

@@ -47,9 +47,19 @@ pub fn definitions() -> Vec<Definition> {
     namespaced,
     status = "SourceStatus",
     printcolumn(
+        name = "Repository",
+        type_ = "string",
+        json_path = ".spec.imageSourceReplacements[0].equivalentRepositories[0]"
+    ),
+    printcolumn(
         name = "Ready",
         type_ = "string",
         json_path = ".status.conditions[?(@.type==\"Ready\")].status"
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
     ),
     printcolumn(
         name = "Covered",
@@ -66,6 +76,17 @@ pub fn definitions() -> Vec<Definition> {
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Coverage",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Covered\")].message"
+    ),
+    printcolumn(
+        name = "Blocked",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Blocked\")].message",
+        priority = 1
     )
 )]
 #[serde(rename_all = "camelCase")]
@@ -123,9 +144,19 @@ pub struct Fill {
     doc = "Moves pods that cannot pull to an equivalent repository, unless a source in their namespace lists it.",
     status = "SourceStatus",
     printcolumn(
+        name = "Repository",
+        type_ = "string",
+        json_path = ".spec.imageSourceReplacements[0].equivalentRepositories[0]"
+    ),
+    printcolumn(
         name = "Ready",
         type_ = "string",
         json_path = ".status.conditions[?(@.type==\"Ready\")].status"
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
     ),
     printcolumn(
         name = "Covered",
@@ -142,6 +173,17 @@ pub struct Fill {
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Coverage",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Covered\")].message"
+    ),
+    printcolumn(
+        name = "Blocked",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Blocked\")].message",
+        priority = 1
     )
 )]
 pub struct ClusterSourceSpec {

@@ -1,6 +1,7 @@
 //! The metrics that are particular to remote sync.
 
 use controller_kit::metrics::{Counter, Gauge, Labelled, Metrics};
+use kuik_core::conditions::{self, READY};
 
 use super::{dependencies::Resources, status::has_failed_as_a_whole};
 
@@ -55,5 +56,26 @@ pub fn export_targets(metrics: &Metrics, resources: Resources) {
         targets
             .get_or_create(&[("ready", "false".into())])
             .set(total - ready);
+    });
+}
+
+/// Exports how many resources cannot get their package, and so can roll nothing out.
+pub fn export_unavailable_packages(metrics: &Metrics, resources: Resources) {
+    let unavailable: Gauge = metrics.add(
+        "kuik_remote_sync_unavailable_packages",
+        "RemoteRootSyncSets whose package cannot be pulled, or fails its verification",
+    );
+    metrics.before_scrape(move || {
+        let mut count = 0;
+        for resource in resources.values() {
+            if !resource.spec.suspend
+                && let Some(status) = &resource.status
+                && let Some(ready) = conditions::find_false(&status.conditions, READY)
+                && matches!(ready.reason.as_str(), "PullFailed" | "VerificationError")
+            {
+                count += 1;
+            }
+        }
+        unavailable.set(count);
     });
 }

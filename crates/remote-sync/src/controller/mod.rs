@@ -141,6 +141,7 @@ impl RemoteSync {
             passes: metrics::TargetPasses::register(&process.metrics),
         };
         metrics::export_targets(&process.metrics, resources.clone());
+        metrics::export_unavailable_packages(&process.metrics, resources.clone());
 
         let controller = Self {
             process,

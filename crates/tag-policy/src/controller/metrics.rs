@@ -6,9 +6,11 @@ use controller_kit::{
     metrics::{Counter, Gauge, Labelled, Metrics},
     watch::{Cache, Key},
 };
+use jiff::Timestamp;
 use kuik_core::{
     api::flux::{ImagePolicy, ImageRepository, Pass},
     conditions::{self, READY},
+    duration,
 };
 use prometheus_client::metrics::{
     family::Family,
@@ -50,6 +52,36 @@ pub fn count_objects(
             );
         }
     });
+}
+
+/// Counts at each scrape the ImageRepositories whose tags are no longer current.
+pub fn count_stale_scans(metrics: &Metrics, repositories: Cache<ImageRepository>) {
+    let stale: Gauge = metrics.add(
+        "kuik_tag_policy_stale_scans",
+        "ImageRepositories that have had no successful scan for three of their intervals",
+    );
+    metrics.before_scrape(move || {
+        let now = Timestamp::now();
+        let mut repositories = repositories.values();
+        repositories.retain(|repository| is_stale(repository, now));
+        stale.set(repositories.len() as i64);
+    });
+}
+
+fn is_stale(repository: &ImageRepository, now: Timestamp) -> bool {
+    const MISSED_INTERVALS: u32 = 3;
+
+    let status = repository.status.as_ref();
+    let scanned = status.and_then(|status| status.last_scan_result.as_ref()?.scan_time.as_ref());
+    let Some(since) = scanned.or(repository.metadata.creation_timestamp.as_ref()) else {
+        return false;
+    };
+    let interval = duration::parse(&repository.spec.interval).unwrap_or_default();
+    let allowed = interval
+        .max(Duration::from_secs(1))
+        .saturating_mul(MISSED_INTERVALS);
+    let age = Duration::try_from(now.duration_since(since.0)).unwrap_or_default();
+    !repository.spec.suspend && age > allowed
 }
 
 type ObjectLabels = [(&'static str, String); 3];
@@ -97,4 +129,27 @@ fn object_labels(kind: &str, key: &Key) -> ObjectLabels {
         ("name", key.name().into()),
         ("namespace", key.namespace().into()),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_scan_is_stale_after_three_intervals_unless_it_is_suspended() {
+        let is_stale_at = |now: &str, suspend: bool| {
+            let repository = json!({
+                "metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"},
+                "spec": {"image": "web", "interval": "10m", "suspend": suspend},
+                "status": {"lastScanResult": {"tagCount": 1, "scanTime": "2026-01-01T12:00:00Z"}},
+            });
+            let repository = serde_json::from_value(repository).unwrap();
+            is_stale(&repository, now.parse().unwrap())
+        };
+        assert!(!is_stale_at("2026-01-01T12:30:00Z", false));
+        assert!(is_stale_at("2026-01-01T12:30:01Z", false));
+        assert!(!is_stale_at("2026-01-02T00:00:00Z", true));
+    }
 }

@@ -95,6 +95,7 @@ impl TagPolicy {
             scans: metrics::scans(&process.metrics),
         };
         metrics::count_objects(&process.metrics, repositories.clone(), policies.clone());
+        metrics::count_stale_scans(&process.metrics, repositories.clone());
         let choosing = PolicyReconciler {
             process: process.clone(),
             scope: Scope::new(&process, flags),

@@ -1,0 +1,297 @@
+//! Judges how kuik fits a cluster. Nothing here does I/O.
+
+use std::collections::BTreeSet;
+
+use kuik_core::text::some_of;
+
+use super::{
+    check::{Check, Topic},
+    distribution::Distribution,
+    survey::Survey,
+};
+use crate::controllers::Controller;
+
+/// The operator whose pods the cache never renames by default.
+const CLOUD_NATIVE_PG: &str = "postgresql.cnpg.io";
+/// The API groups of Kyverno, Gatekeeper and Sigstore's policy controller.
+const POLICY_ENGINES: [&str; 3] = [
+    "kyverno.io",
+    "templates.gatekeeper.sh",
+    "policy.sigstore.dev",
+];
+
+/// `own_registry` is where kuik's images will come from, if the caller has said so.
+pub fn judge(survey: &Survey, own_registry: Option<&str>) -> Vec<Check> {
+    let mut checks = vec![kubernetes(survey), preset(survey)];
+    checks.extend(runtimes(survey));
+    checks.extend(windows(survey));
+    checks.push(network(survey));
+    if !survey.is_installed(Controller::ImageCache) {
+        checks.push(storage(survey));
+    }
+    checks.extend(operators(survey));
+    checks.push(own_images(survey, own_registry));
+    checks
+}
+
+/// The first two numbers of a version such as `v1.34.3-eks-1`.
+fn major_and_minor(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.trim_start_matches('v').split('.');
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+fn kubernetes(survey: &Survey) -> Check {
+    const TOPIC: Topic = Topic("kubernetes");
+
+    let version = &survey.version;
+    if major_and_minor(version).is_some_and(|version| version < (1, 30)) {
+        return TOPIC.warning(
+            format!("{version} cannot prove a pod's node, so private images are not served"),
+            "upgrade to 1.30, which peers need too",
+        );
+    }
+    TOPIC.ok(version)
+}
+
+fn preset(survey: &Survey) -> Check {
+    const TOPIC: Topic = Topic("preset");
+
+    let Some(Distribution { preset, advice, .. }) = Distribution::of(&survey.nodes) else {
+        return TOPIC.ok("this cluster needs none");
+    };
+    if survey.installed_preset.as_deref() == Some(preset) {
+        return TOPIC.ok(format!("{preset}, as installed"));
+    }
+    TOPIC.warning(
+        format!("this cluster needs the preset {preset}"),
+        format!("set global.preset={preset}, or add the component presets/{preset}; {advice}"),
+    )
+}
+
+fn runtimes(survey: &Survey) -> Vec<Check> {
+    const TOPIC: Topic = Topic("runtime");
+
+    let nodes = survey.linux_nodes();
+    let runtimes: BTreeSet<_> = nodes
+        .map(|node| &node.info.container_runtime_version)
+        .collect();
+    if runtimes.is_empty() {
+        return vec![TOPIC.problem(
+            "there is no Linux node",
+            "add one, since kuik runs on those",
+        )];
+    }
+    let judge = |runtime: &String| {
+        let (name, version) = runtime.split_once("://").unwrap_or((runtime, ""));
+        let version = major_and_minor(version).unwrap_or_default();
+        match name {
+            "containerd" if version >= (2, 2) => TOPIC.warning(
+                format!(
+                    "{runtime} has a list as its config_path by default, which it does not read"
+                ),
+                "for mirror mode only, set registry.config_path to one directory",
+            ),
+            "containerd" => TOPIC.ok(runtime),
+            "cri-o" if version >= (1, 35) => TOPIC.warning(
+                format!("{runtime} does not pull from localhost over plain HTTP"),
+                "mark localhost:7439 as insecure in registries.conf.d on each node",
+            ),
+            _ => TOPIC.warning(
+                format!("{runtime} is not containerd"),
+                "use rewriting, and neither mirror mode nor peers",
+            ),
+        }
+    };
+    runtimes.into_iter().map(judge).collect()
+}
+
+fn windows(survey: &Survey) -> Option<Check> {
+    let nodes = survey.nodes.iter().filter(|node| node.is_windows());
+    let names: Vec<_> = nodes.map(|node| &node.name).collect();
+    if names.is_empty() {
+        return None;
+    }
+    Some(Topic("windows").warning(
+        format!("Windows nodes get no proxy: {}", some_of(names, 3)),
+        "give their pods spec.os or a node selector, so that they are never rewritten, and \
+         cover them with the image failover",
+    ))
+}
+
+fn network(survey: &Survey) -> Check {
+    const TOPIC: Topic = Topic("network");
+
+    match survey.service_addresses.first() {
+        None => TOPIC.unknown(
+            "the Service default/kubernetes has no address, which would show the IP family",
+            "check that pods can reach the API server",
+        ),
+        Some(address) if address.contains(':') => TOPIC.warning(
+            "Services have IPv6 addresses, and the cache pulls from its own pod",
+            "check that pods, and not only nodes, reach registries that have IPv4 alone",
+        ),
+        Some(_) => TOPIC.ok("Services have IPv4 addresses"),
+    }
+}
+
+fn storage(survey: &Survey) -> Check {
+    const TOPIC: Topic = Topic("storage");
+
+    match &survey.default_storage_class {
+        Some(class) => TOPIC.ok(format!("the cache's volume will have the class {class}")),
+        None if survey.has_free_volume => {
+            TOPIC.ok("there is no default StorageClass, but a free volume without a class")
+        }
+        None => TOPIC.problem(
+            "there is no default StorageClass, so the cache's claim would stay Pending",
+            "set imageCache.store.storageClass, or keep the store on S3",
+        ),
+    }
+}
+
+fn operators(survey: &Survey) -> Vec<Check> {
+    const TOPIC: Topic = Topic("operators");
+
+    let mut checks = Vec::new();
+    if survey.api_groups.contains(CLOUD_NATIVE_PG) {
+        checks.push(TOPIC.warning(
+            "CloudNativePG compares its pods' images, so those are never rewritten",
+            "use mirror mode, which protects them under their own names",
+        ));
+    }
+    let mut others: Vec<_> = survey.pods.custom_owners.iter().collect();
+    others.retain(|kind| !kind.ends_with(CLOUD_NATIVE_PG));
+    if !others.is_empty() {
+        checks.push(TOPIC.warning(
+            format!(
+                "these kinds make pods themselves, and may compare their images: {}",
+                some_of(others, 5)
+            ),
+            "if one keeps replacing its pods, add their label to --keep-names-label, or use \
+             mirror mode",
+        ));
+    }
+    let mut engines = POLICY_ENGINES.to_vec();
+    engines.retain(|group| survey.api_groups.contains(*group));
+    if !engines.is_empty() {
+        checks.push(TOPIC.warning(
+            format!(
+                "policies of {} would see rewritten image names",
+                some_of(engines, 3)
+            ),
+            "allow localhost:7439/* in those that match on names, or use mirror mode",
+        ));
+    }
+    if checks.is_empty() {
+        checks.push(TOPIC.ok("none was found that compares images"));
+    }
+    checks
+}
+
+fn own_images(survey: &Survey, named: Option<&str>) -> Check {
+    const TOPIC: Topic = Topic("own images");
+
+    let pods = &survey.pods;
+    let own: Vec<&str> = match named {
+        Some(registry) => vec![registry],
+        None => pods.own_registries.iter().map(String::as_str).collect(),
+    };
+    if own.is_empty() {
+        return TOPIC.warning(
+            "it is not known where kuik's own images will come from",
+            "pass --image-registry, to see that the cache does not share your workloads' outages",
+        );
+    }
+    for registry in &own {
+        if let Some(count) = pods.registries.get(*registry) {
+            return TOPIC.warning(
+                format!(
+                    "{registry} has kuik's images and those of {count} pods, so in its outage a \
+                     new node gets no proxy"
+                ),
+                "keep kuik's images on another registry, or put them into the nodes' disk image",
+            );
+        }
+    }
+    TOPIC.ok(format!("no workload pulls from {}", some_of(own, 3)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::{check::Outcome, survey::Node},
+        *,
+    };
+
+    fn sound() -> Survey {
+        let mut node = Node::default();
+        node.info.container_runtime_version = "containerd://1.7.27".into();
+        let mut survey = Survey {
+            version: "v1.34.3".into(),
+            nodes: vec![node],
+            service_addresses: vec!["10.96.0.1".into()],
+            default_storage_class: Some("standard".into()),
+            ..Survey::default()
+        };
+        survey.pods.registries.insert("docker.io".into(), 50);
+        survey
+    }
+
+    /// What is not in order after a change, as `topic: message`.
+    fn findings(change: impl FnOnce(&mut Survey)) -> Vec<String> {
+        let mut survey = sound();
+        change(&mut survey);
+        let mut checks = judge(&survey, Some("own.example"));
+        checks.retain(|check| check.outcome != Outcome::Ok);
+        let line = |check: &Check| format!("{}: {}", check.topic, check.message);
+        checks.iter().map(line).collect()
+    }
+
+    #[track_caller]
+    fn assert_finds(expected: &str, change: impl FnOnce(&mut Survey)) {
+        let found = findings(change);
+        assert!(
+            found.len() == 1 && found[0].starts_with(expected),
+            "{found:?}"
+        );
+    }
+
+    #[test]
+    fn each_misfit_is_the_only_finding_of_an_otherwise_sound_cluster() {
+        assert_eq!(findings(|_| {}), [""; 0]);
+        assert_finds("kubernetes: v1.29", |survey| {
+            survey.version = "v1.29.9-eks-1".into();
+        });
+        assert_finds("preset: this cluster needs the preset kind", |survey| {
+            survey.nodes[0].provider_id = "kind://docker/a/b".into();
+        });
+        for runtime in ["containerd://2.2.0", "cri-o://1.35.1", "docker://28.1.0"] {
+            assert_finds(&format!("runtime: {runtime}"), |survey| {
+                survey.nodes[0].info.container_runtime_version = runtime.into();
+            });
+        }
+        assert_finds("windows:", |survey| {
+            survey.nodes.push(Node::default());
+            survey.nodes[1].info.operating_system = "windows".into();
+        });
+        assert_finds("network: Services have IPv6", |survey| {
+            survey.service_addresses = vec!["fd00::1".into()];
+        });
+        assert_finds("storage:", |survey| survey.default_storage_class = None);
+        assert_finds("operators: CloudNativePG", |survey| {
+            survey.api_groups.insert(CLOUD_NATIVE_PG.into());
+            let owners = &mut survey.pods.custom_owners;
+            owners.insert(format!("Cluster.{CLOUD_NATIVE_PG}"));
+        });
+        assert_finds("operators: these kinds", |survey| {
+            let owners = &mut survey.pods.custom_owners;
+            owners.insert("Widget.example.com".into());
+        });
+        assert_finds("operators: policies of kyverno.io", |survey| {
+            survey.api_groups.insert("kyverno.io".into());
+        });
+        assert_finds("own images: own.example has", |survey| {
+            survey.pods.registries.insert("own.example".into(), 2);
+        });
+    }
+}

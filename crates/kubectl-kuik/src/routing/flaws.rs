@@ -1,0 +1,135 @@
+//! What keeps the image cache from protecting pods, beyond the state of its own objects.
+
+use std::fmt;
+
+use controller_kit::{
+    pods::Pod,
+    route::{Exclusion, Explanation, Scope},
+};
+use kuik_core::text::some_of;
+
+use super::{Installation, Routing, dry_run};
+use crate::cluster::Cluster;
+
+pub enum Flaw {
+    NoWebhook,
+    CacheDown,
+    /// The text says on which nodes.
+    NoProxy(String),
+    NoRepair,
+    /// A dry-run pod in this namespace got past the webhook.
+    WebhookUnreachable(String),
+    /// The text says what could not be checked.
+    Unchecked(String),
+}
+
+impl Flaw {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::NoWebhook => "NoWebhook",
+            Self::CacheDown => "CacheDown",
+            Self::NoProxy(_) => "NoProxy",
+            Self::NoRepair => "NoRepair",
+            Self::WebhookUnreachable(_) => "WebhookUnreachable",
+            Self::Unchecked(_) => "Unchecked",
+        }
+    }
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoWebhook => Exclusion::NoWebhook.fmt(f),
+            Self::CacheDown => f.write_str("no replica with the store is ready"),
+            Self::NoProxy(nodes) => {
+                write!(
+                    f,
+                    "no proxy is ready on {nodes}; its log or /readyz says why"
+                )
+            }
+            Self::NoRepair => f.write_str("no replica moves pods that fail to pull"),
+            Self::WebhookUnreachable(namespace) => write!(
+                f,
+                "a dry-run pod in {namespace} was admitted without the webhook; the API server \
+                 cannot reach it"
+            ),
+            Self::Unchecked(why) => f.write_str(why),
+        }
+    }
+}
+
+impl Installation {
+    pub async fn flaws(&self, cluster: &Cluster) -> Vec<Flaw> {
+        let routing = match self {
+            Self::Absent => return Vec::new(),
+            Self::NoWebhook => return vec![Flaw::NoWebhook],
+            Self::Hidden => return ask_webhook(cluster).await,
+            Self::Unknown(why) => return vec![Flaw::Unchecked(why.clone())],
+            Self::Routing(routing) => routing,
+        };
+
+        let mut flaws = Vec::new();
+        if !routing.is_cache_ready() {
+            flaws.push(Flaw::CacheDown);
+        }
+        flaws.extend(check_proxies(routing));
+        if routing.settings.rewrite_images {
+            if routing.is_repair_down {
+                flaws.push(Flaw::NoRepair);
+            }
+            flaws.extend(check_webhook(cluster, routing).await);
+        }
+        flaws
+    }
+}
+
+/// The flaws as the webhook tells them to the caller's namespace.
+async fn ask_webhook(cluster: &Cluster) -> Vec<Flaw> {
+    let pod = match dry_run::any_pod(cluster, &cluster.namespace).await {
+        Ok(pod) => pod,
+        Err(why) => return vec![Flaw::Unchecked(why)],
+    };
+    let Some(explanation) = Explanation::on(&pod) else {
+        return vec![Flaw::Unchecked(dry_run::UNANSWERED.into())];
+    };
+    let mut flaws = Vec::new();
+    if !explanation.is_cache_ready {
+        flaws.push(Flaw::CacheDown);
+    }
+    if explanation.nodes_without_proxy > 0 {
+        let nodes = format!("{} of the nodes", explanation.nodes_without_proxy);
+        flaws.push(Flaw::NoProxy(nodes));
+    }
+    flaws
+}
+
+fn check_proxies(routing: &Routing) -> Option<Flaw> {
+    if !routing.has_any_proxy() {
+        return Some(Flaw::NoProxy("any node".into()));
+    }
+    let without_proxy = routing.without_proxy(&routing.nodes_for(&Pod::default()));
+    if without_proxy.is_empty() {
+        return None;
+    }
+    Some(Flaw::NoProxy(some_of(without_proxy, 5)))
+}
+
+/// Admits a dry-run pod in a namespace that is routed. The caller's own is tried first.
+async fn check_webhook(cluster: &Cluster, routing: &Routing) -> Option<Flaw> {
+    let mut namespaces: Vec<&String> = routing.namespaces.keys().collect();
+    namespaces.sort();
+    namespaces.insert(0, &cluster.namespace);
+    let is_routed =
+        |namespace: &&String| routing.pod_scope(namespace, &Pod::default()) == Scope::Routed;
+    let Some(namespace) = namespaces.into_iter().find(is_routed) else {
+        let why = "the webhook selects no plain pod to try it with; kubectl kuik audit tries your \
+                   workloads";
+        return Some(Flaw::Unchecked(why.into()));
+    };
+
+    match dry_run::any_pod(cluster, namespace).await {
+        Ok(pod) if dry_run::was_seen_by_webhook(&pod) => None,
+        Ok(_) => Some(Flaw::WebhookUnreachable(namespace.clone())),
+        Err(why) => Some(Flaw::Unchecked(why)),
+    }
+}
