@@ -1,10 +1,12 @@
-# A tag such as image-cache/v0.2.0 releases that one controller.
+# A tag such as image-cache/v0.2.0 releases that one controller: its image and its chart.
 name: Release
 on:
   push:
     tags: ["*/v*"]
 permissions:
   contents: read
+env:
+  RUSTUP_TOOLCHAIN: 1.95.0
 jobs:
   build:
     strategy:
@@ -15,6 +17,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo xtask images "${GITHUB_REF_NAME%/*}" --tag "${GITHUB_REF_NAME#*/v}"
       - uses: actions/upload-artifact@v4
         with:
@@ -33,6 +36,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: imjasonh/setup-crane@v0.4
       - uses: sigstore/cosign-installer@v3
+      - uses: azure/setup-helm@v4
+        with:
+          version: v4.2.0
       - uses: anchore/sbom-action@v0
         with:
           path: .
@@ -56,4 +62,8 @@ jobs:
           pinned="$repository@$(crane digest "$image")"
           cosign sign --yes --recursive "$pinned"
           cosign attest --yes --type spdxjson --predicate sbom.spdx.json "$pinned"
-          gh release create "$GITHUB_REF_NAME" sbom.spdx.json --notes "Image: $image ($pinned)"
+          registry="${repository%/*}"
+          echo "$GH_TOKEN" | helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin
+          chart="$(deploy/release/package-chart "charts/kuik/charts/$name" "${GITHUB_REF_NAME#*/v}" "$registry" dist)"
+          helm push "$chart" "oci://$registry/charts"
+          gh release create "$GITHUB_REF_NAME" sbom.spdx.json "$chart" --notes "Image: $image ($pinned)"

@@ -15,7 +15,7 @@ use crate::{
 
 /// Nothing here evicts pods from a node that sends no heartbeat.
 const CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job,cronjob,\
-                           garbagecollector,namespace,serviceaccount";
+                           garbagecollector,namespace,serviceaccount,clusterrole-aggregation";
 
 /// A running control plane.
 pub struct ControlPlane {

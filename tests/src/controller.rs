@@ -25,9 +25,28 @@ pub async fn kustomize(sandbox: &Sandbox, directory: &str) -> Result<Vec<Value>>
             ],
         )
         .await?;
-    serde_yaml::Deserializer::from_str(&yaml)
-        .map(|document| Ok(Value::deserialize(document)?))
-        .collect()
+    documents(&yaml)
+}
+
+/// The objects of a user's kustomization, in which `shipped` is the checkout's `kustomize`.
+pub async fn kustomize_own(sandbox: &Sandbox, kustomization: &Value) -> Result<Vec<Value>> {
+    let directory = sandbox.path("kustomization");
+    std::fs::create_dir(&directory)?;
+    let shipped = crate::workspace().join("kustomize");
+    std::os::unix::fs::symlink(shipped, directory.join("shipped"))?;
+    std::fs::write(
+        directory.join("kustomization.yaml"),
+        kustomization.to_string(),
+    )?;
+    kustomize(sandbox, &directory.to_string_lossy()).await
+}
+
+/// The documents of a YAML file, less the empty ones.
+pub fn documents(yaml: &str) -> Result<Vec<Value>> {
+    let documents = serde_yaml::Deserializer::from_str(yaml).map(Value::deserialize);
+    let mut documents = documents.collect::<Result<Vec<_>, _>>()?;
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
 }
 
 /// Applies a controller's base without what only a real node could run. A webhook is registered at
@@ -217,6 +236,11 @@ impl Controller {
     /// The running process.
     pub fn process(&mut self) -> Result<&mut Process> {
         self.process.as_mut().context("it is not running")
+    }
+
+    /// `127.0.0.1:port` of its admin server.
+    pub fn admin_address(&self) -> &str {
+        &self.admin
     }
 
     /// Reads a page of its admin server.

@@ -33,8 +33,17 @@ pub fn path(kind: &str, name: &str) -> Result<String> {
 
 fn group_path(kind: &str) -> Result<&'static str> {
     let path = match kind {
-        "ConfigMap" | "Event" | "Namespace" | "Node" | "Pod" | "PodTemplate" | "ResourceQuota"
-        | "Secret" | "Service" | "ServiceAccount" => "api/v1",
+        "ConfigMap"
+        | "Event"
+        | "Namespace"
+        | "Node"
+        | "PersistentVolumeClaim"
+        | "Pod"
+        | "PodTemplate"
+        | "ResourceQuota"
+        | "Secret"
+        | "Service"
+        | "ServiceAccount" => "api/v1",
         "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet" => "apis/apps/v1",
         "CronJob" | "Job" => "apis/batch/v1",
         "Lease" => "apis/coordination.k8s.io/v1",

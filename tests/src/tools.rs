@@ -29,10 +29,12 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("cosign", Source::Conda("cosign=3.0.4")),
     ("weed", Source::Conda("seaweedfs=4.18")),
     ("flux", Source::Conda("flux=2.8.8")),
+    ("helm", Source::Conda("kubernetes-helm=4.2.0")),
     ("trivy", Source::Conda("trivy=0.70.0")),
     ("actionlint", Source::Conda("actionlint=1.7.12")),
     ("shellcheck", Source::Conda("shellcheck=0.11.0")),
     ("promtool", Source::Debian(&["promtool", "prometheus"])),
+    ("prometheus", Source::Debian(&["prometheus"])),
     ("docker-registry", Source::Debian(&["docker-registry"])),
 ];
 

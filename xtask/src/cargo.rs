@@ -1,6 +1,9 @@
 //! Runs Cargo for the builds and the tests that xtask's commands need.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Result, ensure};
 
@@ -84,7 +87,12 @@ impl Profile {
 
     /// Where [`Self::build`] leaves its binaries.
     pub fn directory(self) -> PathBuf {
-        kuik_tests::target().join(triple()).join(self.name())
+        self.directory_in(&kuik_tests::target())
+    }
+
+    /// The same under another target directory.
+    pub fn directory_in(self, target: &Path) -> PathBuf {
+        target.join(triple()).join(self.name())
     }
 }
 

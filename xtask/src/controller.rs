@@ -48,6 +48,28 @@ impl Controller {
         }
     }
 
+    /// Its key in the values of the chart of all five.
+    pub fn values_key(self) -> &'static str {
+        match self {
+            Self::ImageCache => "imageCache",
+            Self::TagPolicy => "tagPolicy",
+            Self::ImageFailover => "imageFailover",
+            Self::NodeEraser => "nodeEraser",
+            Self::RemoteSync => "remoteSync",
+        }
+    }
+
+    /// The description of its chart.
+    pub fn job(self) -> &'static str {
+        match self {
+            Self::ImageCache => "Keeps every image in use pullable when its registry is gone",
+            Self::TagPolicy => "Picks the newest tag by rule",
+            Self::ImageFailover => "Moves failing pods to an equivalent repository",
+            Self::NodeEraser => "Removes unused or vulnerable images from nodes",
+            Self::RemoteSync => "Applies an OCI package to many clusters",
+        }
+    }
+
     pub fn binary(self) -> String {
         format!("kuik-{}", self.name())
     }

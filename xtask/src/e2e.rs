@@ -19,7 +19,7 @@ use crate::{
     controller::Controller,
     guest, images, isolation,
     progress::Progress,
-    tools,
+    released, tools,
 };
 
 /// Which scenarios are played on real nodes. The default is all.
@@ -32,6 +32,10 @@ pub struct Selection {
     /// On real nodes, run only the scenarios of the component peers
     #[arg(long)]
     peers: bool,
+    /// On real nodes, instead upgrade from the first release, follow the first-run guide, and
+    /// uninstall. It builds that release from the repository's history
+    #[arg(long)]
+    lifecycle: bool,
 }
 
 impl Selection {
@@ -40,6 +44,8 @@ impl Selection {
             Extent::Core
         } else if self.peers {
             Extent::Peers
+        } else if self.lifecycle {
+            Extent::Lifecycle
         } else {
             Extent::Full
         }
@@ -73,13 +79,17 @@ pub fn build_inputs() -> Result<()> {
     isolation::share(&shipped)?;
     cargo::run(
         Command::new("cp")
-            .args(["-r", "kustomize", "deploy"])
+            .args(["-r", "charts", "deploy", "docs", "kustomize"])
             .arg(shipped)
             .current_dir(kuik_tests::workspace()),
     )
 }
 
 pub async fn on_kind(extent: Extent) -> Result<()> {
+    anyhow::ensure!(
+        extent != Extent::Lifecycle,
+        "--lifecycle needs --provider vm"
+    );
     kind::engine()?;
     build_inputs()?;
     play::<Kind>(extent).await
@@ -89,11 +99,15 @@ pub async fn on_kind(extent: Extent) -> Result<()> {
 pub fn on_vm(extent: Extent) -> Result<()> {
     guest::ensure()?;
     build_inputs()?;
+    if extent == Extent::Lifecycle {
+        released::build()?;
+    }
     let mut isolated = isolation::xtask()?;
     isolated.arg("play-on-vm");
     isolated.args(match extent {
         Extent::Core => Some("--core"),
         Extent::Peers => Some("--peers"),
+        Extent::Lifecycle => Some("--lifecycle"),
         Extent::Full => None,
     });
     let status = isolated.status()?;
@@ -116,8 +130,11 @@ async fn play<M: Machines>(extent: Extent) -> Result<()> {
     progress.step("Start the cluster and its registries");
     let mut real = Real::<M>::start(&sandbox).await?;
 
-    progress.step("Install all five controllers from their images and prod overlays");
     let outcome = async {
+        if extent == Extent::Lifecycle {
+            return real::lifecycle::play(&real, &progress).await;
+        }
+        progress.step("Install all five controllers from their images and prod overlays");
         real.install().await?;
         scenarios::play(&real, extent, &progress).await
     };

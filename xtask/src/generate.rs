@@ -1,4 +1,4 @@
-//! The files that are made from the Rust types.
+//! The files that are made from the Rust types, the alerts and the charts' sources.
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
@@ -12,18 +12,27 @@ use crate::controller::Controller;
 /// The content of each generated file, by its path.
 async fn files() -> Result<BTreeMap<PathBuf, String>> {
     let root = kuik_tests::workspace();
-    let mut files = BTreeMap::new();
+    let alerts = prometheus_rule()?;
+    let mut files = crate::charts::files(alerts.clone()).await?;
+    let header = "# Generated from deploy/alerts.yaml by `cargo xtask generate`.";
     files.insert(
         root.join("kustomize/components/prometheus/rules.yaml"),
-        prometheus_rule()?,
+        format!("{header}\n{}", serde_yaml::to_string(&alerts)?),
     );
     files.insert(
         root.join("docs/reference.md"),
         crate::reference::page().await?,
     );
+    files.extend(definition_files()?);
+    Ok(files)
+}
 
+fn definition_files() -> Result<BTreeMap<PathBuf, String>> {
+    let mut files = BTreeMap::new();
     for controller in Controller::all() {
-        let directory = root.join("deploy/crds").join(controller.name());
+        let directory = kuik_tests::workspace()
+            .join("deploy/crds")
+            .join(controller.name());
         let mut names = Vec::new();
         for definition in controller.definitions() {
             let name = format!("{}.yaml", definition.name_any());
@@ -50,21 +59,26 @@ fn generated_yaml(object: &impl Serialize) -> Result<String> {
 }
 
 /// The alerts, as the resource that the Prometheus operator reads.
-fn prometheus_rule() -> Result<String> {
+fn prometheus_rule() -> Result<Value> {
     let alerts = fs::read_to_string(kuik_tests::workspace().join("deploy/alerts.yaml"))?;
-    let rule = json!({
+    Ok(json!({
         "apiVersion": "monitoring.coreos.com/v1",
         "kind": "PrometheusRule",
         "metadata": {"name": "kuik", "namespace": "monitoring"},
         "spec": serde_yaml::from_str::<Value>(&alerts)?,
-    });
-    let header = "# Generated from deploy/alerts.yaml by `cargo xtask generate`.";
-    Ok(format!("{header}\n{}", serde_yaml::to_string(&rule)?))
+    }))
 }
 
 pub async fn write() -> Result<()> {
     crate::cargo::build()?;
-    for (path, content) in files().await? {
+    crate::tools::ensure()?;
+    // The charts are made from the definitions on the disk, so those are written first.
+    write_all(definition_files()?)?;
+    write_all(files().await?)
+}
+
+fn write_all(files: BTreeMap<PathBuf, String>) -> Result<()> {
+    for (path, content) in files {
         if let Some(directory) = path.parent() {
             fs::create_dir_all(directory)?;
         }

@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod chaos;
+mod charts;
 mod controller;
 mod demo;
 mod e2e;
@@ -14,6 +15,7 @@ mod isolation;
 mod layers;
 mod progress;
 mod reference;
+mod released;
 mod supervisor;
 mod tools;
 mod up;

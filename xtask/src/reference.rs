@@ -14,7 +14,16 @@ use serde_json::{Value, json};
 
 use crate::controller::Controller;
 
-const PLUGIN_COMMANDS: [&str; 6] = ["audit", "why", "cache", "cache add", "export", "import"];
+const PLUGIN_COMMANDS: [&str; 8] = [
+    "audit",
+    "doctor",
+    "why",
+    "cache",
+    "cache add",
+    "export",
+    "import",
+    "uninstall",
+];
 
 pub async fn page() -> Result<String> {
     let sandbox = Sandbox::new()?;

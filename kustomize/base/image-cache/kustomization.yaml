@@ -9,6 +9,7 @@ resources:
   - ../../../deploy/crds/image-cache
   - namespace.yaml
   - rbac.yaml
+  - view.yaml
   - transfer.yaml
   - controller.yaml
   - proxy.yaml

@@ -9,4 +9,5 @@ resources:
   - ../../../deploy/crds/image-failover
   - namespace.yaml
   - rbac.yaml
+  - view.yaml
   - controller.yaml

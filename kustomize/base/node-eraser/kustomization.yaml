@@ -9,5 +9,6 @@ resources:
   - ../../../deploy/crds/node-eraser
   - namespace.yaml
   - rbac.yaml
+  - view.yaml
   - agent-rbac.yaml
   - controller.yaml

@@ -9,4 +9,5 @@ resources:
   - ../../../deploy/crds/remote-sync
   - namespace.yaml
   - rbac.yaml
+  - view.yaml
   - controller.yaml

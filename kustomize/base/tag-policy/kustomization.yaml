@@ -9,4 +9,5 @@ resources:
   - ../../../deploy/crds/tag-policy
   - namespace.yaml
   - rbac.yaml
+  - view.yaml
   - controller.yaml

@@ -3,6 +3,9 @@ kind: DaemonSet
 metadata:
   name: kuik-image-cache-proxy
   namespace: kuik-image-cache
+  annotations:
+    # A preset finds by this that there are host paths to change.
+    kuik.enix.io/mirror: "true"
 spec:
   template:
     spec:

@@ -62,7 +62,7 @@ spec:
         object.spec.?taints.orValue([]) ==
         oldObject.spec.?taints.orValue([]).filter(taint, taint.key != 'kuik.enix.io/proxy-not-ready')
       message: kuik may only lift its own start-up taint
-    - expression: >-
+    - expression: |-
         ['labels', 'annotations', 'ownerReferences', 'finalizers'].all(field,
           variables.new.metadata[?field] == variables.old.metadata[?field]) &&
         ['podCIDR', 'podCIDRs', 'providerID', 'unschedulable', 'configSource', 'externalID'].all(field,

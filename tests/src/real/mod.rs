@@ -5,7 +5,9 @@
 //! installation and the scenarios are the same for all.
 
 mod eraser;
+mod first_run;
 pub mod kind;
+pub mod lifecycle;
 mod mirror;
 pub mod overlay;
 mod peers;
@@ -44,6 +46,41 @@ pub const TAG: &str = "e2e";
 /// `shipped`.
 pub fn inputs() -> PathBuf {
     crate::target().join("e2e")
+}
+
+/// Which kuik is installed.
+#[derive(Clone, Copy)]
+pub enum Version {
+    /// That of the working tree.
+    Current,
+    /// The first release.
+    Released,
+}
+
+impl Version {
+    /// The tag of its images.
+    pub fn tag(self) -> &'static str {
+        match self {
+            Self::Current => TAG,
+            Self::Released => "0.1.0",
+        }
+    }
+
+    /// The directory with its `kustomize` and its `deploy`.
+    pub fn checkout(self) -> PathBuf {
+        match self {
+            Self::Current => inputs().join("shipped"),
+            Self::Released => crate::target().join("released/source"),
+        }
+    }
+
+    /// The layout of a controller's image, under `images`.
+    pub fn layout(self, controller: &str) -> String {
+        match self {
+            Self::Current => format!("kuik-{controller}"),
+            Self::Released => format!("kuik-{controller}-released"),
+        }
+    }
 }
 
 /// What differs between providers of real nodes.
@@ -161,12 +198,33 @@ impl<M: Machines> Real<M> {
         Ok(format!("{}/{name}", self.system_host))
     }
 
-    /// Installs all five controllers from their images and `prod` overlays.
-    pub async fn install(&mut self) -> Result<()> {
+    async fn push_controllers(&self, version: Version) -> Result<()> {
         for controller in CONTROLLERS {
-            self.push_controller(controller, &format!("kuik-{controller}"), TAG)
+            self.push_controller(controller, &version.layout(controller), version.tag())
                 .await?;
         }
+        Ok(())
+    }
+
+    /// Applies the overlays, and waits until every pod has rolled.
+    async fn roll_out(&self, version: Version, mode: Mode, components: &[&str]) -> Result<()> {
+        let api = self.api();
+        let hosts = self.registry_hosts();
+        let directory = overlay::write(&api.sandbox, version, mode, components, &hosts)?;
+        api.kubectl(&[
+            "apply",
+            "--server-side",
+            "--force-conflicts",
+            "-k",
+            &directory,
+        ])
+        .await?;
+        self.all_rolled_out().await
+    }
+
+    /// Installs all five controllers from their images and `prod` overlays.
+    pub async fn install(&mut self) -> Result<()> {
+        self.push_controllers(Version::Current).await?;
         self.apply(Mode::Always).await?;
 
         let stores = self.pods_of("controller").await?;
@@ -184,22 +242,7 @@ impl<M: Machines> Real<M> {
     /// Like [`Self::apply`], with more of the shipped components.
     pub async fn apply_with(&self, mode: Mode, components: &[&str]) -> Result<()> {
         let api = self.api();
-        let directory = overlay::write(
-            &api.sandbox,
-            &inputs().join("shipped"),
-            mode,
-            components,
-            &self.registry_hosts(),
-        )?;
-        api.kubectl(&[
-            "apply",
-            "--server-side",
-            "--force-conflicts",
-            "-k",
-            &directory,
-        ])
-        .await?;
-        self.all_rolled_out().await?;
+        self.roll_out(Version::Current, mode, components).await?;
         let is_published = async || {
             let settings = crate::cache::published_settings(api).await?;
             Ok(mode.is_that_of(&settings))

@@ -1,13 +1,13 @@
 //! The kustomization that installs kuik on real nodes: the shipped overlays, as a user would adapt
 //! them.
 
-use std::{fs, os::unix::fs::symlink, path::Path};
+use std::{fs, os::unix::fs::symlink};
 
 use anyhow::Result;
 use controller_kit::route::{RewritePolicy, Settings};
 use serde_json::{Value, json};
 
-use super::TAG;
+use super::Version;
 use crate::{CONTROLLERS, sandbox::Sandbox};
 
 /// A node with this label gets no proxy.
@@ -38,11 +38,10 @@ impl Mode {
 
 /// Writes the kustomization, and gives its directory.
 ///
-/// `checkout` has the directories `kustomize` and `deploy`. The first of `registries` holds kuik's
-/// images.
+/// The first of `registries` holds kuik's images.
 pub fn write(
     sandbox: &Sandbox,
-    checkout: &Path,
+    version: Version,
     mode: Mode,
     components: &[&str],
     registries: &[&str],
@@ -50,7 +49,10 @@ pub fn write(
     let directory = sandbox.path("overlay");
     fs::create_dir(&directory)?;
     // kustomize takes no absolute path.
-    symlink(checkout.join("kustomize"), directory.join("shipped"))?;
+    symlink(
+        version.checkout().join("kustomize"),
+        directory.join("shipped"),
+    )?;
 
     let container = "/spec/template/spec/containers/0";
     let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
@@ -117,7 +119,7 @@ pub fn write(
         json!({
             "name": format!("kuik-{name}"),
             "newName": format!("{}/kuik-{name}", registries[0]),
-            "newTag": TAG,
+            "newTag": version.tag(),
         })
     };
     let mut components = components.to_vec();

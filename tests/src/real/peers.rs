@@ -71,6 +71,12 @@ impl<M: Machines> Stage<'_, M> {
         let is_lifted = |node: &Value| items(&node["spec"]["taints"]).is_empty();
         api.until("Node", &self.other, is_lifted).await?;
         narrator.show("its proxy lifts the start-up taint");
+
+        let report = api.kuik(&["doctor"]).await?.stdout;
+        let discarded = format!("LayersDiscarded on {}", self.other);
+        let has_pulled = report.contains("each of 2 nodes has pulled");
+        ensure!(has_pulled && report.contains(&discarded), "{report}");
+        narrator.show("the doctor proves each node's pulls, and finds those layers discarded");
         Ok(())
     }
 

@@ -25,9 +25,11 @@ pub const NEXT_LAYOUT: &str = "kuik-tag-policy-next";
 pub enum Extent {
     /// Only those of the component `peers`.
     Peers,
+    /// Those of [`super::lifecycle`], which need a cluster without kuik.
+    Lifecycle,
     /// What `.ci/run` has time for.
     Core,
-    /// Every scenario.
+    /// Every scenario that shares the one installation.
     Full,
 }
 
@@ -53,6 +55,9 @@ async fn play_without_peers<M: Machines>(
     extent: Extent,
     narrator: &impl Narrator,
 ) -> Result<()> {
+    narrator.step("Have the doctor prove the path");
+    let report = real.api().kuik(&["doctor"]).await?;
+    ensure!(report.code == 0, "{report:?}");
     situations::first_pod_of_a_node_login(real, narrator).await?;
     story::all(real, narrator).await?;
     check_the_runtime_after_erasing(real, narrator).await?;

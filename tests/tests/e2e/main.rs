@@ -1,13 +1,16 @@
 //! End-to-end scenarios. Each has servers of its own, and prints their logs when it fails.
 
 mod air_gap;
+mod alerts;
 mod audit;
+mod charts;
 mod custom_resources;
 mod image_cache;
 mod image_failover;
 mod image_volumes;
 mod kit;
 mod links;
+mod manual;
 mod node_eraser;
 mod plugin;
 mod registry_client;
@@ -16,6 +19,8 @@ mod remote_sync;
 mod shipping;
 mod situations;
 mod tag_policy;
+mod tenants;
+mod uninstall;
 
 /// Fails unless `text` contains every one of `parts`.
 #[track_caller]

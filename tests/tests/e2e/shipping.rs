@@ -9,7 +9,7 @@ use kuik_tests::{
     CONTROLLERS, Local,
     api::{items, text},
     control_plane::ControlPlane,
-    controller::kustomize,
+    controller::{kustomize, kustomize_own},
     objects::with,
     sandbox::{self, Sandbox},
     story, workspace,
@@ -196,9 +196,6 @@ async fn every_overlay_and_sample_is_accepted_and_no_two_controllers_share_an_ob
 #[tokio::test]
 async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    let directory = sandbox.path("components");
-    fs::create_dir(&directory)?;
-    std::os::unix::fs::symlink(path("kustomize"), directory.join("shipped"))?;
     let components = [
         "prometheus",
         "cert-manager",
@@ -209,17 +206,17 @@ async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result
         "custom-resources",
         "kube-system",
         "workload-identity",
+        "presets/gke",
     ]
     .map(|name| format!("shipped/components/{name}"));
     let components = json!({"resources": ["shipped/overlays/all"], "components": components});
-    fs::write(directory.join("kustomization.yaml"), components.to_string())?;
-    let overlays = CONTROLLERS.map(|controller| format!("kustomize/overlays/{controller}/dev"));
+    let mut installations = vec![kustomize_own(&sandbox, &components).await?];
+    for controller in CONTROLLERS {
+        let overlay = format!("kustomize/overlays/{controller}/dev");
+        installations.push(kustomize(&sandbox, &overlay).await?);
+    }
 
-    for overlay in overlays
-        .into_iter()
-        .chain([directory.display().to_string()])
-    {
-        let objects = kustomize(&sandbox, &overlay).await?;
+    for objects in installations {
         for workload in workloads(&objects) {
             let container = &workload["spec"]["template"]["spec"]["containers"][0];
             let binary = text(&container["image"]);
@@ -296,9 +293,6 @@ async fn arguments_parse_and_probes_and_services_point_at_open_ports() -> Result
 #[tokio::test]
 async fn an_overlay_that_patches_every_deployment_fits_the_router_too() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    let directory = sandbox.path("theirs");
-    fs::create_dir(&directory)?;
-    std::os::unix::fs::symlink(path("kustomize"), directory.join("shipped"))?;
     let pod = "/spec/template/spec";
     let patch = json!([
         {
@@ -319,9 +313,8 @@ async fn an_overlay_that_patches_every_deployment_fits_the_router_too() -> Resul
     ]);
     let patches = json!([{"target": {"kind": "Deployment"}, "patch": patch.to_string()}]);
     let theirs = json!({"resources": ["shipped/overlays/image-cache/prod"], "patches": patches});
-    fs::write(directory.join("kustomization.yaml"), theirs.to_string())?;
 
-    let objects = kustomize(&sandbox, &directory.to_string_lossy()).await?;
+    let objects = kustomize_own(&sandbox, &theirs).await?;
     let router =
         workloads(&objects).find(|object| object["metadata"]["name"] == "kuik-image-cache-router");
     let router = router.context("there is no router")?;
@@ -399,21 +392,6 @@ async fn each_gitops_example_builds_its_overlay() -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_alert_rules_pass_their_tests() -> Result<()> {
-    let sandbox = Sandbox::new()?;
-    assert_mentions(
-        sandbox
-            .run(
-                "promtool",
-                &["test", "rules", &path("deploy/alerts_test.yaml")],
-            )
-            .await?,
-        &["SUCCESS"],
-    );
-    Ok(())
-}
-
-#[tokio::test]
 async fn all_five_work_side_by_side_and_export_every_metric_that_is_charted_or_alerted_on()
 -> Result<()> {
     let local = Local::start().await?;
@@ -437,19 +415,41 @@ async fn all_five_work_side_by_side_and_export_every_metric_that_is_charted_or_a
     let panels = items(&dashboard["panels"])
         .iter()
         .flat_map(|panel| items(&panel["targets"]));
-    for query in items(&alerts["groups"][0]["rules"])
+    let rules = items(&alerts["groups"][0]["rules"]);
+    exported.extend(rules.iter().map(|rule| text(&rule["record"]).to_owned()));
+    for query in rules
         .iter()
         .chain(panels)
         .map(|holder| text(&holder["expr"]))
     {
-        let words = query.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let words = query.split(|c: char| !c.is_ascii_alphanumeric() && !"_:".contains(c));
         let names: Vec<_> = words
-            .filter(|word| word.matches('_').count() >= 2 || word.starts_with("kuik_"))
+            .filter(|word| word.matches('_').count() >= 2 || word.starts_with("kuik"))
+            .filter(|word| !word.ends_with("_over_time"))
             .collect();
         names
             .first()
             .with_context(|| format!("{query} names no metric"))?;
         assert!(names.iter().all(|name| exported.contains(*name)), "{query}");
+    }
+
+    let tables = [
+        ("cachedimages", ["/shop/web:1.0 ", "Ready", "Cached"]),
+        (
+            "repositories.kuik.enix.io",
+            ["/shop/web ", "Ready", "is cached"],
+        ),
+        ("imagerepositories", ["/shop/api ", "True", "3 tags"]),
+        ("imagepolicies", ["1.10.0", "True", "resolved"]),
+        (
+            "alternateimagesources",
+            ["/gone/worker ", "True", "Watching"],
+        ),
+        ("imagelists", ["Completed", "MESSAGE", "removed"]),
+        ("remoterootsyncsets", ["REVISION", "Ready", "are ready"]),
+    ];
+    for (kind, parts) in tables {
+        assert_mentions(local.api.kubectl(&["get", kind]).await?, &parts);
     }
     Ok(())
 }

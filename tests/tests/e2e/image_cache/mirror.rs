@@ -160,6 +160,11 @@ async fn a_proxy_that_the_runtime_goes_past_is_not_ready_and_says_what_to_set() 
         Ok(world.api.kuik(&["audit", "--no-probe"]).await?.code == 1)
     })
     .await?;
+    let findings = [
+        "proxies: no proxy is ready on node-a",
+        "pulls: the runtime ignores the mirror on node-a, node-b.",
+    ];
+    world.doctor_finds(&findings).await?;
 
     let as_mirror = format!(
         "http://127.0.0.1:{}/v2/pulled/manifests/1?ns={}",

@@ -2,6 +2,7 @@
 
 mod admission;
 mod clouds;
+mod doctor;
 mod faults;
 mod lifecycle;
 mod manners;
@@ -17,10 +18,10 @@ mod signatures;
 mod upkeep;
 mod upstream_checks;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use kuik_tests::{
     Local,
-    api::text,
+    api::{items, text},
     cache::{ImageCache, object_name},
     eventually,
     front::Front,
@@ -115,6 +116,31 @@ impl World {
     async fn status_on(&self, node: &str, image: &str, rest: &str) -> Result<u16> {
         let url = self.cache.url_on(&self.local, node, image, rest)?;
         Ok(sandbox::http().get(url).send().await?.status().as_u16())
+    }
+
+    /// Runs the doctor until its problems are these, each given as the start of `topic: message`.
+    async fn doctor_finds(&self, expected: &[&str]) -> Result<()> {
+        eventually(&format!("the doctor to find {expected:?}"), async || {
+            let output = self.api.kuik(&["doctor", "-o=json"]).await?;
+            let report: Value = serde_json::from_str(&output.stdout).context(output.stderr)?;
+            let mut found = Vec::new();
+            for check in items(&report["checks"]) {
+                assert_eq!(check["outcome"] == "ok", check["remedy"].is_null());
+                if check["outcome"] == "problem" {
+                    found.push(format!(
+                        "{}: {}",
+                        text(&check["topic"]),
+                        text(&check["message"])
+                    ));
+                }
+            }
+            let mut pairs = found.iter().zip(expected);
+            let are_alike = pairs.all(|(found, expected)| found.starts_with(expected));
+            ensure!(are_alike && found.len() == expected.len(), "{found:#?}");
+            ensure!(output.code == i32::from(!expected.is_empty()), "{report:#}");
+            Ok(())
+        })
+        .await
     }
 
     /// Waits until the store has so many grants.

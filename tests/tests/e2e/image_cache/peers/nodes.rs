@@ -93,6 +93,9 @@ async fn a_node_that_discards_layers_says_so_and_offers_only_what_it_has() -> Re
     let peer = api.get("ImagePeer", "node-b").await?;
     assert_eq!(peer["status"]["images"], 1);
     assert_eq!(peer["metadata"]["ownerReferences"][0]["kind"], "Node");
+    world
+        .doctor_finds(&["peers: LayersDiscarded on node-b"])
+        .await?;
     let status = api.kuik(&["status"]).await?;
     assert_eq!(status.code, 1);
     assert_mentions(
