@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use prost::Message;
+use prost::{Message, bytes::Bytes};
 
 /// Points at an index or a manifest.
 #[derive(Clone, PartialEq, Message)]
@@ -33,7 +33,23 @@ pub struct Image {
 #[derive(Message)]
 pub struct ImageList {
     #[prost(message, repeated, tag = "1")]
-    pub images: Vec<Image>,
+    pub images: Vec<ListedImage>,
+}
+
+/// An [`Image`] of a list, which can have thousands. Its fields point into the reply, and are not
+/// copied out of it.
+#[derive(Message)]
+pub struct ListedImage {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub name: Bytes,
+    #[prost(message, required, tag = "3")]
+    pub target: ListedTarget,
+}
+
+#[derive(Message)]
+pub struct ListedTarget {
+    #[prost(bytes = "bytes", tag = "2")]
+    pub digest: Bytes,
 }
 
 #[derive(Message)]

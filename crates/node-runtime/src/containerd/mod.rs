@@ -11,7 +11,7 @@ use kuik_core::Digest;
 use tonic::Code;
 
 pub use self::messages::Descriptor;
-use self::messages::{Image, ImageList, ImageMessage, NameRequest};
+use self::messages::{Image, ImageList, ImageMessage, ListedImage, NameRequest};
 use crate::cri::{Error, Runtime, failed_to, messages::Empty};
 
 /// CRI takes no notice of an image without this label.
@@ -26,13 +26,21 @@ pub fn content_file(store: &Path, digest: &Digest) -> PathBuf {
 }
 
 impl Runtime {
-    /// Every name of an image, with the digest of the index or the manifest that it stands for.
+    /// Every name of an image, with the digest of the index or the manifest that it stands for. An
+    /// image's ID is no name.
     pub async fn names(&mut self) -> Result<Vec<(String, Digest)>, Error> {
         let path = "/containerd.services.images.v1.Images/List";
         let reply = self.call::<ImageList>(path, Empty {}).await;
         let images = reply.map_err(failed_to("list containerd's images"))?.images;
-        let with_digest = |image: Image| Some((image.name, image.target?.digest.parse().ok()?));
-        Ok(images.into_iter().filter_map(with_digest).collect())
+        let with_digest = |image: &ListedImage| {
+            let name = str::from_utf8(&image.name).ok()?;
+            if name.parse::<Digest>().is_ok() {
+                return None;
+            }
+            let digest = str::from_utf8(&image.target.digest).ok()?;
+            Some((name.into(), digest.parse().ok()?))
+        };
+        Ok(images.iter().filter_map(with_digest).collect())
     }
 
     /// What a name stands for, if the node has it.

@@ -135,15 +135,16 @@ impl Reporter {
                     .map(|value| (key.into(), value.clone())),
             );
         }
-        for name in inventory.names() {
-            wanted.insert(name.label(), String::new());
-        }
 
         let mut changes = Map::new();
+        let mut unlabelled = inventory.names();
         for key in object.labels().keys() {
-            if NameHash::from_label(key).is_some() && !wanted.contains_key(key) {
+            if NameHash::from_label(key).is_some_and(|name| !unlabelled.remove(&name)) {
                 changes.insert(key.clone(), Value::Null);
             }
+        }
+        for name in unlabelled {
+            changes.insert(name.label(), "".into());
         }
         for (key, value) in wanted {
             if object.labels().get(&key) != Some(&value) {
@@ -154,7 +155,8 @@ impl Reporter {
             return None;
         }
         // An empty entry stops the tracking of field managers, which would list each label again.
-        let metadata = json!({"labels": changes, "managedFields": [{}]});
-        Some(json!({"metadata": metadata}))
+        let mut patch = json!({"metadata": {"managedFields": [{}]}});
+        patch["metadata"]["labels"] = changes.into();
+        Some(patch)
     }
 }

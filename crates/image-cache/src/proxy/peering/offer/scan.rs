@@ -32,6 +32,8 @@ pub struct Scanner {
 /// What the runtime has said.
 #[derive(Default)]
 struct Listing {
+    /// Whether the names are those that the last inventory was made from.
+    is_indexed: bool,
     names: Vec<(String, Digest)>,
     discards_layers: bool,
 }
@@ -45,11 +47,15 @@ impl Scanner {
             if let Some(platform) = self.local.platform() {
                 let mut failure = None;
                 match self.list().await {
+                    Ok(latest) if latest.names == listing.names => {
+                        listing.discards_layers = latest.discards_layers;
+                    }
                     Ok(latest) => listing = latest,
                     Err(error) => failure = Some(error),
                 }
-                if let Err(error) = self.scan(&listing, failure, &platform).await {
-                    tracing::warn!(%error, "cannot look at containerd's content");
+                match self.scan(&listing, failure, &platform).await {
+                    Ok(()) => listing.is_indexed = true,
+                    Err(error) => tracing::warn!(%error, "cannot look at containerd's content"),
                 }
                 // Either a change or the time begins the next scan.
                 let _ = timeout(INTERVAL, self.local.images_changed.notified()).await;
@@ -61,6 +67,7 @@ impl Scanner {
     async fn list(&self) -> Result<Listing, cri::Error> {
         let mut runtime = Runtime::connect(&self.local.socket).await?;
         Ok(Listing {
+            is_indexed: false,
             names: runtime.names().await?,
             discards_layers: runtime.settings().await?.discards_layers,
         })
@@ -97,21 +104,31 @@ impl Scanner {
             let whole = described.into_values().flatten().filter(is_whole);
             Ok(whole.map(|held| (held.root.clone(), held)).collect())
         });
-        let mut inventory = Inventory::new(whole.await?, &listing.names, &self.proxy);
-        let lacking = listed - inventory.images.len();
-        inventory.problem = match failure {
+        let images: HashMap<_, _> = whole.await?;
+        let lacking = listed - images.len();
+        let problem = match failure {
             Some(error) => Some(Problem {
                 reason: "RuntimeFailed",
                 message: error.to_string(),
             }),
             None => self.problem(listing, lacking, listed),
         };
-        if let Some(problem) = &inventory.problem
+        if let Some(problem) = &problem
             && earlier.problem.as_ref() != Some(problem)
         {
             tracing::warn!("{}", problem.message);
         }
-        self.holdings.replace(inventory);
+
+        // Most scans find nothing new, and a second inventory would double the memory for it.
+        let is_unchanged = listing.is_indexed
+            && problem == earlier.problem
+            && images.len() == earlier.images.len()
+            && images.keys().all(|root| earlier.images.contains_key(root));
+        if !is_unchanged {
+            let mut inventory = Inventory::new(images, &listing.names, &self.proxy);
+            inventory.problem = problem;
+            self.holdings.replace(inventory);
+        }
         self.local.report_due.notify_one();
         Ok(())
     }
