@@ -61,9 +61,11 @@ async fn play_without_peers<M: Machines>(
     situations::first_pod_of_a_node_login(real, narrator).await?;
     story::all(real, narrator).await?;
     check_the_runtime_after_erasing(real, narrator).await?;
-    export_and_import(real, narrator).await?;
-    roll_one_controller(real, narrator).await?;
-    mirror::start_from_a_filled_mirror(real, narrator).await?;
+    if extent != Extent::Core {
+        export_and_import(real, narrator).await?;
+        roll_one_controller(real, narrator).await?;
+        mirror::start_from_a_filled_mirror(real, narrator).await?;
+    }
 
     let play = async |outage, cases: &[_]| situations::play(real, outage, cases, narrator).await;
     let pulled_otherwise = [

@@ -226,14 +226,19 @@ async fn cache_commands_wait_for_the_cache_and_status_and_why_name_what_fails() 
         (1, 1),
         "{missing:?}"
     );
-    let status = api.kuik(&["status"]).await?;
-    assert_eq!(status.code, 1);
-    assert_mentions(
-        status.stdout,
-        &[&format!("CachedImage {}: NotFound", object_name(&absent))],
-    );
+    eventually(
+        "an image that nothing uses to need no attention",
+        async || Ok(api.kuik(&["status"]).await?.code == 0),
+    )
+    .await?;
 
     api.create(pod("web", "node-a", &[&image, &absent])).await?;
+    let finding = format!("CachedImage {}: NotFound", object_name(&absent));
+    eventually("it to need attention once a pod uses it", async || {
+        let status = api.kuik(&["status"]).await?;
+        Ok(status.code == 1 && status.stdout.contains(&finding))
+    })
+    .await?;
     api.until("Pod", "web", |pod| {
         pod["status"]["containerStatuses"][1]["state"]["waiting"]["message"].is_string()
     })

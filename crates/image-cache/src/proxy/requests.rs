@@ -6,6 +6,7 @@ use std::{
 };
 
 use controller_kit::metrics::{BoundedValues, Counter, Labelled, Metrics};
+use http::StatusCode;
 use oci_serve::{Pull, Reply};
 
 use crate::{headers, metrics::PullTimes};
@@ -40,7 +41,7 @@ impl Requests {
 
     pub fn count(&self, pull: &Pull, reply: &Reply, took: Duration) {
         self.times.observe(pull, took);
-        if reply.status().is_server_error() {
+        if reply.status().is_server_error() || reply.status() == StatusCode::TOO_MANY_REQUESTS {
             self.failures.inc();
         }
         if pull.is_mirrored {
