@@ -222,6 +222,51 @@ fn unusual_values() -> Value {
     }))
 }
 
+fn sample_resources() -> Result<Vec<Value>> {
+    let mut resources = Vec::new();
+    for entry in fs::read_dir(workspace().join("deploy/samples"))? {
+        resources.extend(documents(&fs::read_to_string(entry?.path())?)?);
+    }
+    resources.retain(|object| object["kind"] != "ConfigMap");
+    Ok(resources)
+}
+
+#[tokio::test]
+async fn helm_takes_over_an_install_by_kustomize_and_replaces_no_object() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let plane = ControlPlane::api_only(&sandbox).await?;
+    let api = &plane.api;
+    let overlay = workspace().join("kustomize/overlays/all");
+    api.kubectl(&["apply", "-k", &overlay.to_string_lossy()])
+        .await?;
+    api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
+        .await?;
+    api.apply(&sample_resources()?).await?;
+    let kinds = "deploy,ds,pvc,crd,cachedimages,imagepolicies";
+    let list = async |field: &str| {
+        let output = format!("-o=custom-columns=:.metadata.name,:{field}");
+        api.kubectl(&["get", kinds, "-A", &output]).await
+    };
+    let before = list(".metadata.uid").await?;
+
+    let values = sandbox.write("values.json", in_registry(json!({})).to_string())?;
+    let chart = chart(None);
+    let mut install = vec!["install", "kuik", &chart, "--values", &values];
+    install.extend(["--namespace=kuik", "--create-namespace"]);
+    let refusal = api.output("helm", &install).await?;
+    assert_mentions(refusal.stderr, &["cannot be imported"]);
+    install.extend(["--take-ownership", "--force-conflicts"]);
+    api.output("helm", &install).await?.success()?;
+
+    assert_eq!(list(".metadata.uid").await?, before);
+    let images = list(".spec.template.spec.containers[*].image").await?;
+    for controller in CONTROLLERS {
+        let image = format!("{REGISTRY}/kuik-{controller}:{VERSION}");
+        assert_mentions(&images, &[&image]);
+    }
+    Ok(())
+}
+
 /// No kubelet runs here, so each hook's Job is run as a process, with the rights that it would have.
 #[tokio::test]
 async fn an_upgrade_and_an_uninstall_lose_no_resource_and_leave_no_finalizer() -> Result<()> {
@@ -239,11 +284,7 @@ async fn an_upgrade_and_an_uninstall_lose_no_resource_and_leave_no_finalizer() -
     api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
         .await?;
 
-    let mut resources = Vec::new();
-    for entry in fs::read_dir(workspace().join("deploy/samples"))? {
-        resources.extend(documents(&fs::read_to_string(entry?.path())?)?);
-    }
-    resources.retain(|object| object["kind"] != "ConfigMap");
+    let mut resources = sample_resources()?;
     for resource in &mut resources {
         let ours = match text(&resource["kind"]) {
             "CachedImage" => "cachedimage.kuik.enix.io/finalizer",
