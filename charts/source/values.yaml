@@ -56,7 +56,13 @@ kuik:
   - {key: monitoring.labels, default: {}, about: The labels by which your Prometheus selects them.}
 
 image-cache:
-  - {key: mode, default: Always, allowed: [Always, OnFailure, Mirror], about: How pods come to use the cache.}
+  - key: mode
+    default: OnFailure
+    allowed: [OnFailure, Always, Never, Mirror]
+    about: When a pod's images are rewritten. Mirror is Never with the mirror on.
+  - {key: mirror, default: false, about: Whether containerd asks the proxy first. It lets each proxy write containerd's certs.d.}
+  - {key: serveRefusedLogins, default: false, about: Whether a login that its registry begins to refuse goes on getting the digests that it had.}
+  - {key: backgroundBandwidth, default: "", about: "The most bytes a second for images that no node waits for, such as 20Mi. By default no limit."}
   - {key: peers, default: false, about: Whether nodes serve each other. It gives each proxy containerd's socket.}
   - {key: store.size, default: 50Gi, pattern: "^[1-9][0-9]{0,5}(Gi|Ti)$", about: "The size of the volume, in Gi or Ti."}
   - {key: store.limit, default: "", about: "The most that images may take. By default nine tenths of store.size, and on S3 no limit."}

@@ -12,7 +12,7 @@ spec:
     targetRevision: main
     path: kustomize/overlays/image-cache/prod
     kustomize:
-      images: ["kuik-image-cache=registry.example/kuik-image-cache:0.1.0"]
+      images: ["kuik-image-cache=registry.example/kuik-image-cache:0.2.0"]
   destination:
     server: https://kubernetes.default.svc
     namespace: kuik-image-cache

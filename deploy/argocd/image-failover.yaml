@@ -12,7 +12,7 @@ spec:
     targetRevision: main
     path: kustomize/overlays/image-failover/prod
     kustomize:
-      images: ["kuik-image-failover=registry.example/kuik-image-failover:0.1.0"]
+      images: ["kuik-image-failover=registry.example/kuik-image-failover:0.2.0"]
   destination:
     server: https://kubernetes.default.svc
     namespace: kuik-image-failover

@@ -12,7 +12,7 @@ spec:
     targetRevision: main
     path: kustomize/overlays/node-eraser/prod
     kustomize:
-      images: ["kuik-node-eraser=registry.example/kuik-node-eraser:0.1.0"]
+      images: ["kuik-node-eraser=registry.example/kuik-node-eraser:0.2.0"]
   destination:
     server: https://kubernetes.default.svc
     namespace: kuik-node-eraser

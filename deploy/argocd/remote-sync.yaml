@@ -12,7 +12,7 @@ spec:
     targetRevision: main
     path: kustomize/overlays/remote-sync/prod
     kustomize:
-      images: ["kuik-remote-sync=registry.example/kuik-remote-sync:0.1.0"]
+      images: ["kuik-remote-sync=registry.example/kuik-remote-sync:0.2.0"]
   destination:
     server: https://kubernetes.default.svc
     namespace: kuik-remote-sync

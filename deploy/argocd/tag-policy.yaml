@@ -12,7 +12,7 @@ spec:
     targetRevision: main
     path: kustomize/overlays/tag-policy/prod
     kustomize:
-      images: ["kuik-tag-policy=registry.example/kuik-tag-policy:0.1.0"]
+      images: ["kuik-tag-policy=registry.example/kuik-tag-policy:0.2.0"]
   destination:
     server: https://kubernetes.default.svc
     namespace: kuik-tag-policy

@@ -10,7 +10,7 @@ spec:
   path: ./kustomize/overlays/image-cache/prod
   prune: true
   images:
-    - {name: kuik-image-cache, newName: registry.example/kuik-image-cache, newTag: 0.1.0}
+    - {name: kuik-image-cache, newName: registry.example/kuik-image-cache, newTag: 0.2.0}
   healthChecks:
     - {apiVersion: apps/v1, kind: Deployment, name: kuik-image-cache, namespace: kuik-image-cache}
     - {apiVersion: apps/v1, kind: Deployment, name: kuik-image-cache-router, namespace: kuik-image-cache}

@@ -10,6 +10,6 @@ spec:
   path: ./kustomize/overlays/image-failover/prod
   prune: true
   images:
-    - {name: kuik-image-failover, newName: registry.example/kuik-image-failover, newTag: 0.1.0}
+    - {name: kuik-image-failover, newName: registry.example/kuik-image-failover, newTag: 0.2.0}
   healthChecks:
     - {apiVersion: apps/v1, kind: Deployment, name: kuik-image-failover, namespace: kuik-image-failover}

@@ -10,6 +10,6 @@ spec:
   path: ./kustomize/overlays/node-eraser/prod
   prune: true
   images:
-    - {name: kuik-node-eraser, newName: registry.example/kuik-node-eraser, newTag: 0.1.0}
+    - {name: kuik-node-eraser, newName: registry.example/kuik-node-eraser, newTag: 0.2.0}
   healthChecks:
     - {apiVersion: apps/v1, kind: Deployment, name: kuik-node-eraser, namespace: kuik-node-eraser}

@@ -10,6 +10,6 @@ spec:
   path: ./kustomize/overlays/remote-sync/prod
   prune: true
   images:
-    - {name: kuik-remote-sync, newName: registry.example/kuik-remote-sync, newTag: 0.1.0}
+    - {name: kuik-remote-sync, newName: registry.example/kuik-remote-sync, newTag: 0.2.0}
   healthChecks:
     - {apiVersion: apps/v1, kind: Deployment, name: kuik-remote-sync, namespace: kuik-remote-sync}

@@ -10,6 +10,6 @@ spec:
   path: ./kustomize/overlays/tag-policy/prod
   prune: true
   images:
-    - {name: kuik-tag-policy, newName: registry.example/kuik-tag-policy, newTag: 0.1.0}
+    - {name: kuik-tag-policy, newName: registry.example/kuik-tag-policy, newTag: 0.2.0}
   healthChecks:
     - {apiVersion: apps/v1, kind: Deployment, name: kuik-tag-policy, namespace: kuik-tag-policy}

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use controller_kit::route::Settings;
 use kuik_core::{
-    Digest, ImageRef, api::cache::FORCE_UPDATE_ANNOTATION, names, rewrite::Proxy,
-    transfer::CACHE_NAME,
+    Digest, ImageRef,
+    api::cache::FORCE_UPDATE_ANNOTATION,
+    names,
+    rewrite::Proxy,
+    transfer::{CACHE_NAME, LAST_WEBHOOK_NAME},
 };
 use serde_json::{Value, json};
 
@@ -19,6 +22,9 @@ use crate::{
     objects::pod,
     stand_in,
 };
+
+/// The flag under which every pod pulls through the proxy, also while its registry is well.
+pub const REWRITE_ALWAYS: &str = "--rewrite-policy=Always";
 
 /// The cache's processes.
 pub struct ImageCache {
@@ -62,21 +68,17 @@ pub async fn published_settings(api: &Api) -> Result<Settings> {
     Settings::published_on(&configuration).context("the cache has published no settings")
 }
 
-/// Points the webhook's configuration at another address of the loopback.
+/// Points both of the webhook's configurations at another address of the loopback.
 pub async fn point_webhook_at(api: &Api, host: &str) -> Result<()> {
-    let url = format!("https://{host}/mutate");
-    let patch = json!([{"op": "replace", "path": "/webhooks/0/clientConfig/url", "value": url}])
-        .to_string();
-    api.kubectl(&[
-        "patch",
-        "MutatingWebhookConfiguration",
-        CACHE_NAME,
-        "--type=json",
-        "-p",
-        &patch,
-    ])
-    .await
-    .map(drop)
+    for (name, path) in [(CACHE_NAME, "mutate"), (LAST_WEBHOOK_NAME, "mutate-last")] {
+        let url = format!("https://{host}/{path}");
+        let patch =
+            json!([{"op": "replace", "path": "/webhooks/0/clientConfig/url", "value": url}]);
+        let kind = "MutatingWebhookConfiguration";
+        api.kubectl(&["patch", kind, name, "--type=json", "-p", &patch.to_string()])
+            .await?;
+    }
+    Ok(())
 }
 
 /// The usual name of an image's CachedImage.
@@ -254,7 +256,7 @@ impl ImageCache {
             published_settings(&local.api).await.map(drop)
         })
         .await?;
-        // In mirror mode the webhook marks no pod.
+        // Where nothing is ever rewritten, the webhook marks no pod.
         if !published_settings(&local.api).await?.rewrite_images {
             return Ok(());
         }

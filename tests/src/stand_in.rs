@@ -15,6 +15,7 @@ use crate::{
     sandbox,
 };
 
+const IMAGE: &str = "localhost/process";
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
 /// A probe that fails to connect counts at once, like a container that has ended. One that hangs
 /// takes this long.
@@ -35,7 +36,7 @@ pub async fn create_pod(api: &Api, account: &str, node: &str, mut labels: Value)
     labels[POLICY_LABEL] = json!("ignore");
     let metadata =
         json!({"generateName": format!("{name}-"), "namespace": namespace, "labels": labels});
-    let pod = with(pod("", node, &["localhost/process"]), "/metadata", metadata);
+    let pod = with(pod("", node, &[IMAGE]), "/metadata", metadata);
     api.create(with(pod, "/spec/serviceAccountName", name))
         .await
 }
@@ -50,6 +51,7 @@ impl StandIn {
         let prober = tokio::spawn(probe(
             api.clone(),
             name.clone(),
+            component.into(),
             format!("http://{admin}/readyz"),
         ));
         Ok(Self {
@@ -78,23 +80,37 @@ fn is_ready(pod: &Value) -> bool {
     condition(pod, "Ready")["status"] == "True"
 }
 
-async fn probe(api: Api, name: String, url: String) {
+async fn probe(api: Api, name: String, container: String, url: String) {
     let http = sandbox::http();
-    let mut reported = false;
+    let mut reported = (false, false);
     loop {
         let reply = http.get(&url).timeout(PROBE_TIMEOUT).send().await;
+        let is_running = reply.is_ok();
         let is_ready = reply.is_ok_and(|reply| reply.status().is_success());
-        if is_ready != reported {
+        if (is_running, is_ready) != reported {
             let conditions =
                 json!([{"type": "Ready", "status": if is_ready { "True" } else { "False" }}]);
-            let status =
-                json!({"phase": "Running", "podIP": "127.0.0.1", "conditions": conditions});
+            let state = if is_running { "running" } else { "waiting" };
+            let container = json!({
+                "name": container,
+                "image": IMAGE,
+                "imageID": "",
+                "ready": is_ready,
+                "restartCount": 0,
+                "state": {state: {}},
+            });
+            let status = json!({
+                "phase": "Running",
+                "podIP": "127.0.0.1",
+                "conditions": conditions,
+                "containerStatuses": [container],
+            });
             if api
                 .patch("Pod", &format!("{name}/status"), json!({"status": status}))
                 .await
                 .is_ok()
             {
-                reported = is_ready;
+                reported = (is_running, is_ready);
             }
         }
         tokio::time::sleep(PROBE_PERIOD).await;

@@ -79,12 +79,9 @@ pub async fn survive_an_outage(cluster: &impl Cluster, narrator: &impl Narrator)
             .context("none does")
     });
     let running = running.await?;
-    let rewritten = text(&running["spec"]["containers"][0]["image"]);
-    ensure!(
-        rewritten.starts_with("localhost:"),
-        "the pod was not rewritten: its image is {rewritten}"
-    );
-    narrator.show(&format!("its pod was rewritten to {rewritten}"));
+    let name = text(&running["spec"]["containers"][0]["image"]);
+    ensure!(name == image, "the pod was rewritten to {name}");
+    narrator.show("its pod keeps the image's name, and its node pulls from the registry");
 
     narrator.step("Wait for the cache to hold the image");
     api.phase("CachedImage", &object_name(&image), "Ready")
@@ -125,7 +122,9 @@ pub async fn survive_an_outage(cluster: &impl Cluster, narrator: &impl Narrator)
         pulled == digest.as_str(),
         "the node pulled {pulled}, and upstream had {digest}"
     );
-    narrator.show(&format!("it is Running, with upstream's digest {pulled}"));
+    let name = text(&started["spec"]["containers"][0]["image"]);
+    narrator.show(&format!("it is Running as {name}, with upstream's digest"));
+    narrator.show(&api.event("with-kuik", "ServedLastKnown").await?);
     Ok(())
 }
 

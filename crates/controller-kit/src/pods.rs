@@ -16,6 +16,10 @@ use serde::{Deserialize, Deserializer};
 use crate::{secrets::PullIdentity, watch::Key};
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
+const VIRTUAL_NODE_LABELS: [(&str, &str); 2] = [
+    ("eks.amazonaws.com/compute-type", "fargate"),
+    ("type", "virtual-kubelet"),
+];
 const WINDOWS_BUILD_LABEL: &str = "node.kubernetes.io/windows-build";
 
 /// A pod.
@@ -46,6 +50,7 @@ pub struct PodSpec {
     pub priority_class_name: Option<String>,
     /// Always, OnFailure or Never.
     pub restart_policy: Option<String>,
+    scheduler_name: Option<String>,
     os: Named,
     affinity: Affinity,
     service_account_name: Option<String>,
@@ -180,6 +185,9 @@ pub struct ContainerStatus {
     /// What the runtime resolved the image to.
     #[serde(rename = "imageID")]
     pub image_id: String,
+    /// Its ID, after the runtime's name and `://`.
+    #[serde(rename = "containerID")]
+    pub container_id: String,
     /// How often it has been started again.
     #[serde(rename = "restartCount")]
     pub restart_count: u32,
@@ -307,6 +315,21 @@ impl PodSpec {
             || requires_windows
     }
 
+    /// Whether it is bound for Fargate or a virtual node, which run no DaemonSet's pod.
+    pub fn is_for_virtual_node(&self) -> bool {
+        let selects = |(key, value): &(&str, &str)| {
+            self.node_selector.get(*key).map(String::as_str) == Some(value)
+        };
+        self.scheduler_name.as_deref() == Some("fargate-scheduler")
+            || VIRTUAL_NODE_LABELS.iter().any(selects)
+    }
+
+    /// Whether it asks to be let onto a virtual node, and may get either kind.
+    pub fn tolerates_virtual_node(&self) -> bool {
+        let mut keys = self.tolerations.iter().map(|toleration| &toleration.key);
+        keys.any(|key| key.as_deref() == Some("virtual-kubelet.io/provider"))
+    }
+
     /// Whose credentials its images are pulled with.
     pub fn pull_identity(&self, namespace: &str) -> PullIdentity {
         PullIdentity {
@@ -329,8 +352,12 @@ impl PodSpec {
 impl Pod {
     /// Whether it may yet need its images: it is neither finished nor terminating.
     pub fn is_live(&self) -> bool {
-        self.metadata.deletion_timestamp.is_none()
-            && !matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+        self.metadata.deletion_timestamp.is_none() && !self.has_finished()
+    }
+
+    /// Whether all its containers have ended for good.
+    pub fn has_finished(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 
     /// Whether it passes its readiness probes, and is not terminating.

@@ -10,7 +10,7 @@ use std::{
 use clap::{Args, Parser};
 use controller_kit::{
     flags::{self as kit, ProcessFlags, RegistryFlags, at_least_a_second},
-    route::{RewritePolicy, Settings},
+    route::{OPERATOR_LABELS, RewritePolicy, Settings},
 };
 use kuik_core::{
     Platform, duration, pattern::Pattern, rewrite::DEFAULT_PROXY_PORT, transfer::CACHE_NAME,
@@ -50,13 +50,33 @@ pub struct ControllerFlags {
     /// The pause between two checks of the whole store
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = at_least_a_second)]
     pub scrub_interval: Duration,
-    /// Point pods' images at the proxy. Turn it off where the proxy is the runtime's mirror
+    /// Whether a pod may ever be pointed at the proxy
     #[arg(long, default_value_t = true)]
     pub rewrite_images: bool,
     /// When a new pod is pointed at the proxy. Either way, a pod that fails to pull is moved to its
     /// other name
-    #[arg(long, value_name = "POLICY", value_enum, default_value_t = RewritePolicy::Always)]
+    #[arg(long, value_name = "POLICY", value_enum, default_value_t = RewritePolicy::OnFailure)]
     pub rewrite_policy: RewritePolicy,
+    /// Whether the proxies are their runtimes' mirror, which their own --containerd-hosts-dir makes
+    /// them [default: only with --rewrite-images=false]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true"
+    )]
+    pub runtime_mirror: Option<bool>,
+    #[command(flatten)]
+    pub tag_timeout: TagTimeout,
+    /// Go on serving a login that its registry has begun to refuse, with the digests that it had. A
+    /// Repository's serveRefusedLogins does that for one repository
+    #[arg(long)]
+    pub serve_refused_logins: bool,
+    /// The most bytes a second that are downloaded for images which no node waits for, such as 20Mi.
+    /// 0 sets no limit. Either way, those downloads pause while pods pull
+    #[arg(long, value_name = "BYTES", default_value = "0", value_parser = bytes)]
+    pub background_bandwidth: u64,
     /// Open no store, and only admit and repair pods, by the flags of the controller that has the
     /// store
     #[arg(long)]
@@ -119,9 +139,9 @@ pub struct ControllerFlags {
     /// Repeats
     #[arg(
         long,
-        value_name = "KEY",
+        value_name = "KEY[=VALUE]",
         value_delimiter = ',',
-        default_value = "cnpg.io/cluster"
+        default_values = OPERATOR_LABELS
     )]
     pub keep_names_label: Vec<String>,
     /// Cache the images of kube-system, and rescue its pods after a failed pull. They are not
@@ -215,9 +235,25 @@ pub struct ProxyFlags {
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = at_least_a_second)]
     pub startup_taint_deadline: Duration,
     #[command(flatten)]
+    pub tag_timeout: TagTimeout,
+    #[command(flatten)]
     pub registries: RegistryFlags,
     #[command(flatten)]
     pub process: ProcessFlags,
+}
+
+#[derive(Args)]
+pub struct TagTimeout {
+    /// How long a pull waits for a registry to say what a tag is, before it gets the last known
+    /// digest. Runtimes give up after 30s
+    #[arg(
+        id = "tag_timeout",
+        long = "tag-timeout",
+        value_name = "DURATION",
+        default_value = "10s",
+        value_parser = at_least_a_second
+    )]
+    pub duration: Duration,
 }
 
 impl ControllerFlags {
@@ -240,6 +276,7 @@ impl ControllerFlags {
             proxy_port: self.proxy_port,
             webhook_port: self.webhook_addr.port(),
             rewrite_images: self.rewrite_images,
+            mirror: self.runtime_mirror,
             rewrite_policy: self.rewrite_policy,
             restore_delay: self.restore_delay,
             ignore_images: self.ignore_images.clone(),
@@ -249,6 +286,7 @@ impl ControllerFlags {
             keep_names_labels: self.keep_names_label.clone(),
             protect_kube_system: self.protect_kube_system,
             peers: self.peers,
+            serve_refused_logins: self.serve_refused_logins,
             insecure_registries: self.common.registries.insecure_registries.clone(),
         }
     }

@@ -21,6 +21,8 @@ pub const DEFAULT_PROXY_PORT: u16 = 7439;
 pub const MANAGED_LABEL: &str = "kuik.enix.io/managed";
 /// The annotation that is `"true"` on pods whose images are rewritten.
 pub const REWRITE_ANNOTATION: &str = "kuik.enix.io/rewrite-images";
+/// The annotation by which the cache's first webhook leaves a rewrite to its last, which removes it.
+pub const PENDING_ANNOTATION: &str = "kuik.enix.io/rewrite-pending";
 /// The annotation in which the repair records how it has moved a pod between names.
 pub const MOVES_ANNOTATION: &str = "kuik.enix.io/moves";
 /// The label that, with the value `ignore`, keeps a pod or a namespace away from the cache.
@@ -65,6 +67,7 @@ pub fn original_volume_key(volume: &str) -> String {
 /// The node proxy's address as it appears in image names.
 #[derive(Clone, Debug)]
 pub struct Proxy {
+    port: u16,
     prefix: String,
 }
 
@@ -72,6 +75,7 @@ impl Proxy {
     /// The proxy on `localhost:<port>`.
     pub fn new(port: u16) -> Self {
         Self {
+            port,
             prefix: format!("localhost:{port}/"),
         }
     }
@@ -113,15 +117,18 @@ impl Proxy {
         candidates.contains(own) && !candidates.iter().any(is_rival)
     }
 
-    /// Whether a runtime's error says that nothing listens at the proxy's address.
-    #[deprecated(note = "runtimes word this differently: use the readiness of the node's proxy")]
-    pub fn is_unreachable(&self, message: &str) -> bool {
-        let port = self
-            .prefix
-            .trim_start_matches("localhost")
-            .trim_end_matches('/');
-        message.contains(&format!("{port}: connect: "))
-            || message.contains(&format!("{port}: i/o timeout"))
+    /// The repositories that the proxy may be asked for by a pull of `image`.
+    ///
+    /// Any host counts that has the proxy's port, since a node has many names for its loopback.
+    pub fn repositories_behind(&self, image: &str) -> Vec<Repo> {
+        let (name, _) = ImageRef::split(image);
+        let (Some(registry), path) = split_registry(name) else {
+            return Vec::new();
+        };
+        match registry.rsplit_once(':') {
+            Some((_, port)) if port.parse() == Ok(self.port) => repositories(path),
+            _ => Vec::new(),
+        }
     }
 
     /// The image that the author of a container wrote.
@@ -165,6 +172,12 @@ pub fn see_through(image: &str, annotation: Option<&str>) -> String {
         return annotation.into();
     }
     Proxy::new(DEFAULT_PROXY_PORT).original(image, None, |_| false)
+}
+
+/// Whether an image is written without its registry. containerd takes that for Docker Hub, and
+/// CRI-O goes through the node's own list of registries.
+pub fn is_short_name(image: &str) -> bool {
+    split_registry(image).0.is_none()
 }
 
 /// The repositories that a path under the proxy can stand for, the likelier first.

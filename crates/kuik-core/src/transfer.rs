@@ -9,6 +9,9 @@ use crate::record::Record;
 
 /// The audience of every token that the cache takes, and the name of its webhook configuration.
 pub const CACHE_NAME: &str = "kuik-image-cache";
+/// The name of the cache's second webhook configuration. The API server calls webhooks in the order
+/// of these names.
+pub const LAST_WEBHOOK_NAME: &str = "zz-kuik-image-cache";
 /// The header with the token. The API server's proxy would drop `Authorization`.
 pub const TOKEN_HEADER: &str = "kuik-token";
 /// The ServiceAccount whose token allows an export.

@@ -53,6 +53,10 @@ impl Authorization {
         Instant::now() < self.until
     }
 
+    pub fn is_token(&self) -> bool {
+        self.header.as_bytes().starts_with(b"Bearer ")
+    }
+
     /// The header without its scheme, so that it can be blanked where a server echoes it.
     pub fn secret(&self) -> Option<String> {
         let (_, secret) = self.header.to_str().ok()?.split_once(' ')?;

@@ -10,7 +10,7 @@ use futures::Stream;
 use kuik_core::{Digest, Hasher};
 use reqwest::{
     Method, Response, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, RANGE},
+    header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, RANGE},
 };
 
 use tokio::time::timeout;
@@ -151,6 +151,23 @@ impl Blob {
         Ok(self.held.take())
     }
 
+    /// Takes no bandwidth until `pause` is over.
+    ///
+    /// A connection that is only left unread would go on filling its buffers, which can hold
+    /// megabytes. So it is closed, where the server says that it can resume.
+    pub async fn pause_for(&mut self, pause: impl Future<Output = ()>) -> Result<(), Error> {
+        let can_resume = |reply: &mut Response| {
+            reply.status() == StatusCode::PARTIAL_CONTENT
+                || header(reply, ACCEPT_RANGES) == Some("bytes")
+        };
+        let has_closed = self.reply.take_if(can_resume).is_some();
+        pause.await;
+        if has_closed {
+            self.reopen().await?;
+        }
+        Ok(())
+    }
+
     /// The chunks as a stream.
     pub fn into_stream(self) -> impl Stream<Item = Result<Bytes, Error>> + Send {
         futures::stream::try_unfold(self, |mut blob| async {
@@ -187,6 +204,12 @@ impl Blob {
         if self.resumes > MAX_RESUMES {
             return Err(broken);
         }
+        self.pauses.after(broken).await?;
+        self.reopen().await
+    }
+
+    /// Asks for what has not come yet.
+    async fn reopen(&mut self) -> Result<(), Error> {
         let mut request = self
             .remote
             .request(Method::GET, &format!("blobs/{}", self.digest))?;
@@ -195,7 +218,6 @@ impl Blob {
         if let Ok(range) = HeaderValue::try_from(format!("bytes={from}-")) {
             request.headers.insert(RANGE, range);
         }
-        self.pauses.after(broken).await?;
         let reply = self.remote.open(RequestKind::Blob, &request).await?;
         self.pace = Pace::default();
         let skip = first_offset(&reply).and_then(|start| self.received.checked_sub(start));

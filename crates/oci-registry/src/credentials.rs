@@ -31,8 +31,15 @@ impl Credential {
         }
     }
 
+    /// Reads what [`Self::encoded`] gives.
+    pub fn from_encoded(text: &str) -> Option<Self> {
+        let decoded = String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok()?;
+        let (username, password) = decoded.split_once(':')?;
+        Some(Self::basic(username, password))
+    }
+
     /// The value of an `Authorization: Basic` header, without the scheme.
-    pub(crate) fn encoded(&self) -> Option<String> {
+    pub fn encoded(&self) -> Option<String> {
         let Self::Basic { username, password } = self else {
             return None;
         };

@@ -6,7 +6,7 @@ use std::time::Instant;
 use reqwest::{Method, Response, StatusCode, header::AUTHORIZATION};
 
 use crate::{
-    Client, Error, RequestKind,
+    Client, Credential, Error, RequestKind,
     auth::{self, Authorization},
     challenge::Challenge,
     health::Attempt,
@@ -17,15 +17,18 @@ use crate::{
 pub(crate) struct Exchange<'a> {
     client: &'a Client,
     attempt: Attempt<'a>,
+    /// See [`crate::Remote::afresh`].
+    is_afresh: bool,
     /// What the request is sent with.
     authorization: Option<Authorization>,
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(client: &'a Client, attempt: Attempt<'a>) -> Self {
+    pub fn new(client: &'a Client, attempt: Attempt<'a>, is_afresh: bool) -> Self {
         Self {
             client,
             attempt,
+            is_afresh,
             authorization: None,
         }
     }
@@ -33,7 +36,12 @@ impl<'a> Exchange<'a> {
     /// Gives a successful reply, or else the error that the reply stands for.
     pub async fn send(mut self, request: &Request) -> Result<Response, Error> {
         let health = &self.client.health;
-        health.permit(self.attempt, Instant::now())?;
+        if !self.is_afresh {
+            health.permit(self.attempt, Instant::now())?;
+        } else if *self.attempt.credential != Credential::Anonymous {
+            let slot = self.client.tokens.slot(self.attempt);
+            slot.lock().await.take_if(|held| held.is_token());
+        }
         let outcome = match self.final_reply(request).await {
             Ok(reply) => self.judge(request, reply).await,
             Err(error) => Err(error),

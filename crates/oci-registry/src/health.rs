@@ -32,8 +32,9 @@ const FAILURES_IN_A_ROW: u32 = 2;
 const FAILURE_MEMORY: Duration = Duration::from_secs(300);
 /// Past this many, the registries that have been idle for [`MEMORY`] are forgotten.
 const MAX_REGISTRIES: usize = 256;
-/// This share of a quota is kept for work that cannot wait.
-const RESERVE_PERCENT: u64 = 20;
+/// This share of a quota is kept for work that cannot wait. Nodes that pull for themselves draw on
+/// the same quota, and a rollout can take many requests at once.
+const RESERVE_PERCENT: u64 = 50;
 
 /// What a request asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -266,11 +267,6 @@ impl HealthBook {
             let penalty = Penalty::new(error, length.min(LONGEST_REFUSAL), now);
             registry.failed_logins.insert(key, penalty, now, MEMORY);
         });
-    }
-
-    pub fn forget_failed_login(&self, repo: &Repo, credential: &Credential, now: Instant) {
-        let key = (repo.clone(), credential.clone(), Access::Pull);
-        self.with(repo, now, |registry| registry.failed_logins.remove(&key));
     }
 
     pub fn record_quota(&self, attempt: Attempt, quota: Quota, now: Instant) {

@@ -32,6 +32,8 @@ pub struct Remote {
     pub(crate) retry: Retry,
     pub(crate) patience: Duration,
     pub(crate) access: Access,
+    /// See [`Self::afresh`].
+    is_afresh: bool,
     credentials: Arc<[Credential]>,
     /// The position of the credential that last worked, which the next request starts with.
     accepted: Arc<Mutex<Option<usize>>>,
@@ -48,6 +50,7 @@ impl Remote {
             client,
             repo,
             access: Access::Pull,
+            is_afresh: false,
             credentials: credentials.into(),
             accepted: Arc::default(),
         }
@@ -105,12 +108,14 @@ impl Remote {
             .quota(&self.repo, self.accepted_credential()?, Instant::now())
     }
 
-    /// Has the next request sent even with a credential that the registry has just refused. This
-    /// is for a caller that must not act on a remembered refusal.
-    pub fn forget_failed_logins(&self) {
-        for credential in self.credentials.iter() {
-            let health = &self.client.health;
-            health.forget_failed_login(&self.repo, credential, Instant::now());
+    /// The same repository, asked as a runtime asks at the start of a pull.
+    ///
+    /// A request is sent even during a pause, or with a login that has just failed. A password is
+    /// exchanged for a new token, since an earlier token outlives the password's revocation.
+    pub fn afresh(self) -> Self {
+        Self {
+            is_afresh: true,
+            ..self
         }
     }
 
@@ -192,7 +197,7 @@ impl Remote {
                 access: &self.access,
                 kind,
             };
-            let exchange = Exchange::new(&self.client, attempt);
+            let exchange = Exchange::new(&self.client, attempt, self.is_afresh);
             // This is boxed so that it is not part of every caller's future twice.
             Box::pin(exchange.send(request))
         };

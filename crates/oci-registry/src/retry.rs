@@ -26,6 +26,13 @@ impl Retry {
         longest_wait: Duration::ZERO,
     };
 
+    /// One more attempt after a short pause, which is enough for a connection that has gone stale.
+    pub const ONCE: Self = Self {
+        times: 1,
+        first_delay: Duration::from_millis(100),
+        longest_wait: Duration::ZERO,
+    };
+
     pub(crate) fn start(self) -> Pauses {
         let delays = ExponentialBuilder::new()
             .with_min_delay(self.first_delay)

@@ -7,9 +7,12 @@ use std::{
 
 use http::{Method, StatusCode};
 use httparse::{EMPTY_HEADER, Status};
+use oci_registry::Credential;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
 const MAX_HEADERS: usize = 64;
+/// A relay passes a runtime's login on in this header, since `Authorization` has its own token.
+pub(crate) const LOGIN_HEADER: &str = "kuik-login";
 
 /// A whole head, and how many bytes it took.
 #[derive(Debug, PartialEq)]
@@ -36,6 +39,8 @@ pub(crate) struct RequestHead {
     pub if_range: Option<String>,
     pub is_http_1_0: bool,
     pub bearer_token: Option<String>,
+    /// The runtime's answer to a challenge.
+    pub login: Option<Credential>,
     /// The chain that the client has shown in its handshake. The server adds this.
     pub certificates: Option<Arc<[CertificateDer<'static>]>>,
     pub connection: Connection,
@@ -89,7 +94,12 @@ pub(crate) fn parse_request(bytes: &[u8]) -> io::Result<Option<Parsed<RequestHea
         } else if is("if-range") {
             head.if_range = Some(value.into());
         } else if is("authorization") {
-            head.bearer_token = value.strip_prefix("Bearer ").map(Into::into);
+            match value.strip_prefix("Basic ") {
+                Some(encoded) => head.login = Credential::from_encoded(encoded),
+                None => head.bearer_token = value.strip_prefix("Bearer ").map(Into::into),
+            }
+        } else if is(LOGIN_HEADER) {
+            head.login = Credential::from_encoded(value);
         } else if is("connection") {
             asks_to_close |= says_close(value);
         } else if is("transfer-encoding") || (is("content-length") && value != "0") {

@@ -7,6 +7,7 @@ use kuik_core::{
     Digest, Reference, Repo,
     rewrite::{self, Proxy},
 };
+use oci_registry::Credential;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
 use crate::{ErrorCode, Part, Refusal, head::RequestHead, range};
@@ -73,11 +74,13 @@ impl Pull {
     /// A request of our own for a blob, from the byte `start` on.
     pub fn blob(repo: &Repo, digest: &Digest, start: u64) -> Self {
         let wanted = Wanted::Blob(digest.clone());
-        let mut pull = Self::new(repo, &format!("blobs/{digest}"), wanted);
-        if start > 0 {
-            pull.request.range = Some(format!("bytes={start}-"));
-        }
-        pull
+        Self::new(repo, &format!("blobs/{digest}"), wanted).starting_at(start)
+    }
+
+    /// The same request, for all that follows the first `start` bytes.
+    pub fn starting_at(mut self, start: u64) -> Self {
+        self.request.range = (start > 0).then(|| format!("bytes={start}-"));
+        self
     }
 
     /// The registry is named as containerd names it to a mirror, which leaves no doubt about it.
@@ -129,6 +132,12 @@ impl Pull {
     /// The caller's bearer token, if it came over TLS.
     pub fn token(&self) -> Option<&str> {
         self.request.bearer_token.as_deref()
+    }
+
+    /// The login that the kubelet has chosen for this pull. A runtime shows it to its mirror after
+    /// [`Refusal::challenge`]. Under a rewritten name the kubelet finds none.
+    pub fn login(&self) -> Option<&Credential> {
+        self.request.login.as_ref().filter(|_| self.is_mirrored)
     }
 
     /// The part that is asked for of a blob of `size` bytes.

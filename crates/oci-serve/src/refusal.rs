@@ -30,9 +30,15 @@ impl Refusal {
         Self::new(status, ErrorCode::Unsupported, message)
     }
 
-    /// Passes on what upstream has said.
-    ///
-    /// Its 401 becomes 403, since a challenge would have the runtime send us a password.
+    /// Asks a runtime to repeat its request with its login. One that has none goes on to the
+    /// registry.
+    pub fn challenge() -> Self {
+        let message = "its registry wants a login for it";
+        Self::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message)
+            .with_header("www-authenticate", r#"Basic realm="kuik""#)
+    }
+
+    /// Passes on what upstream has said. Its 401 becomes 403, which asks for no login.
     pub fn upstream(error: &oci_registry::Error, message: impl ToString) -> Self {
         if let oci_registry::Error::NotFound { .. } = error {
             return Self::new(StatusCode::NOT_FOUND, ErrorCode::ManifestUnknown, message);

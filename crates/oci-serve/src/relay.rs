@@ -1,6 +1,6 @@
 //! A source that passes each request on to another of our servers.
 //!
-//! Manifests go over TLS, with the caller's token. A blob is first asked for in the clear, where
+//! Manifests go over TLS, with our token and the runtime's login. A blob is first asked for in the clear, where
 //! the kernel can relay it alone. That is safe because the runtime checks it against its digest.
 //! The other server refuses it for a private blob, which is then asked for over TLS.
 
@@ -15,11 +15,12 @@ use std::{
 
 use http::{Method, StatusCode};
 use kuik_core::{Digest, Reference};
+use oci_registry::Credential;
 use tokio::time::{sleep, timeout};
 
 use crate::{
     Answer, Failure, Pull, Reply, Source, Wire,
-    head::{Connection, RequestHead, parse_reply, push_header},
+    head::{Connection, LOGIN_HEADER, RequestHead, parse_reply, push_header},
     wire::{IdleWires, PendingBody},
 };
 
@@ -34,7 +35,7 @@ const MISSES_WHILE_BUSY: usize = 2;
 /// Whether a connection has TLS.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Security {
-    /// It has none, and no token is sent on it.
+    /// It has none, and neither a token nor a login is sent on it.
     Plain,
     /// The server is verified, and is shown the token.
     Tls,
@@ -198,6 +199,9 @@ impl<D: Dial> Relay<D> {
             && let Some(token) = self.dial.token()
         {
             push_header(&mut head, "authorization", &format!("Bearer {token}"));
+            if let Some(login) = request.login.as_ref().and_then(Credential::encoded) {
+                push_header(&mut head, LOGIN_HEADER, &login);
+            }
         }
         head + "\r\n"
     }

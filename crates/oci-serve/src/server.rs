@@ -170,6 +170,8 @@ fn log_failure(pull: &Pull, failure: &Failure) {
     let is_routine = match failure {
         // A mirror is asked for every image that the cache leaves alone.
         _ if status == StatusCode::NOT_FOUND => pull.is_mirrored,
+        // Each pull of a private image begins with a challenge.
+        _ if status == StatusCode::UNAUTHORIZED => true,
         // A relay first asks for every blob without its token.
         Failure::Refused(_) if status == StatusCode::FORBIDDEN => {
             pull.token().is_none() && matches!(pull.wanted, Wanted::Blob(_))

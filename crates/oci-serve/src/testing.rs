@@ -177,3 +177,11 @@ impl Served {
 pub async fn check_source(source: impl Source) {
     Served::start(source).await.check().await;
 }
+
+/// The request for an image's manifest that a proxy relays for a rewritten name, with its token.
+pub fn proxied_pull(image: &kuik_core::ImageRef, token: Option<&str>) -> Pull {
+    let mut pull = Pull::manifest(image.repo(), &image.reference());
+    pull.is_mirrored = false;
+    pull.request.bearer_token = token.map(Into::into);
+    pull
+}

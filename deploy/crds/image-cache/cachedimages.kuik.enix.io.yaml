@@ -152,8 +152,18 @@ spec:
                     items:
                       type: string
                     type: array
+                  nodeLogin:
+                    description: Whether the registry has accepted a node's own login, which nodes show to their mirror.
+                    type: boolean
                   refused:
                     description: Those that hold none. One that is in neither list has not been checked.
+                    items:
+                      type: string
+                    type: array
+                  tolerated:
+                    description: |-
+                      Those whose login the registry has refused, and that are still served this digest because of
+                      `serveRefusedLogins`.
                     items:
                       type: string
                     type: array
@@ -245,8 +255,18 @@ spec:
                         items:
                           type: string
                         type: array
+                      nodeLogin:
+                        description: Whether the registry has accepted a node's own login, which nodes show to their mirror.
+                        type: boolean
                       refused:
                         description: Those that hold none. One that is in neither list has not been checked.
+                        items:
+                          type: string
+                        type: array
+                      tolerated:
+                        description: |-
+                          Those whose login the registry has refused, and that are still served this digest because of
+                          `serveRefusedLogins`.
                         items:
                           type: string
                         type: array
@@ -297,9 +317,7 @@ spec:
                 nullable: true
                 type: string
               private:
-                description: |-
-                  Whether upstream wants credentials for it, so that only nodes with a pod that has them are
-                  served.
+                description: Whether upstream wants credentials for it, so that only pods that have them are served.
                 type: boolean
               pullAhead:
                 additionalProperties:

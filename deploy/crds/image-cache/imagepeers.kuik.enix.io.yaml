@@ -44,6 +44,11 @@ spec:
                     digest:
                       description: The content that the cache serves under that name.
                       type: string
+                    private:
+                      description: |-
+                        Whether its registry wants a login for it. It then does not get its own name on the node,
+                        under which any pod could run it.
+                      type: boolean
                     since:
                       description: When it became this node's turn.
                       format: date-time

@@ -49,6 +49,11 @@ spec:
                 description: The namespace of `pullSecretNames`.
                 nullable: true
                 type: string
+              serveRefusedLogins:
+                description: |-
+                  Whether a login that the registry has begun to refuse goes on getting the digests that it
+                  had. It never gets newer ones.
+                type: boolean
               updateFilters:
                 description: |-
                   Regular expressions, such as `:latest$`. If any is given, only images that match one are

@@ -8,7 +8,7 @@ kind: ClusterRole
 metadata:
   name: kuik-image-cache
 rules:
-  # Patching moves a pod between its names.
+  # Patching moves a pod between its names. A list by node tells whose pull a request is.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch]
@@ -56,7 +56,7 @@ rules:
     verbs: [patch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
-    resourceNames: [kuik-image-cache]
+    resourceNames: [kuik-image-cache, zz-kuik-image-cache]
     verbs: [list, watch, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,13 +1,9 @@
-# Pods keep their image names, and containerd asks the proxy first. Its config_path must be /etc/containerd/certs.d.
+# The component runtime-mirror with no rewriting behind it, so that no pod is ever renamed.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources:
-  - rbac.yaml
+components:
+  - ../runtime-mirror
 patches:
-  - path: proxy.yaml
   - target: {kind: Deployment, name: kuik-image-cache}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --rewrite-images=false}
-  - target: {kind: DaemonSet, name: kuik-image-cache-proxy}
-    patch: |
-      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --containerd-hosts-dir=/etc/containerd/certs.d}

@@ -25,7 +25,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
-    resourceNames: [kuik-image-cache]
+    resourceNames: [kuik-image-cache, zz-kuik-image-cache]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use kuik_tests::{
+    cache::REWRITE_ALWAYS,
     situations::{self, Outage, simulated::Simulated},
     story::Plain,
 };
@@ -19,7 +20,7 @@ async fn play(flags: &[&str], outages: &[Outage]) -> Result<()> {
 #[tokio::test]
 async fn with_kuik_whole_no_pod_is_harmed_and_cached_images_start() -> Result<()> {
     play(
-        &[],
+        &[REWRITE_ALWAYS],
         &[
             Outage::Nothing,
             Outage::Registry,
@@ -33,19 +34,15 @@ async fn with_kuik_whole_no_pod_is_harmed_and_cached_images_start() -> Result<()
 #[tokio::test]
 async fn with_the_store_or_a_proxy_away_no_pod_is_harmed_and_cached_images_start_once_it_is_back()
 -> Result<()> {
-    play(&[], &[Outage::Cache, Outage::Proxy]).await
+    play(&[REWRITE_ALWAYS], &[Outage::Cache, Outage::Proxy]).await
 }
 
 #[tokio::test]
-async fn all_of_that_holds_when_pods_are_rewritten_only_on_failure() -> Result<()> {
-    play(
-        &["--rewrite-policy=OnFailure", "--restore-delay=2s"],
-        &Outage::ALL,
-    )
-    .await
+async fn all_of_that_holds_by_default_when_pods_are_rewritten_only_on_failure() -> Result<()> {
+    play(&["--restore-delay=2s"], &Outage::ALL).await
 }
 
 #[tokio::test]
 async fn the_first_pod_of_a_node_login_is_told_why_and_later_ones_lose_no_time() -> Result<()> {
-    situations::first_pod_of_a_node_login(&Simulated::start(&[]).await?, &Plain).await
+    situations::first_pod_of_a_node_login(&Simulated::start(&[REWRITE_ALWAYS]).await?, &Plain).await
 }

@@ -36,7 +36,7 @@ const FIXED_KINDS: [&str; 6] = [
 /// The files of the cache's chart that are copies of components, with their sources.
 const CACHE_COMPONENTS: [(&str, &[&str]); 4] = [
     ("cert-manager", &["certificate.yaml"]),
-    ("mirror", &["rbac.yaml"]),
+    ("runtime-mirror", &["rbac.yaml"]),
     ("peers", &["policies.yaml", "rbac.yaml"]),
     ("router", &["rbac.yaml"]),
 ];

@@ -2,7 +2,7 @@
 annotations:
   kuik.dev/controller: image-cache
 apiVersion: v2
-appVersion: 0.1.0
+appVersion: 0.2.0
 description: Keeps every image in use pullable when its registry is gone
 name: kuik-image-cache
-version: 0.1.0
+version: 0.2.0

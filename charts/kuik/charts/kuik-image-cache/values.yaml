@@ -10,8 +10,17 @@ global:
   # Registries whose certificate is not checked, and that may speak plain HTTP.
   insecureRegistries: []
 
-# How pods come to use the cache. One of Always, OnFailure, Mirror.
-mode: "Always"
+# When a pod's images are rewritten. Mirror is Never with the mirror on. One of OnFailure, Always, Never, Mirror.
+mode: "OnFailure"
+
+# Whether containerd asks the proxy first. It lets each proxy write containerd's certs.d.
+mirror: false
+
+# Whether a login that its registry begins to refuse goes on getting the digests that it had.
+serveRefusedLogins: false
+
+# The most bytes a second for images that no node waits for, such as 20Mi. By default no limit.
+backgroundBandwidth: ""
 
 # Whether nodes serve each other. It gives each proxy containerd's socket.
 peers: false

@@ -2,7 +2,7 @@
 annotations:
   kuik.dev/controller: image-failover
 apiVersion: v2
-appVersion: 0.1.0
+appVersion: 0.2.0
 description: Moves failing pods to an equivalent repository
 name: kuik-image-failover
-version: 0.1.0
+version: 0.2.0

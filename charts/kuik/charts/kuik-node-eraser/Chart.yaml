@@ -2,7 +2,7 @@
 annotations:
   kuik.dev/controller: node-eraser
 apiVersion: v2
-appVersion: 0.1.0
+appVersion: 0.2.0
 description: Removes unused or vulnerable images from nodes
 name: kuik-node-eraser
-version: 0.1.0
+version: 0.2.0

@@ -2,7 +2,7 @@
 annotations:
   kuik.dev/controller: remote-sync
 apiVersion: v2
-appVersion: 0.1.0
+appVersion: 0.2.0
 description: Applies an OCI package to many clusters
 name: kuik-remote-sync
-version: 0.1.0
+version: 0.2.0

@@ -2,7 +2,7 @@
 annotations:
   kuik.dev/controller: tag-policy
 apiVersion: v2
-appVersion: 0.1.0
+appVersion: 0.2.0
 description: Picks the newest tag by rule
 name: kuik-tag-policy
-version: 0.1.0
+version: 0.2.0

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use jiff::Timestamp;
 use kuik_core::Platform;
 
-use super::{Exclusion, ImageFacts, Move, NodeOnly, RewritePolicy, Scope, Settings};
+use super::{Exclusion, ImageFacts, Move, NodeOnly, Proxies, RewritePolicy, Scope, Settings};
 use crate::{images::Place, pods::PullPolicy, secrets::PullIdentity};
 
 /// A fill and the pull that waited for it fail together. Its status gets this long to arrive, so
@@ -41,8 +41,10 @@ pub struct Facts<'a> {
     pub identity: &'a PullIdentity,
     /// The platform of its node, or those of the nodes that it may get.
     pub platforms: &'a [Platform],
-    /// Whether its node's proxy is ready. Before it has a node, whether any is.
-    pub is_proxy_ready: bool,
+    /// Whether its image is written without a registry.
+    pub is_short_name: bool,
+    /// The proxy of its node, or those of the nodes that it may get.
+    pub proxies: Proxies,
     /// Whether a replica with the store is ready.
     pub is_cache_ready: bool,
     /// What the cache says of its image, if it has heard of it.
@@ -61,8 +63,11 @@ pub struct Facts<'a> {
 pub enum Occasion<'a> {
     /// The container is new, or has a new image.
     Admission,
-    /// The same for an ephemeral container or an image volume, which can never be moved afterwards.
+    /// The same where no move can follow a failed pull: for an ephemeral container, an image volume
+    /// or a CI job.
     FinalAdmission,
+    /// The container is new, and comes with the proxy's name already.
+    AdmissionWithProxyName,
     /// Its node has failed to pull the name that it has now.
     FailedPull(Failure<'a>),
 }
@@ -105,7 +110,7 @@ pub enum Outlook {
     ServedByPeers,
     /// It may work, as long as its registry does.
     Unsure(Obstacle),
-    /// It is known to fail, or to gain nothing.
+    /// It is known to fail or to gain nothing, or is not known to be allowed.
     Fails(Obstacle),
 }
 
@@ -124,6 +129,7 @@ impl Outlook {
 )]
 pub enum Obstacle {
     Excluded(Exclusion),
+    NoRoute,
     NoProxy,
     CacheDown,
     NotCached,
@@ -143,25 +149,36 @@ pub fn decide(facts: &Facts, occasion: Occasion) -> Decision {
     match occasion {
         Occasion::FinalAdmission if !outlook.is_served() => Decision::Keep,
         Occasion::Admission | Occasion::FinalAdmission => at_admission(facts, &outlook),
+        // A node that holds an image under the proxy's name would start it with no check at all.
+        Occasion::AdmissionWithProxyName if facts.is_private_to_others() => {
+            Decision::Use(Name::Original)
+        }
+        Occasion::AdmissionWithProxyName => Decision::Keep,
         Occasion::FailedPull(failure) => after_failure(facts, &outlook, &failure),
     }
 }
 
 fn at_admission(facts: &Facts, outlook: &Outlook) -> Decision {
-    if !facts.settings.rewrite_images || facts.scope != Scope::Routed {
+    if facts.is_never_renamed() || facts.scope != Scope::Routed {
         return Decision::Keep;
     }
     // The pod's own node may reach upstream, which knows better than another node what a tag means.
     if facts.is_unconfirmed() {
         return Decision::Keep;
     }
-    match (facts.settings.rewrite_policy, outlook) {
-        (_, Outlook::Fails(_)) => Decision::Keep,
-        (RewritePolicy::Always, _) => Decision::Use(Name::Proxy),
-        (RewritePolicy::OnFailure, _) if outlook.is_served() && facts.is_registry_failing => {
-            Decision::Use(Name::Proxy)
+    let is_rewritten = match facts.settings.rewrite_policy {
+        RewritePolicy::Always => {
+            !matches!(outlook, Outlook::Fails(_)) && !facts.is_better_asked_by_node(outlook)
         }
-        (RewritePolicy::OnFailure, _) => Decision::Keep,
+        // A mirror serves the pod under its own name.
+        RewritePolicy::OnFailure => {
+            outlook.is_served() && facts.is_registry_failing && !facts.has_mirror()
+        }
+    };
+    if is_rewritten {
+        Decision::Use(Name::Proxy)
+    } else {
+        Decision::Keep
     }
 }
 
@@ -185,6 +202,9 @@ fn after_failure(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Decisio
 fn restore_time(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Option<Timestamp> {
     let delay = facts.settings.restore_delay;
     match outlook {
+        _ if failure.last_move.is_none() && facts.is_better_asked_by_node(outlook) => {
+            Some(failure.since)
+        }
         Outlook::Served | Outlook::ServedByPeers => failure.once_retried(delay),
         // The original name has failed before, so there is no hurry, and the cache may be about to
         // come back.
@@ -206,7 +226,7 @@ fn restore_time(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Option<T
 
 /// When a container that fails under its original name gets the proxy's, if ever.
 fn rescue_time(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Option<Timestamp> {
-    if !facts.settings.rewrite_images || !facts.may_be_rescued() {
+    if facts.is_never_renamed() || facts.is_private_to_others() {
         return None;
     }
     if outlook.is_served() {
@@ -217,7 +237,7 @@ fn rescue_time(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Option<Ti
     // sure, so that name is tried once.
     let may_have_been_served = facts
         .image
-        .map_or(!facts.is_cache_ready, |image| image.was_seen_upstream);
+        .is_some_and(|image| image.served_digest.is_some());
     let may_be_on_node = may_have_been_served && facts.pull_policy != PullPolicy::Always;
     if may_be_on_node && failure.last_move.is_none() {
         return failure.once_retried(facts.settings.restore_delay);
@@ -261,8 +281,42 @@ impl Failure<'_> {
 }
 
 impl Facts<'_> {
-    fn may_be_rescued(&self) -> bool {
-        matches!(self.scope, Scope::Routed | Scope::RescueOnly(_))
+    /// Why the container may not have the proxy's name at all, although the cache may serve it.
+    pub fn rename_obstacle(&self) -> Option<Exclusion> {
+        match &self.scope {
+            Scope::Ignored(why) | Scope::CacheOnly(why) => Some(why.clone()),
+            _ if self.is_short_name && self.proxies.has_cri_o => Some(Exclusion::ShortName),
+            Scope::Routed | Scope::RescueOnly(_) => None,
+        }
+    }
+
+    fn is_never_renamed(&self) -> bool {
+        !self.settings.rewrite_images || self.rename_obstacle().is_some()
+    }
+
+    /// Whether its runtime asks the proxy first, under the container's own name.
+    pub fn has_mirror(&self) -> bool {
+        self.settings.has_mirror() && self.proxies.are_ready
+    }
+
+    /// A proxy that its runtime does not use as a mirror is unready, and still serves its own name.
+    fn has_proxy(&self) -> bool {
+        let may_be_bypassed = self.settings.has_mirror() && !self.is_never_renamed();
+        self.proxies.are_ready || (may_be_bypassed && self.proxies.are_running)
+    }
+
+    /// Whether the image is private, and this pod is not known to be one that may have it.
+    fn is_private_to_others(&self) -> bool {
+        self.image
+            .is_some_and(|image| image.is_served_to(self.identity) != Some(true))
+    }
+
+    /// Whether the image is private, and the cache cannot stand between the pod and the registry.
+    /// The proxy has no login to ask with, and the node has.
+    fn is_better_asked_by_node(&self, outlook: &Outlook) -> bool {
+        self.image.is_some_and(|image| {
+            image.access.is_some() && (image.is_outdated || *outlook == Outlook::ServedByPeers)
+        })
     }
 
     /// Whether only a node has said what the image's tag means. Such an image is given to a pod only
@@ -284,7 +338,7 @@ impl Facts<'_> {
 
     /// What would come of a pull through the proxy.
     pub fn outlook(&self) -> Outlook {
-        if !self.is_proxy_ready {
+        if !self.has_proxy() {
             return Outlook::Fails(Obstacle::NoProxy);
         }
         if self.is_served_by_peers() {
@@ -314,7 +368,7 @@ impl Facts<'_> {
         ) {
             (Some(false), _) if image.is_node_copy => Outlook::Fails(Obstacle::OtherNamespace),
             (Some(false), _) => Outlook::Fails(Obstacle::CredentialsRefused),
-            (None, _) => Outlook::Unsure(Obstacle::CredentialsUnchecked),
+            (None, _) => Outlook::Fails(Obstacle::CredentialsUnchecked),
             (Some(true), Some(platform)) => {
                 Outlook::Unsure(Obstacle::PlatformMissing(platform.clone()))
             }
@@ -325,27 +379,43 @@ impl Facts<'_> {
     /// Whether a new container would start from the cache if its registry were down, or else what
     /// is in the way.
     pub fn survives_outage(&self) -> Result<(), Obstacle> {
-        let excluded = |why: &Exclusion| Err(Obstacle::Excluded(why.clone()));
-        match &self.scope {
-            Scope::Ignored(why) => return excluded(why),
-            // A mirror serves a pod under its own name.
-            Scope::CacheOnly(why) if self.settings.rewrite_images => return excluded(why),
-            _ => {}
+        if let Scope::Ignored(why) = &self.scope {
+            return Err(Obstacle::Excluded(why.clone()));
+        }
+        // A mirror serves a pod under its own name.
+        if !self.settings.has_mirror() {
+            if let Some(why) = self.rename_obstacle() {
+                return Err(Obstacle::Excluded(why));
+            }
+            if !self.settings.rewrite_images {
+                return Err(Obstacle::NoRoute);
+            }
         }
         match self.outlook() {
             Outlook::Served | Outlook::ServedByPeers => Ok(()),
+            Outlook::Fails(Obstacle::CredentialsRefused | Obstacle::CredentialsUnchecked)
+                if self.is_served_by_node_login() =>
+            {
+                Ok(())
+            }
             Outlook::Unsure(obstacle) | Outlook::Fails(obstacle) => Err(obstacle),
         }
+    }
+
+    fn is_served_by_node_login(&self) -> bool {
+        self.has_mirror()
+            && self.image.is_some_and(|image| {
+                image.is_served_by_node_login() && image.first_missing(self.platforms).is_none()
+            })
     }
 
     /// Like [`Self::survives_outage`], for an image in this place of a pod.
     pub fn survives_outage_at(&self, place: Place) -> Result<(), Obstacle> {
         self.survives_outage()?;
         let is_volume = matches!(place, Place::Volume { .. });
-        let is_rewritten_at_admission = self.scope == Scope::Routed
-            && self.settings.rewrite_policy == RewritePolicy::Always
-            && !self.is_unconfirmed();
-        if is_volume && self.settings.rewrite_images && !is_rewritten_at_admission {
+        let is_rewritten_at_admission = self.settings.rewrite_policy == RewritePolicy::Always
+            && decide(self, Occasion::FinalAdmission) == Decision::Use(Name::Proxy);
+        if is_volume && !self.has_mirror() && !is_rewritten_at_admission {
             return Err(Obstacle::Immovable);
         }
         Ok(())
@@ -356,6 +426,7 @@ impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Excluded(why) => return why.fmt(f),
+            Self::NoRoute => "the cache neither rewrites images nor is a mirror",
             Self::NoProxy => "its node has no kuik proxy that is ready",
             Self::CacheDown => "the image cache is not running",
             Self::NotCached => "it is not cached",

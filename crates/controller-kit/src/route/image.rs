@@ -2,7 +2,7 @@
 
 use kuik_core::{
     Digest, ImageRef, Platform,
-    api::cache::{Access, CachedImage, UP_TO_DATE, UPSTREAM_KNOWN, phase},
+    api::cache::{Access, CachedImage, UP_TO_DATE, UPSTREAM_KNOWN, phase, upstream_state},
     conditions::{self, READY},
 };
 
@@ -23,9 +23,8 @@ pub struct ImageFacts {
     /// The reason of the failed refresh, or the failed check of upstream, of an image that is
     /// ready.
     pub refresh_failure: Option<String>,
-    /// Whether upstream has ever shown it to the cache, so that a node may have pulled it through
-    /// its proxy.
-    pub was_seen_upstream: bool,
+    /// Whether its tag has moved, and the cache has failed to get the new content.
+    pub is_outdated: bool,
     /// The digest that the cache serves, or last did.
     pub served_digest: Option<Digest>,
     /// Whether it came from a node, and so shows nothing of what the cache can pull.
@@ -95,7 +94,8 @@ impl ImageFacts {
             refresh_failure: failed(UPSTREAM_KNOWN)
                 .or(failed(UP_TO_DATE))
                 .map(|condition| condition.reason.clone()),
-            was_seen_upstream: status.upstream_digest.is_some() || status.digest.is_some(),
+            is_outdated: object.upstream_state() == Some(upstream_state::MOVED)
+                && failed(UP_TO_DATE).is_some(),
             missing_platforms: status
                 .missing_platforms
                 .iter()
@@ -147,13 +147,19 @@ impl ImageFacts {
             return Some(false);
         }
         let names: Vec<String> = identity.sources().map(|(name, _)| name).collect();
-        if access.every_pod || names.iter().any(|name| access.accepted.contains(name)) {
+        let is_admitted = |name| access.accepted.contains(name) || access.tolerated.contains(name);
+        if access.every_pod || names.iter().any(is_admitted) {
             return Some(true);
         }
         names
             .iter()
             .all(|name| access.refused.contains(name))
             .then_some(false)
+    }
+
+    /// Whether a node's own login is enough, where the node shows that to its mirror.
+    pub fn is_served_by_node_login(&self) -> bool {
+        self.access.as_ref().is_some_and(|access| access.node_login)
     }
 
     /// The first of `platforms` for which upstream has something that the cache lacks.

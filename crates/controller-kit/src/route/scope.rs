@@ -44,6 +44,8 @@ pub enum Exclusion {
     KubeSystem,
     StaticPod,
     Windows,
+    VirtualNode,
+    MayGetVirtualNode,
     PullPolicyNever,
     PullPolicyAlways,
     Filters,
@@ -54,6 +56,7 @@ pub enum Exclusion {
     NoWebhook,
     InvalidRewrite,
     NameTaken,
+    ShortName,
 }
 
 /// The selectors of the cache's webhook. A pod that they leave out is not rescued either.
@@ -157,12 +160,12 @@ impl Settings {
         if pod.spec.is_for_windows() {
             return Scope::Ignored(Exclusion::Windows);
         }
-        if let Some(key) = self
-            .keep_names_labels
-            .iter()
-            .find(|key| pod.label(key).is_some())
-        {
-            return Scope::CacheOnly(Exclusion::Operator(key.clone()));
+        if pod.spec.is_for_virtual_node() {
+            return Scope::Ignored(Exclusion::VirtualNode);
+        }
+        let mut labels = self.keep_names_labels.iter();
+        if let Some(label) = labels.find(|label| has_label(pod, label)) {
+            return Scope::CacheOnly(Exclusion::Operator(label.clone()));
         }
         if namespace == KUBE_SYSTEM {
             return Scope::RescueOnly(Exclusion::KubeSystem);
@@ -170,6 +173,9 @@ impl Settings {
         // A new node's proxy cannot reach the cache before its network and storage plugins run.
         if is_node_critical(pod) {
             return Scope::RescueOnly(Exclusion::NodeCritical);
+        }
+        if pod.spec.tolerates_virtual_node() {
+            return Scope::RescueOnly(Exclusion::MayGetVirtualNode);
         }
         Scope::Routed
     }
@@ -214,6 +220,22 @@ impl Settings {
     }
 }
 
+/// `label` is `KEY` or `KEY=VALUE`.
+fn has_label(pod: &Pod, label: &str) -> bool {
+    match label.split_once('=') {
+        Some((key, value)) => pod.label(key) == Some(value),
+        None => pod.label(label).is_some(),
+    }
+}
+
+/// Whether a pod is a job of GitLab Runner, Tekton or Jenkins. Those give a pod up when its pull
+/// fails, before it can be moved to another name.
+pub fn is_ci_job(pod: &Pod) -> bool {
+    pod.annotation("job.runner.gitlab.com/id").is_some()
+        || pod.label("tekton.dev/taskRun").is_some()
+        || pod.label("jenkins/label-digest").is_some()
+}
+
 fn is_node_critical(pod: &Pod) -> bool {
     let is_of_daemon_set = pod
         .metadata
@@ -236,22 +258,25 @@ impl fmt::Display for Exclusion {
             }
             Self::StaticPod => "it is a static pod",
             Self::Windows => "Windows nodes have no proxy",
+            Self::VirtualNode => "Fargate and virtual nodes have no proxy",
+            Self::MayGetVirtualNode => "the pod may get a virtual node, which has no proxy",
             Self::PullPolicyNever => "imagePullPolicy is Never",
             Self::PullPolicyAlways => "--ignore-pull-policy-always leaves it out",
             Self::Filters => "--ignore-images or --accept-images leaves it out",
             Self::LoopbackRegistry => {
                 "its registry is a loopback address that --insecure-registries does not name"
             }
-            Self::Operator(key) => {
+            Self::Operator(label) => {
                 return write!(
                     f,
-                    "its operator compares image names, as the label {key} shows"
+                    "its operator compares image names, as the label {label} shows"
                 );
             }
             Self::NodeCritical => "a node needs this pod before its proxy can reach the cache",
             Self::WebhookSelectors => "the webhook's selectors leave the pod out",
             Self::NoWebhook => "the cache's webhook configuration does not exist",
             Self::InvalidRewrite => "its name through the proxy would be invalid",
+            Self::ShortName => "it names no registry, and CRI-O finds one by the node's own list",
             Self::NameTaken => "another image has the same name through the proxy",
         })
     }

@@ -22,11 +22,23 @@ pub const SETTINGS_ANNOTATION: &str = "kuik.enix.io/routing";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[value(rename_all = "verbatim")]
 pub enum RewritePolicy {
-    /// Unless the cache is known to be unable to serve the pod
-    Always,
     /// Only while the image's registry is known to be failing, and the image is cached
     OnFailure,
+    /// Unless the cache is known to be unable to serve the pod
+    Always,
 }
+
+/// The labels of pods whose operator compares their images with its own spec, as `KEY` or
+/// `KEY=VALUE`. Those are CloudNativePG, Zalando's Postgres operator, OLM, KubeVirt, Percona's
+/// operator for MongoDB, and Aerospike's.
+pub const OPERATOR_LABELS: [&str; 6] = [
+    "cnpg.io/cluster",
+    "application=spilo",
+    "olm.catalogSource",
+    "kubevirt.io=virt-launcher",
+    "app.kubernetes.io/managed-by=percona-server-mongodb-operator",
+    "aerospike.com/cr",
+];
 
 /// How the cache routes pods. Fields are only ever added, since other versions read them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,8 +50,10 @@ pub struct Settings {
     pub proxy_port: u16,
     /// The port of the controller's webhook, which also serves exports and imports.
     pub webhook_port: u16,
-    /// False in mirror mode, where no pod is ever pointed at the proxy.
+    /// Whether a pod is ever pointed at the proxy.
     pub rewrite_images: bool,
+    /// See [`Self::has_mirror`].
+    pub mirror: Option<bool>,
     /// When admission rewrites.
     pub rewrite_policy: RewritePolicy,
     /// How long a pod may fail to pull through a proxy that is away, or that should work.
@@ -52,12 +66,14 @@ pub struct Settings {
     pub ignore_pull_policy_always: bool,
     /// Namespaces that are left alone.
     pub ignore_namespaces: Vec<String>,
-    /// The label keys of pods whose images are cached, but never renamed.
+    /// The labels, as `KEY` or `KEY=VALUE`, of pods whose images are cached, but never renamed.
     pub keep_names_labels: Vec<String>,
     /// Whether the images of `kube-system` are cached, and its pods rescued.
     pub protect_kube_system: bool,
     /// Whether nodes serve each other. ImagePeers may be left over from when they did.
     pub peers: bool,
+    /// Whether every refused login goes on getting the digests that it had.
+    pub serve_refused_logins: bool,
     /// The registries that may be on a loopback address.
     pub insecure_registries: Vec<String>,
 }
@@ -69,7 +85,8 @@ impl Default for Settings {
             proxy_port: DEFAULT_PROXY_PORT,
             webhook_port: 9443,
             rewrite_images: true,
-            rewrite_policy: RewritePolicy::Always,
+            mirror: None,
+            rewrite_policy: RewritePolicy::OnFailure,
             restore_delay: Duration::from_secs(20),
             ignore_images: Vec::new(),
             accept_images: Vec::new(),
@@ -78,6 +95,7 @@ impl Default for Settings {
             keep_names_labels: Vec::new(),
             protect_kube_system: false,
             peers: false,
+            serve_refused_logins: false,
             insecure_registries: Vec::new(),
         }
     }
@@ -87,6 +105,12 @@ impl Settings {
     /// The settings that the cache has published, if it has and they can be read.
     pub fn published_on(configuration: &MutatingWebhookConfiguration) -> Option<Self> {
         serde_json::from_str(configuration.annotations().get(SETTINGS_ANNOTATION)?).ok()
+    }
+
+    /// Whether runtimes ask their proxy first, for any image. Unless the settings say, they do if
+    /// no pod is ever rewritten.
+    pub fn has_mirror(&self) -> bool {
+        self.mirror.unwrap_or(!self.rewrite_images)
     }
 
     /// The proxy's address in image names.

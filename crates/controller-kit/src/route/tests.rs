@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kuik_core::api::cache::Access;
+use kuik_core::{Digest, api::cache::Access};
 use proptest::{
     prelude::*,
     sample::select,
@@ -112,14 +112,29 @@ fn image_facts(kind: Kind) -> ImageFacts {
     ImageFacts {
         image: "r.example/app:1".parse().unwrap(),
         is_ready: failure.is_none(),
-        was_seen_upstream: failure.is_none(),
+        served_digest: failure.is_none().then(|| Digest::of("root")),
+        is_outdated: false,
         failure,
         refresh_failure: None,
-        served_digest: None,
         is_node_copy: false,
         is_unconfirmed: false,
         access: (kind == Kind::BySecret).then_some(access),
         missing_platforms: Vec::new(),
+    }
+}
+
+fn proxies(are_up: bool) -> Proxies {
+    Proxies {
+        are_ready: are_up,
+        are_running: are_up,
+        has_cri_o: false,
+    }
+}
+
+fn always() -> Settings {
+    Settings {
+        rewrite_policy: RewritePolicy::Always,
+        ..Settings::default()
     }
 }
 
@@ -135,7 +150,8 @@ fn facts<'a>(
         pull_policy: PullPolicy::IfNotPresent,
         identity,
         platforms: &[],
-        is_proxy_ready: true,
+        is_short_name: false,
+        proxies: proxies(true),
         is_cache_ready: true,
         image,
         is_held_by_peers: false,
@@ -182,7 +198,7 @@ impl Model {
             } else {
                 PullPolicy::IfNotPresent
             },
-            is_proxy_ready: weather.proxy,
+            proxies: proxies(weather.proxy),
             is_cache_ready: weather.cache,
             ..facts(&settings, &identity, Some(&image))
         })
@@ -327,7 +343,7 @@ fn first_failure(name: Name) -> Occasion<'static> {
 
 #[test]
 fn admission_makes_no_rewrite_that_is_known_to_fail() {
-    let settings = Settings::default();
+    let settings = always();
     let stranger = identity(&[]);
     let private = image_facts(Kind::BySecret);
     let refused = image_facts(Kind::ByNodeLogin);
@@ -338,7 +354,7 @@ fn admission_makes_no_rewrite_that_is_known_to_fail() {
     );
     for known_to_fail in [
         Facts {
-            is_proxy_ready: false,
+            proxies: proxies(false),
             ..unknown.clone()
         },
         Facts {
@@ -364,7 +380,7 @@ fn admission_makes_no_rewrite_that_is_known_to_fail() {
 
 #[test]
 fn what_cannot_be_moved_back_is_rewritten_only_if_it_is_served() {
-    let settings = Settings::default();
+    let settings = always();
     let identity = identity(&[]);
     let image = image_facts(Kind::Public);
     assert_eq!(
@@ -381,11 +397,8 @@ fn what_cannot_be_moved_back_is_rewritten_only_if_it_is_served() {
 }
 
 #[test]
-fn on_failure_rewrites_a_cached_image_only_while_its_registry_fails() {
-    let settings = Settings {
-        rewrite_policy: RewritePolicy::OnFailure,
-        ..Settings::default()
-    };
+fn the_default_rewrites_a_cached_image_only_while_its_registry_fails() {
+    let settings = Settings::default();
     let identity = identity(&[]);
     let image = image_facts(Kind::Public);
     let admit = |image, is_registry_failing| {
@@ -437,7 +450,7 @@ fn a_proxy_that_is_away_gets_the_restore_delay_once_for_each_pod() {
     let settings = Settings::default();
     let identity = identity(&[]);
     let away = Facts {
-        is_proxy_ready: false,
+        proxies: proxies(false),
         ..facts(&settings, &identity, None)
     };
     assert_eq!(
@@ -544,7 +557,7 @@ fn failed_under_its_own_name() -> Occasion<'static> {
 
 #[test]
 fn a_tag_that_only_a_node_vouches_for_is_given_after_a_failure_and_only_to_its_namespaces() {
-    let settings = Settings::default();
+    let settings = always();
     let identity = identity(&["login"]);
     let for_namespace = |namespace: &str| ImageFacts {
         is_node_copy: true,
@@ -591,4 +604,140 @@ fn with_the_cache_down_a_private_image_on_other_nodes_is_served_only_to_an_accep
     assert_eq!(outlook(&["login"], true), Outlook::ServedByPeers);
     assert_eq!(outlook(&["login"], false), cache_down);
     assert_eq!(outlook(&["unchecked"], true), cache_down);
+}
+
+/// A failure under the original name whose every delay is over.
+fn failed_for_long() -> Occasion<'static> {
+    Occasion::FailedPull(Failure {
+        name: Name::Original,
+        since: at(0),
+        has_retry_failed: true,
+        last_move: None,
+        pod_moved_at: None,
+        now: at(600),
+    })
+}
+
+#[test]
+fn a_pod_never_gets_or_keeps_the_proxys_name_for_a_private_image_until_its_login_is_accepted() {
+    let settings = always();
+    let image = image_facts(Kind::BySecret);
+    for is_cache_ready in [true, false] {
+        for secrets in [&[][..], &["unchecked"]] {
+            let stranger = identity(secrets);
+            let facts = Facts {
+                is_cache_ready,
+                ..facts(&settings, &stranger, Some(&image))
+            };
+            assert_eq!(decide(&facts, Occasion::Admission), Decision::Keep);
+            assert_eq!(decide(&facts, failed_for_long()), Decision::Keep);
+            let by_hand = decide(&facts, Occasion::AdmissionWithProxyName);
+            assert_eq!(by_hand, Decision::Use(Name::Original));
+        }
+    }
+    let owner = identity(&["login"]);
+    let facts = facts(&settings, &owner, Some(&image));
+    assert_eq!(
+        decide(&facts, Occasion::AdmissionWithProxyName),
+        Decision::Keep
+    );
+}
+
+#[test]
+fn a_private_image_keeps_its_name_where_the_cache_cannot_ask_or_follow_its_registry() {
+    let settings = Settings {
+        peers: true,
+        ..always()
+    };
+    let owner = identity(&["login"]);
+    let current = image_facts(Kind::BySecret);
+    let outdated = ImageFacts {
+        is_outdated: true,
+        ..current.clone()
+    };
+    let by_peers = Facts {
+        is_cache_ready: false,
+        is_held_by_peers: true,
+        ..facts(&settings, &owner, Some(&current))
+    };
+    for facts in [by_peers, facts(&settings, &owner, Some(&outdated))] {
+        assert_eq!(decide(&facts, Occasion::Admission), Decision::Keep);
+        let restored = decide(&facts, first_failure(Name::Proxy));
+        assert_eq!(restored, Decision::Use(Name::Original));
+        let rescued = decide(&facts, first_failure(Name::Original));
+        assert_eq!(rescued, Decision::Use(Name::Proxy));
+    }
+}
+
+#[test]
+fn behind_a_mirror_only_a_pod_that_has_failed_is_renamed_even_where_the_mirror_is_not_read() {
+    let settings = Settings {
+        mirror: Some(true),
+        ..Settings::default()
+    };
+    let identity = identity(&[]);
+    let image = image_facts(Kind::Public);
+    let mirrored = Facts {
+        is_registry_failing: true,
+        ..facts(&settings, &identity, Some(&image))
+    };
+    assert_eq!(decide(&mirrored, Occasion::Admission), Decision::Keep);
+
+    let bypassed = Facts {
+        proxies: Proxies {
+            are_ready: false,
+            ..proxies(true)
+        },
+        ..mirrored
+    };
+    let rescued = decide(&bypassed, first_failure(Name::Original));
+    assert_eq!(rescued, Decision::Use(Name::Proxy));
+    let of_an_operator = Facts {
+        scope: Scope::CacheOnly(Exclusion::Operator("label".into())),
+        ..bypassed
+    };
+    assert_eq!(of_an_operator.survives_outage(), Err(Obstacle::NoProxy));
+}
+
+#[test]
+fn a_nodes_login_covers_a_pod_only_through_the_mirror() {
+    let identity = identity(&[]);
+    let mut image = image_facts(Kind::BySecret);
+    image.access.as_mut().unwrap().node_login = true;
+    for has_mirror in [true, false] {
+        let settings = Settings {
+            mirror: Some(has_mirror),
+            ..Settings::default()
+        };
+        let facts = facts(&settings, &identity, Some(&image));
+        assert_eq!(facts.survives_outage().is_ok(), has_mirror);
+        assert_eq!(decide(&facts, failed_for_long()), Decision::Keep);
+    }
+}
+
+#[test]
+fn under_cri_o_a_short_name_is_left_alone_and_is_not_called_covered() {
+    let settings = always();
+    let identity = identity(&[]);
+    let image = image_facts(Kind::Public);
+    let short = Facts {
+        is_short_name: true,
+        ..facts(&settings, &identity, Some(&image))
+    };
+    assert_eq!(
+        decide(&short, Occasion::Admission),
+        Decision::Use(Name::Proxy)
+    );
+
+    let on_cri_o = Facts {
+        proxies: Proxies {
+            has_cri_o: true,
+            ..proxies(true)
+        },
+        ..short
+    };
+    assert_eq!(decide(&on_cri_o, Occasion::Admission), Decision::Keep);
+    assert_eq!(decide(&on_cri_o, failed_for_long()), Decision::Keep);
+    let excluded = Obstacle::Excluded(Exclusion::ShortName);
+    assert_eq!(on_cri_o.survives_outage(), Err(excluded));
 }

@@ -16,15 +16,15 @@ use super::{
     open_store::open_store,
 };
 use crate::{
-    credentials::{Clouds, Credentials, PullSecrets},
+    credentials::{Clouds, Credentials, Grants, PullSecrets},
     demand::{CachedImageEntry, Demand},
-    fill::{Capacity, Equivalences, Filler, NodeAccess, Planner},
+    fill::{Background, Capacity, Equivalences, Filler, NodeAccess, Planner},
     flags::ControllerFlags,
     metrics::{Counters, PullTimes},
     peers::{Directory, tls::ClientIdentity},
     reconcile::{self, Cleanup, Reconciler, StrandedNodes},
     route::{Observer, Publisher, Router, admission},
-    serve::{Authorizer, Callers, FanOut, MovedTags, PullApi, transfer::Transfers},
+    serve::{self, Callers, LoginJudge, PullApi, Questions, transfer::Transfers},
     store::{Store, scrub::Scrubber},
     webhook,
 };
@@ -40,6 +40,7 @@ struct Shared {
     credentials: Arc<Credentials>,
     capacity: Arc<Capacity>,
     filler: Arc<Filler>,
+    judge: LoginJudge,
     callers: Arc<Callers>,
     /// This is absent without `--peers`.
     directory: Option<Directory>,
@@ -74,7 +75,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         demand.nodes.clone(),
         shared.directory.clone().unwrap_or_default().peers,
     );
-    let router = Router::start(&process, observer);
+    let router = Router::start(&process, observer, Some(shared.judge.clone()));
     gauges::export_protection(&process, demand.clone(), router.clone());
     let routes = admission::routes(router.clone()).merge(shared.transfers().routes());
     process
@@ -143,6 +144,7 @@ impl Shared {
                 .registries
                 .client_with_metrics(&process.metrics)?,
             demand: demand.clone(),
+            grants: Grants::new(store.clone()),
         });
         let capacity = Arc::new(Capacity::new(
             process.clone(),
@@ -167,11 +169,23 @@ impl Shared {
             planner,
             credentials.clone(),
             capacity.clone(),
+            Background::new(demand.clone(), flags.background_bandwidth),
             counters.clone(),
             flags.max_concurrent_cached_image_reconciles.get().into(),
         );
+        let judge = LoginJudge {
+            store: store.clone(),
+            credentials: credentials.clone(),
+            questions: Questions::new(
+                process.clone(),
+                credentials.clone(),
+                flags.tag_timeout.duration,
+            ),
+            filler: filler.clone(),
+        };
         Ok(Self {
             process: process.clone(),
+            judge,
             store,
             demand,
             credentials,
@@ -184,25 +198,13 @@ impl Shared {
     }
 
     fn serve_pulls(&self, flags: &ControllerFlags, tls: TlsAcceptor) -> anyhow::Result<()> {
-        let authorizer = Authorizer::new(
-            self.callers.clone(),
-            self.store.clone(),
-            self.credentials.clone(),
-            self.filler.clone(),
-            self.directory.clone().unwrap_or_default(),
-            self.counters.clone(),
-        );
-        let fan_out = |directory| FanOut::new(self.process.clone(), directory, self.store.clone());
-        let api = PullApi {
-            demand: self.demand.clone(),
-            store: self.store.clone(),
-            credentials: self.credentials.clone(),
-            filler: self.filler.clone(),
-            authorizer,
-            moved_tags: MovedTags::new(self.credentials.clone(), self.filler.clone()),
-            fan_out: self.directory.clone().map(fan_out),
+        let api = PullApi::new(serve::Parts {
+            process: self.process.clone(),
+            judge: self.judge.clone(),
+            callers: self.callers.clone(),
+            directory: self.directory.clone(),
             counters: self.counters.clone(),
-        };
+        });
         let times = PullTimes::new(&self.process.metrics);
         let server = Server::new(api, self.demand.rules.settings.proxy())
             .with_tls(tls)

@@ -46,7 +46,7 @@ pub fn start(
     let local = LocalNode::watch(process, &flags.node_name, socket.into());
     let holdings = Arc::new(Holdings::new(flags.containerd_content_dir.clone()));
     let catalog = Arc::new(Catalog::new(process.client.clone()));
-    let pods = basics.upstream.source.pods.clone();
+    let pods = &basics.upstream.source.pods;
     let this = local.clone();
     pods.on_change(move |_, old, new| {
         if old.map(|old| &old.images) != new.map(|new| &new.images) {
@@ -104,7 +104,12 @@ pub fn start(
     });
     Ok(Chain {
         first: InTurns::new(fetcher.clone(), holdings, basics.dial, basics.cache),
-        next: FromPeers::new(fetcher, catalog, pods, basics.upstream),
+        next: FromPeers::new(
+            fetcher,
+            catalog,
+            basics.upstream,
+            flags.tag_timeout.duration,
+        ),
     })
 }
 

@@ -37,7 +37,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         nodes::watch_platforms(&process),
         peers,
     );
-    let router = Router::start(&process, observer);
+    let router = Router::start(&process, observer, None);
     let has_settings = follow_settings(&process, &router);
     watch_pods(&process, &router, has_settings);
 

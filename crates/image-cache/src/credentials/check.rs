@@ -2,26 +2,22 @@
 
 use std::{io, time::Duration};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use kuik_core::{
     Reference,
     record::{Record, Visibility},
 };
 use oci_registry::{Credential, Error, Finding, Retry};
-use oci_serve::file::blocking;
 
 use super::{
-    Login, Upstream,
+    Grants, Login, Upstream,
     visibility::{self, Permission},
 };
-use crate::store::{Fingerprint, Store};
 
-/// How long upstream gets to judge credentials, where a node or a pass waits for that.
+/// How long upstream gets to judge all the credentials of one pass.
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(12);
-/// A registry may leave anonymous requests hanging, and the logins must still be asked about in
-/// time.
-const ANONYMOUS_PATIENCE: Duration = Duration::from_secs(4);
-const LOGIN_PATIENCE: Duration = Duration::from_secs(7);
+/// How long it gets for one. That takes three answers where there is a token service.
+const PERMISSION_DEADLINE: Duration = Duration::from_secs(10);
 const CHECKS_AT_ONCE: usize = 4;
 
 /// Which logins upstream is asked about.
@@ -54,13 +50,6 @@ pub enum CheckError {
     Store(#[from] io::Error),
 }
 
-/// A login, with what the store says of it.
-struct Standing {
-    login: Login,
-    fingerprint: Fingerprint,
-    is_granted: bool,
-}
-
 impl Upstream {
     /// Who may have an image that has just been fetched from here, in the place of `stored`.
     pub async fn visibility(
@@ -76,169 +65,110 @@ impl Upstream {
     }
 
     /// Grants the login that has just fetched a private image. Upstream is not asked again.
-    pub async fn grant_accepted_login(&self, store: &Store) -> io::Result<()> {
+    pub async fn grant_accepted_login(&self, grants: &Grants, record: &Record) {
         let Some(accepted) = self.remote.accepted_credential() else {
-            return Ok(());
+            return;
         };
-        let mut logins = self.logins.clone();
-        logins.retain(|login| login.credentials().contains(accepted));
-        for fingerprint in self.fingerprints(logins).await? {
-            store.grant(&fingerprint).await?;
-        }
-        Ok(())
-    }
-
-    /// Whether one of the logins has been accepted before. Upstream is not asked.
-    pub async fn has_grant(&self, store: &Store) -> io::Result<bool> {
-        let mut outcome = Ok(false);
-        for fingerprint in self.fingerprints(self.logins.clone()).await? {
-            match store.is_granted(&fingerprint).await {
-                Ok(true) => return Ok(true),
-                Ok(false) => {}
-                Err(error) => outcome = Err(error),
+        for login in &self.logins {
+            if login.credentials().contains(accepted) {
+                grants.accept(self.remote.repo(), login, &record.root).await;
             }
         }
-        outcome
     }
 
-    /// Asks upstream about the logins, and grants those that it accepts.
+    /// Asks upstream about the logins. Those that it accepts are granted, and those that it refuses
+    /// lose their grant.
     pub async fn check_credentials(
         &self,
-        store: &Store,
+        grants: &Grants,
         record: &Record,
         recheck: Recheck,
     ) -> Result<Verdict, CheckError> {
-        let is_due = |standing: &Standing| recheck == Recheck::AllLogins || !standing.is_granted;
-        let (due, trusted): (Vec<_>, Vec<_>) =
-            self.standings(store).await?.into_iter().partition(is_due);
-        if due.is_empty() && !trusted.is_empty() {
+        let repo = self.remote.repo();
+        let mut due = Vec::new();
+        let mut is_any_accepted = false;
+        for login in &self.logins {
+            if recheck == Recheck::NewLogins && grants.is_accepted(repo, login).await? {
+                is_any_accepted = true;
+            } else {
+                due.push(login.clone());
+            }
+        }
+        if due.is_empty() && is_any_accepted {
             return Ok(Verdict::Accepted);
         }
 
-        // An open registry takes any password, which must not count once it is closed again.
-        let anonymous_doubt = match self.permission(&Credential::Anonymous, record).await {
-            Permission::Allowed => return Ok(Verdict::Public),
-            Permission::Denied | Permission::Forbidden => None,
-            Permission::Unknown(error) => Some(error),
-        };
-
-        // Every check runs to its end, so that one failure costs no other login its grant.
-        let answers: Vec<_> = futures::stream::iter(due)
-            .map(|standing| self.check_login(store, record, standing))
-            .buffer_unordered(CHECKS_AT_ONCE)
-            .collect()
-            .await;
-        let mut accepted = None;
-        let mut refused = Vec::new();
-        let mut doubt = None;
-        for (standing, permission) in answers {
-            match permission {
-                Permission::Allowed => accepted = Some(standing.login),
-                Permission::Denied | Permission::Forbidden => refused.push(standing),
-                Permission::Unknown(error) => doubt = Some(error),
-            }
-        }
-
-        if let Some(witness) = &accepted {
-            for standing in &refused {
-                self.withdraw_if_alone(store, record, standing, witness)
-                    .await?;
-            }
-        }
-
-        if accepted.is_some() || !trusted.is_empty() {
-            return Ok(if doubt.is_some() {
-                Verdict::PartlyAccepted
-            } else {
-                Verdict::Accepted
+        // Each answer is stored as it comes, so that a slow one costs no other login its grant.
+        let anonymous = self.permission(&Credential::Anonymous, record);
+        let anonymous = anonymous.boxed().shared();
+        let mut checks = Vec::new();
+        for login in due {
+            let anonymous = anonymous.clone();
+            checks.push(async move {
+                let permission = self.permission_of(&login, record).await;
+                match permission {
+                    // An open registry takes any password, which must not count once it is closed.
+                    Permission::Allowed if !matches!(anonymous.await, Permission::Allowed) => {
+                        grants.accept(repo, &login, &record.root).await;
+                    }
+                    Permission::Denied => grants.refuse(repo, &login).await,
+                    _ => {}
+                }
+                (login, permission)
             });
         }
-        match doubt.or(anonymous_doubt) {
-            Some(error) => Err(error.into()),
-            None => Ok(Verdict::Refused),
-        }
-    }
-
-    async fn check_login(
-        &self,
-        store: &Store,
-        record: &Record,
-        standing: Standing,
-    ) -> (Standing, Permission) {
-        let permission = self.permission_of(&standing.login, record).await;
-        // The login is good even if that cannot be stored. It is then asked about again.
-        if matches!(permission, Permission::Allowed)
-            && let Err(error) = store.grant(&standing.fingerprint).await
-        {
-            tracing::warn!(%error, "an accepted login cannot be stored");
-        }
-        (standing, permission)
-    }
-
-    /// Withdraws the grant of a refused login, if `witness` works both before and after a refusal.
-    ///
-    /// A refusal alone could be an outage, since registries answer 401 for a deleted repository,
-    /// and while their token service is broken.
-    async fn withdraw_if_alone(
-        &self,
-        store: &Store,
-        record: &Record,
-        refused: &Standing,
-        witness: &Login,
-    ) -> io::Result<()> {
-        // A provider that gave no credential has not been refused.
-        let credentials = refused.login.credentials();
-        if !refused.is_granted || credentials.is_empty() {
-            return Ok(());
+        let answers = futures::stream::iter(checks).buffer_unordered(CHECKS_AT_ONCE);
+        let (anonymous, answers) = tokio::join!(anonymous, answers.collect::<Vec<_>>());
+        if matches!(anonymous, Permission::Allowed) {
+            return Ok(Verdict::Public);
         }
 
-        // The first refusal may be one that the client remembers from an outage.
-        for credential in credentials {
-            self.remote
-                .with_credential(credential.clone())
-                .forget_failed_logins();
+        let is_shown = answers
+            .iter()
+            .any(|(_, permission)| matches!(permission, Permission::Allowed));
+        let mut doubt = None;
+        for (login, permission) in answers {
+            match permission {
+                // Alone, a 404 may be a deleted image and a 403 a firewall. Neither is if another
+                // login is shown the image.
+                Permission::Hidden | Permission::Forbidden if is_shown => {
+                    grants.refuse(repo, &login).await;
+                }
+                Permission::Unknown(error) => doubt = Some(error),
+                _ => {}
+            }
         }
-        let again = self.permission_of(&refused.login, record).await;
-        if matches!(again, Permission::Denied | Permission::Forbidden)
-            && matches!(
-                self.permission_of(witness, record).await,
-                Permission::Allowed
-            )
-        {
-            store.revoke(&refused.fingerprint).await?;
+        match (is_shown || is_any_accepted, doubt, anonymous) {
+            (true, Some(_), _) => Ok(Verdict::PartlyAccepted),
+            (true, None, _) => Ok(Verdict::Accepted),
+            (false, Some(error), _) | (false, None, Permission::Unknown(error)) => {
+                Err(error.into())
+            }
+            (false, None, _) => Ok(Verdict::Refused),
         }
-        Ok(())
     }
 
     /// The best answer that any of a login's credentials gets.
     async fn permission_of(&self, login: &Login, record: &Record) -> Permission {
-        let mut best = Permission::Denied;
+        let mut best = None;
         for credential in login.credentials() {
             match self.permission(credential, record).await {
                 Permission::Allowed => return Permission::Allowed,
-                unknown @ Permission::Unknown(_) => best = unknown,
-                Permission::Denied | Permission::Forbidden => {}
+                _ if matches!(best, Some(Permission::Unknown(_))) => {}
+                other => best = Some(other),
             }
         }
-        best
+        // A provider that gave no credential has not been refused.
+        best.unwrap_or_else(|| Permission::Unknown(Error::Invalid("there is no login".into())))
     }
 
     /// Asks by HEAD whether upstream shows the image to one credential.
     async fn permission(&self, credential: &Credential, record: &Record) -> Permission {
-        let patience = match credential {
-            Credential::Anonymous => ANONYMOUS_PATIENCE,
-            _ => LOGIN_PATIENCE,
-        };
-        let retry_once = Retry {
-            times: 1,
-            longest_wait: Duration::ZERO,
-            ..Retry::default()
-        };
         let remote = self
             .remote
             .with_credential(credential.clone())
-            .with_retry(retry_once)
-            .with_patience(patience);
+            .with_retry(Retry::ONCE)
+            .with_patience(PERMISSION_DEADLINE);
 
         let mut finding = remote.find(&Reference::Digest(record.root.clone())).await;
         // Registries drop a manifest once its tag has moved on.
@@ -249,29 +179,5 @@ impl Upstream {
             Finding::Present(_) => Permission::Allowed,
             Finding::Absent(error) | Finding::Unknown(error) => error.into(),
         }
-    }
-
-    async fn standings(&self, store: &Store) -> io::Result<Vec<Standing>> {
-        let fingerprints = self.fingerprints(self.logins.clone()).await?;
-        let mut standings = Vec::new();
-        for (login, fingerprint) in self.logins.iter().zip(fingerprints) {
-            standings.push(Standing {
-                login: login.clone(),
-                is_granted: store.is_granted(&fingerprint).await?,
-                fingerprint,
-            });
-        }
-        Ok(standings)
-    }
-
-    async fn fingerprints(&self, logins: Vec<Login>) -> io::Result<Vec<Fingerprint>> {
-        let repo = self.remote.repo().clone();
-        blocking(move || {
-            Ok(logins
-                .iter()
-                .map(|login| login.fingerprint(&repo))
-                .collect())
-        })
-        .await
     }
 }

@@ -1,9 +1,6 @@
-//! One way to log in to a registry, and the fingerprint under which its grant is stored.
+//! One way to log in to a registry, and what it is known by.
 
-use kuik_core::Repo;
 use oci_registry::Credential;
-
-use crate::store::Fingerprint;
 
 #[derive(Clone, PartialEq)]
 pub enum Login {
@@ -16,27 +13,34 @@ pub enum Login {
         name: String,
         credentials: Vec<Credential>,
     },
+    /// A node has shown this to its mirror, and it is in no pull secret of that node's pods. It is
+    /// known by its account alone, because its password changes every few hours.
+    Node(Credential),
 }
 
 impl Login {
+    pub const ANONYMOUS: Self = Self::Secret(Credential::Anonymous);
+
     pub fn credentials(&self) -> &[Credential] {
         match self {
-            Self::Secret(credential) => std::slice::from_ref(credential),
+            Self::Secret(credential) | Self::Node(credential) => std::slice::from_ref(credential),
             Self::Provider { credentials, .. } => credentials,
         }
     }
 
-    /// What is hashed here is part of the store's format.
-    pub(super) fn fingerprint(&self, repo: &Repo) -> Fingerprint {
-        let secret: &[&str] = match self {
-            Self::Secret(Credential::Anonymous) => &[],
+    /// What its fingerprint is made of. This is part of the store's format.
+    pub(super) fn identifying_parts(&self) -> Vec<&str> {
+        match self {
+            Self::Secret(Credential::Anonymous) => Vec::new(),
             Self::Secret(Credential::Basic { username, password }) => {
-                &["basic", username, password]
+                vec!["basic", username, password]
             }
-            Self::Secret(Credential::IdentityToken(token)) => &["identity", token],
-            Self::Secret(Credential::RegistryToken(token)) => &["registry", token],
-            Self::Provider { name, .. } => &["provider", name],
-        };
-        Fingerprint::new(repo, secret)
+            Self::Secret(Credential::IdentityToken(token)) => vec!["identity", token],
+            Self::Secret(Credential::RegistryToken(token)) => vec!["registry", token],
+            Self::Provider { name, .. } => vec!["provider", name],
+            Self::Node(Credential::Basic { username, .. }) => vec!["node", username],
+            // A runtime shows its mirror nothing but a username and a password.
+            Self::Node(_) => vec!["node", ""],
+        }
     }
 }

@@ -7,11 +7,15 @@
 
 mod check;
 mod cloud;
+mod grants;
 mod login;
 mod pull_secrets;
 mod visibility;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use controller_kit::secrets::PullIdentity;
 use kuik_core::{ImageRef, Repo};
@@ -20,13 +24,14 @@ use oci_registry::{Credential, Remote, logins::CredentialProviders};
 pub use self::{
     check::{CHECK_DEADLINE, Recheck, Verdict},
     cloud::{CloudName, Clouds},
+    grants::Grants,
     login::Login,
     pull_secrets::PullSecrets,
 };
 use crate::demand::{Demand, Use};
 
-/// The most sets of pull secrets that are read for one fill.
-const MAX_IDENTITIES: usize = 256;
+/// The most sets of pull secrets of one namespace that are read for one fill.
+const MAX_IDENTITIES_PER_NAMESPACE: usize = 256;
 /// The most problems with pull secrets that an error tells of.
 const MAX_SECRET_PROBLEMS: usize = 5;
 
@@ -37,6 +42,7 @@ pub struct Credentials {
     pub providers: CredentialProviders,
     pub clouds: Clouds,
     pub demand: Arc<Demand>,
+    pub grants: Grants,
 }
 
 /// A repository, with the logins that were found for it.
@@ -112,6 +118,17 @@ impl Credentials {
             });
         }
 
+        self.upstream(repo, logins, problems)
+    }
+
+    /// The same upstream with one more login, which is tried first.
+    pub fn with_first_login(&self, upstream: Upstream, login: Login) -> Upstream {
+        let mut logins = vec![login];
+        extend_without_repeats(&mut logins, upstream.logins);
+        self.upstream(upstream.remote.repo(), logins, upstream.problems)
+    }
+
+    fn upstream(&self, repo: &Repo, logins: Vec<Login>, problems: Vec<String>) -> Upstream {
         let mut credentials: Vec<_> = logins
             .iter()
             .flat_map(Login::credentials)
@@ -145,11 +162,27 @@ pub fn identities(demand: &Demand, image: &ImageRef) -> Vec<Arc<PullIdentity>> {
     let mut identities: Vec<_> = of_users.into_iter().collect();
     // Those that name secrets are the likelier to have some, so the limit falls on the others.
     identities.sort_by_key(|identity| identity.secrets.is_empty());
-    identities.truncate(MAX_IDENTITIES);
+    let mut identities = one_namespace_after_another(identities);
     for repository in demand.repositories.find(image.repo()) {
         identities.extend(repository.pull_identity().map(Arc::new));
     }
     identities
+}
+
+/// The first identity of each namespace, then the second of each, and so on. So however many
+/// useless secrets one namespace has, those of another are tried early.
+pub fn one_namespace_after_another(identities: Vec<Arc<PullIdentity>>) -> Vec<Arc<PullIdentity>> {
+    let mut counts = BTreeMap::<Arc<str>, usize>::new();
+    let mut ranked = Vec::new();
+    for identity in identities {
+        let count = counts.entry(identity.namespace.clone()).or_default();
+        if *count < MAX_IDENTITIES_PER_NAMESPACE {
+            ranked.push((*count, identity));
+        }
+        *count += 1;
+    }
+    ranked.sort_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, identity)| identity).collect()
 }
 
 fn extend_without_repeats<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
@@ -187,5 +220,19 @@ mod tests {
         assert_eq!(secrets_for("app:1"), ["first"]);
         let child = format!("app@{}", kuik_core::Digest::of("child"));
         assert_eq!(secrets_for(&child), ["first", "second"]);
+    }
+
+    #[test]
+    fn the_secrets_of_one_namespace_neither_crowd_out_nor_hold_up_those_of_another() {
+        let identity = |namespace: &str, number: usize| PullIdentity {
+            namespace: namespace.into(),
+            service_account: None,
+            secrets: vec![format!("secret-{number}").into()],
+        };
+        let crowd = (0..300).map(|number| identity("crowd", number));
+        let all = crowd.chain([identity("owner", 0)]).map(Arc::new);
+        let ordered = one_namespace_after_another(all.collect());
+        assert_eq!(&*ordered[1].namespace, "owner");
+        assert_eq!(ordered.len(), MAX_IDENTITIES_PER_NAMESPACE + 1);
     }
 }

@@ -10,8 +10,10 @@ use oci_registry::Error;
 #[derive(Clone, Debug)]
 pub enum Permission {
     Allowed,
-    /// It wants another login, or hides the image.
+    /// It wants another login.
     Denied,
+    /// It has answered 404. Registries do so for a deleted image, and some for a private one.
+    Hidden,
     /// It has answered 403. Registries do so for a private image, and firewalls for a busy client.
     Forbidden,
     /// Its answer settles nothing.
@@ -22,7 +24,8 @@ impl From<Error> for Permission {
     fn from(error: Error) -> Self {
         match error {
             Error::Unauthorized { status: 403, .. } => Self::Forbidden,
-            Error::Unauthorized { .. } | Error::NotFound { .. } => Self::Denied,
+            Error::Unauthorized { .. } => Self::Denied,
+            Error::NotFound { .. } => Self::Hidden,
             error => Self::Unknown(error),
         }
     }
@@ -46,9 +49,10 @@ pub fn decide(
         Permission::Allowed => Ok(Visibility::Public),
         Permission::Forbidden | Permission::Unknown(_) if is_known_public => Ok(Visibility::Public),
         Permission::Unknown(error) if earlier != Visibility::Private => Err(error),
-        Permission::Denied | Permission::Forbidden | Permission::Unknown(_) => {
-            Ok(Visibility::Private)
-        }
+        Permission::Denied
+        | Permission::Hidden
+        | Permission::Forbidden
+        | Permission::Unknown(_) => Ok(Visibility::Private),
     }
 }
 

@@ -7,6 +7,7 @@
 mod admitted;
 mod cached_image;
 mod provenance;
+mod pullers;
 mod repository;
 mod selection;
 mod templates;
@@ -14,7 +15,7 @@ mod templates;
 pub mod testing;
 mod usage;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use controller_kit::{
     Process,
@@ -23,13 +24,14 @@ use controller_kit::{
     watch::{Cache, Key},
 };
 use futures::FutureExt;
-use kuik_core::{ImageRef, Platform, Repo, api::cache::Repository};
+use kuik_core::{Digest, ImageRef, Platform, Repo, api::cache::Repository};
 use tokio::sync::{Notify, futures::Notified};
 
 pub use self::{
     admitted::Admitted,
     cached_image::{CachedImageEntry, identity_of},
     provenance::{Provenance, WorkloadId},
+    pullers::{Freshness, NodePods, Pullers},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},
     templates::{Template, Templates},
@@ -225,6 +227,22 @@ impl Demand {
     /// The CachedImages of an image. There can be several, since people may name their own freely.
     pub fn cached_images_of(&self, image: &ImageRef) -> Vec<Arc<CachedImageEntry>> {
         self.cached_images.find(&Use::Image(image.clone()))
+    }
+
+    /// The digests that containers of an image have started from, as their nodes report them.
+    pub fn running_digests(&self, image: &ImageRef) -> BTreeSet<Digest> {
+        let pods = self.pods.find(&Use::Image(image.clone()));
+        let uses = pods.iter().flat_map(|pod| &pod.images);
+        uses.filter(|used| used.image == *image)
+            .filter_map(|used| used.running_digest.clone())
+            .collect()
+    }
+
+    /// Whether the refused logins of a repository go on getting the digests that they had.
+    pub fn serves_refused_logins(&self, repo: &Repo) -> bool {
+        let repositories = self.repositories.find(repo);
+        let mut specs = repositories.iter().map(|entry| &entry.object.spec);
+        self.rules.settings.serve_refused_logins || specs.any(|spec| spec.serve_refused_logins)
     }
 
     /// The platforms to cache, in order. There is at least one.

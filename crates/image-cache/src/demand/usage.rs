@@ -4,14 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use controller_kit::{
     failed_pull::{Before, Confirmed, FailedPull},
-    images::Place,
+    images::{self, Place, Slot},
     pods::{Pod, PullPolicy},
     route::{Moves, Scope},
     secrets::PullIdentity,
     watch::Cache,
 };
 use jiff::Timestamp;
-use kuik_core::{ImageRef, Repo};
+use kuik_core::{Digest, ImageRef, Repo};
 
 use super::{Provenance, Rules, Selected};
 
@@ -38,6 +38,10 @@ pub struct UsedImage {
     pub rescued_at: Option<Timestamp>,
     /// Whether a container has started from it. Nothing shows that for an image volume.
     pub has_started: bool,
+    /// The digest that such a container runs, if the image is named by a tag.
+    pub running_digest: Option<Digest>,
+    /// Whether its node seems to be pulling it, under its own name and for the first time.
+    pub is_being_pulled: bool,
     pub place: Place,
     pub pull_policy: PullPolicy,
     /// This is absent for the usual scope, [`Scope::Routed`].
@@ -61,10 +65,8 @@ pub enum Use {
     Repo(Repo),
     /// A repository that is pulled under its rewritten name.
     Proxied(Repo),
-    /// A tag that is pulled on every start.
-    Always(ImageRef),
-    /// The pods that are bound to a node.
-    Node(Arc<str>),
+    /// The pods whose node seems to be pulling an image for them.
+    Pulling,
     /// The pods for which a failed pull is reported.
     Failing,
     /// Those of them that use this image.
@@ -166,11 +168,17 @@ impl Usage {
             let container = selected.slot.container_name();
             let last_move = container.and_then(|name| moves.last(name, &selected.written));
             let rescue = last_move.filter(|last_move| last_move.is_rescue);
+            let has_started = has_started(pod, selected.slot, selected.image.repo());
+            let follows_tag = has_started && selected.image.digest().is_none();
+            let status = selected.slot.status(pod).filter(|_| follows_tag);
+            let image_id = status.and_then(|status| status.image_id.rsplit('@').next());
             UsedImage {
                 written: selected.written.as_str().into(),
                 image: selected.image.pulled(),
                 rescued_at: rescue.map(|rescue| rescue.time.0),
-                has_started: has_started(pod, selected),
+                has_started,
+                running_digest: image_id.and_then(|digest| digest.parse().ok()),
+                is_being_pulled: !selected.is_proxied && is_being_pulled(pod, selected.slot),
                 place: selected.slot.place,
                 pull_policy: selected.slot.pull_policy,
                 narrower_scope: (selected.scope != Scope::Routed)
@@ -190,9 +198,6 @@ impl Usage {
     /// Every use that it is found by.
     pub fn keys(&self) -> Vec<Use> {
         let mut keys = Vec::new();
-        if let Some(node) = &self.node {
-            keys.push(Use::Node(node.clone()));
-        }
         for used in &self.images {
             let image = &used.image;
             keys.push(Use::Image(image.clone()));
@@ -200,8 +205,8 @@ impl Usage {
             if used.is_proxied {
                 keys.push(Use::Proxied(image.repo().clone()));
             }
-            if used.pull_policy == PullPolicy::Always {
-                keys.push(Use::Always(image.clone()));
+            if used.is_being_pulled {
+                keys.push(Use::Pulling);
             }
             if used.rescued_at.is_some() {
                 keys.push(Use::RescuedFrom(image.repo().registry().into()));
@@ -217,19 +222,28 @@ impl Usage {
 
 /// A status lags behind an edit of the spec. So the image that it names must be of the right
 /// repository, or a pod could seem to run any image by being edited.
-fn has_started(pod: &Pod, selected: &Selected) -> bool {
-    let Some(status) = selected.slot.status(pod) else {
+pub(super) fn has_started(pod: &Pod, slot: Slot, repo: &Repo) -> bool {
+    let Some(status) = slot.status(pod) else {
         return false;
     };
     let repo_of = |text: &str| Some(text.parse::<ImageRef>().ok()?.repo().clone());
     let names_it = |reported: &str| {
-        repo_of(reported).is_some_and(|repo| {
-            repo == *selected.image.repo() || Some(repo) == repo_of(selected.slot.image)
-        })
+        repo_of(reported).is_some_and(|named| named == *repo || Some(named) == repo_of(slot.image))
     };
     !status.image_id.is_empty()
         && !status.lacks_image()
         && (names_it(&status.image) || names_it(&status.image_id))
+}
+
+/// A kubelet reports nothing of a pull until it has ended. These are the states in which it makes
+/// one, although it may also be waiting for a volume.
+fn is_being_pulled(pod: &Pod, slot: Slot) -> bool {
+    let is_running = |other: Slot| other.status(pod).is_some_and(|status| status.is_running());
+    match slot.status(pod).and_then(|status| status.waiting()) {
+        Some(waiting) if waiting.reason == "ContainerCreating" => true,
+        Some(waiting) if waiting.reason == "PodInitializing" => !images::slots(pod).any(is_running),
+        _ => false,
+    }
 }
 
 /// Picks the repository that a request means, among those that its path can stand for.

@@ -8,7 +8,11 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     fs::File,
     io,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -18,17 +22,21 @@ use kuik_core::Digest;
 use oci_registry::Remote;
 use oci_serve::{Body, Piece};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
 use tracing::Instrument;
 
-use super::{FillError, resume};
+use super::{Background, FillError, Priority, resume};
 use crate::store::{IndexedImage, Store, Trust};
+
+/// How often a paused download looks whether it may go on.
+const PAUSE_POLL: Duration = Duration::from_millis(50);
 
 /// The downloads that are running. Clones share them.
 #[derive(Clone)]
 pub struct Downloads {
     process: Process,
     store: Arc<Store>,
+    background: Arc<Background>,
     running: Arc<Mutex<HashMap<BlobKey, Running>>>,
     received_bytes: Counter,
 }
@@ -41,11 +49,14 @@ struct BlobKey {
     registry: String,
 }
 
+#[derive(Clone)]
 struct Running {
     /// Each reader has a receiver of this.
     progress: watch::Sender<DownloadProgress>,
     /// The image that the download was started for.
     started_for: Arc<IndexedImage>,
+    /// Whether a node waits for it. Otherwise it gives way to pods.
+    is_urgent: Arc<AtomicBool>,
 }
 
 /// One caller's view of a download.
@@ -74,10 +85,16 @@ struct DownloadProgress {
 }
 
 impl Downloads {
-    pub(super) fn new(process: Process, store: Arc<Store>, received_bytes: Counter) -> Self {
+    pub(super) fn new(
+        process: Process,
+        store: Arc<Store>,
+        background: Arc<Background>,
+        received_bytes: Counter,
+    ) -> Self {
         Self {
             process,
             store,
+            background,
             running: Arc::default(),
             received_bytes,
         }
@@ -89,9 +106,10 @@ impl Downloads {
         image: &Arc<IndexedImage>,
         remote: &Remote,
         digest: &Digest,
+        priority: Priority,
     ) -> Result<(), FillError> {
         loop {
-            let mut download = self.join_or_start(image, remote, digest).await?;
+            let mut download = self.join_or_start(image, remote, digest, priority).await?;
             match download.finished().await {
                 Ok(()) => {
                     image.prove(digest);
@@ -110,6 +128,7 @@ impl Downloads {
         image: &Arc<IndexedImage>,
         remote: &Remote,
         digest: &Digest,
+        priority: Priority,
     ) -> Result<Download, FillError> {
         let size = image.size_of(digest).ok_or(FillError::Cancelled)?;
         let key = BlobKey {
@@ -126,6 +145,9 @@ impl Downloads {
                     (entry.insert(running), Origin::Started)
                 }
             };
+            if priority == Priority::Urgent {
+                running.is_urgent.store(true, Relaxed);
+            }
             (
                 running.progress.subscribe(),
                 running.started_for.clone(),
@@ -169,14 +191,15 @@ impl Downloads {
     }
 
     fn spawn(&self, key: BlobKey, image: Arc<IndexedImage>, remote: Remote) -> Running {
-        let progress = watch::Sender::new(DownloadProgress::default());
         let running = Running {
-            progress: progress.clone(),
+            progress: watch::Sender::new(DownloadProgress::default()),
             started_for: image.clone(),
+            is_urgent: Arc::default(),
         };
+        let own = running.clone();
         let this = self.clone();
         let task = async move {
-            let outcome = this.obtain(&key, &image, &remote, &progress).await;
+            let outcome = this.obtain(&key, &remote, &own).await;
             match outcome {
                 Ok(()) => image.prove(&key.digest),
                 // It has left the table already, and another may have taken its place.
@@ -184,7 +207,8 @@ impl Downloads {
                 Err(_) => {}
             }
             this.running.lock().remove(&key);
-            progress.send_modify(|progress| progress.outcome = Some(outcome));
+            own.progress
+                .send_modify(|progress| progress.outcome = Some(outcome));
         };
         self.process.spawn("download", task.in_current_span());
         running
@@ -193,10 +217,11 @@ impl Downloads {
     async fn obtain(
         &self,
         key: &BlobKey,
-        image: &IndexedImage,
         remote: &Remote,
-        progress: &watch::Sender<DownloadProgress>,
+        running: &Running,
     ) -> Result<(), FillError> {
+        let progress = &running.progress;
+        let image = &running.started_for;
         let digest = &key.digest;
         let trust = if image.has_proven(digest) {
             Trust::Yes
@@ -213,12 +238,21 @@ impl Downloads {
         let incoming = self.store.begin(key.size).await?;
         progress.send_modify(|progress| progress.file = Some(incoming.file()));
         let transfer = async {
+            self.pause(running).await;
             let mut blob = remote.blob(digest, Some(key.size)).await?;
             while let Some(chunk) = blob.chunk().await? {
                 let length = chunk.len() as u64;
                 incoming.write(chunk).await?;
                 self.received_bytes.inc_by(length);
                 progress.send_modify(|progress| progress.written += length);
+
+                if running.is_urgent.load(Relaxed) {
+                    self.background.note_urgent_chunk();
+                } else if self.background.must_pause() {
+                    blob.pause_for(self.pause(running)).await?;
+                } else {
+                    self.background.keep_to_limit(length).await;
+                }
             }
             Ok::<_, FillError>(())
         };
@@ -227,6 +261,13 @@ impl Downloads {
             () = self.remove_once_abandoned(key, progress) => return Err(FillError::Cancelled),
         }
         Ok(self.store.keep(digest, incoming).await?)
+    }
+
+    /// Waits for as long as the download is to leave the link to pods.
+    async fn pause(&self, running: &Running) {
+        while !running.is_urgent.load(Relaxed) && self.background.must_pause() {
+            sleep(PAUSE_POLL).await;
+        }
     }
 
     /// Readers join under the same lock, so none can join a download that has been given up.

@@ -7,7 +7,7 @@ use std::{
 
 use bytesize::ByteSize;
 use http::StatusCode;
-use kuik_core::Digest;
+use kuik_core::{Digest, ImageRef};
 use oci_registry::{
     Error::{NotFound, Unauthorized},
     GatherError, Quota,
@@ -42,7 +42,7 @@ pub enum FillError {
     #[error("its signatures were not fetched: {0}")]
     Attachments(Box<Self>),
     #[error(
-        "its refresh is put off, because only {} of the registry's {} pulls are left",
+        "its download is put off, because only {} of the registry's {} pulls are left",
         .0.remaining,
         .0.limit
     )]
@@ -58,6 +58,15 @@ pub enum FillError {
 }
 
 impl FillError {
+    /// Upstream takes longer over an image than a node can wait.
+    pub fn stalled(image: &ImageRef) -> Self {
+        let cause = oci_registry::Error::Interrupted {
+            host: image.repo().registry().into(),
+            cause: "it is too slow".into(),
+        };
+        cause.into()
+    }
+
     /// The reason of the condition that tells of it.
     pub fn reason(&self) -> &'static str {
         match self {
@@ -108,9 +117,15 @@ impl FillError {
         matches!(self, Self::DiskFull(_) | Self::ReadOnly(_) | Self::Store(_))
     }
 
-    /// Whether a fill that a node waits for would have failed too.
-    pub fn would_fail_a_pull(&self) -> bool {
-        !matches!(self, Self::Attachments(_) | Self::QuotaLow(_))
+    /// Whether upstream has refused every login that the fill had.
+    pub fn is_unauthorized(&self) -> bool {
+        matches!(
+            self,
+            Self::Upstream {
+                cause: Unauthorized { .. },
+                ..
+            }
+        )
     }
 
     pub fn is_not_found(&self) -> bool {

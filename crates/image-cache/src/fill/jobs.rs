@@ -1,6 +1,10 @@
 //! The fills that are running, and how the last fill of each image has ended.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use controller_kit::queue::backoff;
 use jiff::Timestamp;
@@ -57,6 +61,8 @@ pub struct Outcome {
     pub retry_at: Timestamp,
     /// The fingerprint of the fill's [order](super::order::Order::inputs).
     pub inputs: u64,
+    /// The digests that pods ran under the image's name when the fill began.
+    pub running_digests: BTreeSet<Digest>,
     /// How many fills in a row have failed.
     pub failures: u32,
 }
@@ -67,6 +73,7 @@ pub struct Ending {
     pub finding: Option<Finding<Digest>>,
     pub error: Option<FillError>,
     pub inputs: u64,
+    pub running_digests: BTreeSet<Digest>,
 }
 
 /// How a fill's first stage has gone.
@@ -130,11 +137,16 @@ impl Job {
 impl JobControl {
     /// Waits for one of the registry's slots, or goes on without one once the fill is urgent.
     pub async fn wait_for_slot(&self) -> Option<SemaphorePermit<'_>> {
+        self.unless_urgent(self.slots.acquire()).await?.ok()
+    }
+
+    /// Gives up on `waiting` once a node waits for the fill.
+    pub async fn unless_urgent<T>(&self, waiting: impl Future<Output = T>) -> Option<T> {
         let mut priority = self.priority.clone();
         tokio::select! {
             biased;
             _ = priority.wait_for(|priority| *priority == Priority::Urgent) => None,
-            slot = self.slots.acquire() => slot.ok(),
+            outcome = waiting => Some(outcome),
         }
     }
 
@@ -226,6 +238,7 @@ impl Jobs {
             error: ending.error,
             retry_at: now + pause,
             inputs: ending.inputs,
+            running_digests: ending.running_digests,
             failures,
         };
         tables.outcomes.insert(image.clone(), outcome);
@@ -282,6 +295,7 @@ mod tests {
         let now = Timestamp::UNIX_EPOCH;
         let finish = |error: Option<FillError>| {
             let ending = Ending {
+                running_digests: BTreeSet::new(),
                 started: now,
                 finding: None,
                 error,

@@ -21,7 +21,7 @@ pub struct Manifests<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Spending {
     Freely,
-    /// It is only a refresh, and leaves the reserve to images that are not cached.
+    /// It leaves the reserve to pods, at a registry that is known to have a quota.
     Sparingly,
 }
 
@@ -38,8 +38,8 @@ impl<'a> Manifests<'a> {
     /// What the image's name stands for now. Upstream is always asked for this.
     pub async fn root(&self, spending: Spending) -> Result<Manifest, FillError> {
         let reference = self.image.reference();
-        // With nothing stored of the repository, a HEAD could not spare the GET.
-        if self.store.index.has_repo(self.image.repo()) {
+        // With nothing stored of the repository a HEAD cannot spare the GET, but it tells the quota.
+        if spending == Spending::Sparingly || self.store.index.has_repo(self.image.repo()) {
             match self.remote.head(&reference).await {
                 Ok(Some(head)) => {
                     if let Some(manifest) = self.known(&head.digest).await {

@@ -10,6 +10,7 @@
 
 mod accounts;
 mod attached;
+mod background;
 mod capacity;
 mod download;
 mod equivalences;
@@ -26,7 +27,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use controller_kit::Process;
 use jiff::Timestamp;
@@ -35,6 +36,7 @@ use parking_lot::RwLock;
 use tracing::Instrument;
 
 pub use self::{
+    background::Background,
     capacity::{Capacity, Fullness},
     download::{Downloads, Origin},
     equivalences::Equivalences,
@@ -47,16 +49,19 @@ use self::{
     order::Order,
     steps::Fill,
 };
-use crate::{credentials::Credentials, metrics::Counters, store::Store};
+use crate::{
+    credentials::{Credentials, Login},
+    metrics::Counters,
+    store::{PinnedImage, Store},
+};
 
 /// How much a fill is needed, the least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
-    /// Like `Background`, but it does not replace a complete copy while the registry's quota is
-    /// low.
+    /// It waits for one of its registry's slots, and is put off while the registry's quota is low.
     Routine,
-    /// It waits for one of its registry's slots.
-    Background,
+    /// Like `Routine`, but someone has asked for it, so it may use the last of the quota.
+    Requested,
     /// A node is waiting for the image, so it starts at once.
     Urgent,
 }
@@ -83,6 +88,7 @@ pub struct Filler {
     store: Arc<Store>,
     credentials: Arc<Credentials>,
     capacity: Arc<Capacity>,
+    background: Arc<Background>,
     counters: Counters,
     listeners: RwLock<Vec<Listener>>,
 }
@@ -94,22 +100,26 @@ impl Filler {
         planner: Planner,
         credentials: Arc<Credentials>,
         capacity: Arc<Capacity>,
+        background: Background,
         counters: Counters,
         slots_per_registry: usize,
     ) -> Arc<Self> {
         let store = planner.store.clone();
+        let background = Arc::new(background);
         Arc::new(Self {
             planner,
             jobs: Jobs::new(slots_per_registry),
             downloads: Downloads::new(
                 process.clone(),
                 store.clone(),
+                background.clone(),
                 counters.upstream_bytes.clone(),
             ),
             process,
             store,
             credentials,
             capacity,
+            background,
             counters,
             listeners: RwLock::default(),
         })
@@ -128,23 +138,62 @@ impl Filler {
 
     /// Starts a fill of `image`, or joins the one that is running.
     pub fn start(self: &Arc<Self>, image: &ImageRef, priority: Priority) -> Job {
+        let (job, _) = self.start_with(image, priority, None);
+        job
+    }
+
+    /// Waits until the manifests of an image can be served to a node that is pulling it.
+    ///
+    /// `login` is the one that the node has shown. This fill tries it first, and nothing keeps it.
+    pub async fn resolve_for_pull(
+        self: &Arc<Self>,
+        image: &ImageRef,
+        login: Option<Login>,
+    ) -> Result<(Job, Arc<PinnedImage>), FillError> {
+        let (job, origin) = self.start_with(image, Priority::Urgent, login.clone());
+        let error = match job.clone().resolved().await {
+            Ok(resolved) => return Ok((job, resolved)),
+            Err(error) => error,
+        };
+        // A fill that was running already had neither this login nor the right to the whole quota.
+        let may_do_better = login.is_some() || matches!(error, FillError::QuotaLow(_));
+        if origin == Origin::Started || !may_do_better {
+            return Err(error);
+        }
+        job.ended().await;
+        let (job, _) = self.start_with(image, Priority::Urgent, login);
+        Ok((job.clone(), job.resolved().await?))
+    }
+
+    fn start_with(
+        self: &Arc<Self>,
+        image: &ImageRef,
+        priority: Priority,
+        login: Option<Login>,
+    ) -> (Job, Origin) {
         let (job, control) = self.jobs.join_or_add(image);
         job.raise_priority_to(priority);
-        if let Some(control) = control {
-            let order = self.planner.order(image);
-            let span = tracing::info_span!("fill", %image);
-            self.process
-                .spawn("fill", self.clone().run(order, control).instrument(span));
-        }
-        job
+        let Some(control) = control else {
+            return (job, Origin::Joined);
+        };
+        let order = Order {
+            shown_login: login,
+            ..self.planner.order(image)
+        };
+        let span = tracing::info_span!("fill", %image);
+        self.process
+            .spawn("fill", self.clone().run(order, control).instrument(span));
+        (job, Origin::Started)
     }
 
     async fn run(self: Arc<Self>, order: Order, control: JobControl) {
         let mut fill = Fill::new(&self, &order, &control);
         let mut started = Timestamp::now();
+        let mut running_digests = BTreeSet::new();
         let fetch = async {
             let _slot = control.wait_for_slot().await;
             started = Timestamp::now();
+            running_digests = self.planner.demand.running_digests(&order.image);
             // This is boxed so that the fills that wait for a slot are small.
             Box::pin(fill.fetch()).await
         };
@@ -164,6 +213,7 @@ impl Filler {
             finding,
             error,
             inputs: order.inputs(),
+            running_digests,
         };
         self.jobs.finish(image, ending, Timestamp::now());
         self.report(image, progress);

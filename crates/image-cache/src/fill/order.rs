@@ -13,7 +13,7 @@ use super::{
     node_plan::{self, Candidate, Known},
 };
 use crate::{
-    credentials::{self, PullSecrets},
+    credentials::{self, Login, PullSecrets},
     demand::{Demand, Use},
     peers::{Directory, tls::ClientIdentity},
     store::Store,
@@ -49,8 +49,10 @@ pub struct Order {
     /// These are tried in turn while the image's own repository is down.
     pub equivalents: Vec<Equivalent>,
     pub nodes: Option<Box<NodeOrder>>,
+    /// The login that a node has shown for its pull of the image.
+    pub shown_login: Option<Login>,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
-    logins: u64,
+    pub(super) logins: u64,
 }
 
 impl Order {
@@ -96,6 +98,7 @@ impl Planner {
             platforms: self.demand.platforms(),
             equivalents,
             nodes: self.node_order(image).map(Box::new),
+            shown_login: None,
             logins: logins.finish(),
         }
     }

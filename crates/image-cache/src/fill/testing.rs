@@ -9,9 +9,9 @@ use oci_serve::testing::{Sample, Served};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Capacity, Equivalences, Filler, Planner, Priority};
+use super::{Background, Capacity, Equivalences, Filler, Planner, Priority};
 use crate::{
-    credentials::{Credentials, PullSecrets},
+    credentials::{Credentials, Grants, PullSecrets},
     demand::{self, Demand},
     metrics::Counters,
     store::Store,
@@ -56,6 +56,7 @@ impl Fixture {
             providers: Default::default(),
             clouds: Default::default(),
             demand: demand.clone(),
+            grants: Grants::new(store.clone()),
         });
         let counters = Counters::new(&process.metrics);
         let capacity = Capacity::new(
@@ -78,6 +79,7 @@ impl Fixture {
             planner,
             credentials.clone(),
             capacity.clone(),
+            Background::new(demand.clone(), 0),
             counters.clone(),
             1,
         );
@@ -104,7 +106,7 @@ impl Fixture {
     /// Fills the sample, and waits for the end of that.
     pub async fn fill(&self) {
         self.filler
-            .start(&self.image, Priority::Background)
+            .start(&self.image, Priority::Requested)
             .ended()
             .await;
     }

@@ -83,9 +83,13 @@ impl Directory {
         self.nodes.watch(process, NodeEntry::of);
         let own_namespace = Api::namespaced(process.client.clone(), &process.namespace);
         let ours = watcher::Config::default().labels(CACHE_PODS_SELECTOR);
-        let node_of = |pod: Pod| match Part::ready_in(&pod)? {
-            Part::Proxy(node) => Some(node),
-            Part::Controller | Part::Router => None,
+        let node_of = |pod: Pod| {
+            Part::shown_by(&pod)
+                .into_iter()
+                .find_map(|part| match part {
+                    Part::Proxy(node) => Some(node),
+                    _ => None,
+                })
         };
         self.ready_proxies
             .watch_only(process, own_namespace, ours, node_of);

@@ -1,6 +1,7 @@
 //! The proxy's last source, which pulls from upstream while the cache is away.
 //!
-//! It has no credentials, and fetches only what a pod of this node or a CachedImage names.
+//! It fetches only what a pod of this node or a CachedImage names. It has no login but the one that
+//! a runtime shows to its mirror.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -29,7 +30,7 @@ pub struct UpstreamSource {
     /// The pods of this node.
     pub pods: Pods,
     client: kube::Client,
-    registry: oci_registry::Client,
+    pub registry: oci_registry::Client,
 }
 
 impl UpstreamSource {
@@ -61,7 +62,11 @@ impl UpstreamSource {
             repo = self.named_by_pod(pull);
         }
         let repo = repo.ok_or_else(|| pull.unknown())?;
-        Ok(self.registry.remote(repo, Vec::new()))
+        let logins = pull.login().cloned().into_iter().collect();
+        let remote = self.registry.remote(repo, logins);
+        // The registry is to judge each pull anew, as it would without us.
+        let begins_pull = matches!(pull.wanted, Wanted::Manifest(_)) && pull.is_head();
+        Ok(if begins_pull { remote.afresh() } else { remote })
     }
 
     fn named_by_pod<'a>(&self, pull: &'a Pull) -> Option<&'a Repo> {

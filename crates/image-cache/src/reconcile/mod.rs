@@ -119,6 +119,10 @@ impl Reconciler {
             Work::CachedImage(key) => self.cached_images.reconcile(&key).await,
             Work::Repository(key) => repository::reconcile(&self.process, &self.demand, &key).await,
             Work::CheckLogins(image, recheck) => self.private_images.check(&image, recheck).await,
+            Work::CheckIfAwaited(image) => {
+                self.upstream_checks.request_if_awaited(&image);
+                Ok(Action::await_change())
+            }
             Work::PullAhead => self.pull_aheads.reconcile().await,
             Work::HoldersChanged => {
                 self.triggers.review_failed_images();

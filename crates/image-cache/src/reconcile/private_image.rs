@@ -4,22 +4,23 @@
 //! ServiceAccounts that would do, which is its *audience*.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{HashMap, HashSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use controller_kit::queue::Action;
-use kuik_core::{ImageRef, api::cache::Access, record::Visibility};
+use controller_kit::{
+    Process, events::Event, pods, queue::Action, secrets::PullIdentity, watch::Key,
+};
+use kube::ResourceExt;
+use kuik_core::{ImageRef, api::cache::Access, expiring::ExpiringMap, record::Visibility};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{Parts, triggers::Triggers};
 use crate::{
-    credentials::{
-        self, CHECK_DEADLINE, Credentials, Login, Providers, Recheck, Upstream, Verdict,
-    },
-    demand::{Demand, Use},
+    credentials::{self, CHECK_DEADLINE, Credentials, Login, Providers, Recheck, Verdict},
+    demand::{Demand, Usage, Use},
     fill::{Filler, Priority},
     store::{IndexedImage, Store},
 };
@@ -32,6 +33,17 @@ const RETRY_WHEN_BUSY: Duration = Duration::from_secs(1);
 const RETRY_WITHOUT_VERDICT: Duration = Duration::from_secs(60);
 /// The secrets and ServiceAccounts beyond this many count as not checked.
 const MAX_LISTED: usize = 256;
+/// A pod that stays refused is told again after this long.
+const REFUSAL_REPEAT: Duration = Duration::from_secs(3600);
+
+/// What the registry's last answers mean for some logins and one stored image.
+#[derive(Clone, Copy, PartialEq)]
+enum LoginState {
+    Accepted,
+    /// One of them has had this digest, and has been refused since.
+    Revoked,
+    NeverAccepted,
+}
 
 /// The audience of each private image, as the leader last found it. Clones share them.
 #[derive(Clone, Default)]
@@ -47,6 +59,7 @@ impl Audiences {
 
 /// The reconciler of private images.
 pub struct PrivateImages {
+    process: Process,
     demand: Arc<Demand>,
     store: Arc<Store>,
     credentials: Arc<Credentials>,
@@ -55,11 +68,15 @@ pub struct PrivateImages {
     triggers: Triggers,
     slots: Semaphore,
     failing_slots: Semaphore,
+    /// The pods that have been told of their revoked login, by their UID.
+    told: Mutex<ExpiringMap<(String, ImageRef), ()>>,
 }
 
 impl PrivateImages {
     pub fn new(parts: &Parts, audiences: Audiences, triggers: Triggers) -> Self {
         Self {
+            process: parts.process.clone(),
+            told: Mutex::default(),
             demand: parts.demand.clone(),
             store: parts.store.clone(),
             credentials: parts.credentials.clone(),
@@ -100,7 +117,7 @@ impl PrivateImages {
         let verdict = timeout(CHECK_DEADLINE, asking).await.unwrap_or(None);
         if verdict == Some(Verdict::Public) {
             // A fill records that the image has become public.
-            self.filler.start(image, Priority::Background);
+            self.filler.start(image, Priority::Routine);
         }
 
         let audience = Box::pin(self.audience(&stored, verdict)).await?;
@@ -111,6 +128,11 @@ impl PrivateImages {
             .insert(image.clone(), audience.clone());
         if previous != Some(audience) {
             self.triggers.review_images_with(&Use::Image(image.clone()));
+        }
+        if !self.demand.serves_refused_logins(image.repo()) {
+            for pod in self.demand.pods.find(&Use::FailingOn(image.clone())) {
+                Box::pin(self.tell_if_revoked(&pod, &stored)).await?;
+            }
         }
         // A check of all logins comes again by the clock.
         if verdict.is_none() && recheck == Recheck::NewLogins {
@@ -129,7 +151,7 @@ impl PrivateImages {
             return Some(Verdict::Refused);
         }
         match upstream
-            .check_credentials(&self.store, stored, recheck)
+            .check_credentials(&self.credentials.grants, stored, recheck)
             .await
         {
             Ok(Verdict::PartlyAccepted) | Err(_) => None,
@@ -144,33 +166,119 @@ impl PrivateImages {
         verdict: Option<Verdict>,
     ) -> anyhow::Result<Access> {
         let origin = stored.origin();
-        let providers_only = self.credentials.of(&[], origin, Providers::NameOnly).await;
+        let serves_revoked = self.demand.serves_refused_logins(stored.image.repo());
+        let providers = self.credentials.of(&[], origin, Providers::NameOnly).await;
         let mut audience = Access {
-            every_pod: providers_only.has_grant(&self.store).await?,
+            every_pod: match self.state_of(&providers.logins, stored).await? {
+                LoginState::Accepted => true,
+                LoginState::Revoked => serves_revoked,
+                LoginState::NeverAccepted => false,
+            },
+            node_login: self.credentials.grants.accepts_nodes(origin).await?,
             ..Access::default()
         };
 
-        let identities = credentials::identities(&self.demand, &stored.image);
-        let sources: BTreeMap<_, _> = identities
-            .iter()
-            .flat_map(|identity| identity.sources())
-            .collect();
-        for (name, source) in sources.into_iter().take(MAX_LISTED) {
-            let found = match self.credentials.secrets.credentials(&source, origin).await {
-                Ok(found) => found,
-                // The earlier audience stands until every read is answered.
-                Err(partial) => anyhow::bail!(partial.problems.join("; ")),
-            };
-            let upstream = Upstream {
-                logins: found.credentials.into_iter().map(Login::Secret).collect(),
-                ..providers_only.clone()
-            };
-            if upstream.has_grant(&self.store).await? {
-                audience.accepted.push(name);
-            } else if upstream.logins.is_empty() || verdict.is_some() {
-                audience.refused.push(name);
+        for (name, source) in self.sources(&stored.image) {
+            let logins = self.secret_logins(&source, stored).await?;
+            match self.state_of(&logins, stored).await? {
+                LoginState::Accepted => audience.accepted.push(name),
+                LoginState::Revoked if serves_revoked => audience.tolerated.push(name),
+                LoginState::NeverAccepted if !logins.is_empty() && verdict.is_none() => {}
+                LoginState::Revoked | LoginState::NeverAccepted => audience.refused.push(name),
             }
         }
+        audience.accepted.sort();
+        audience.tolerated.sort();
+        audience.refused.sort();
         Ok(audience)
+    }
+
+    /// The pull secrets and the ServiceAccounts to list, by their names. Those of failing pods come
+    /// first, since only a listed one is moved to the cache.
+    fn sources(&self, image: &ImageRef) -> Vec<(String, PullIdentity)> {
+        let failing = self.demand.pods.find(&Use::FailingOn(image.clone()));
+        let is_failing =
+            |identity: &Arc<PullIdentity>| failing.iter().any(|pod| pod.identity == *identity);
+        let (first, rest): (Vec<_>, Vec<_>) = credentials::identities(&self.demand, image)
+            .into_iter()
+            .partition(is_failing);
+        // The failing pods of one namespace must not crowd out the other namespaces either.
+        let identities = credentials::one_namespace_after_another([first, rest].concat());
+
+        let mut names = HashSet::new();
+        let sources = identities.iter().flat_map(|identity| identity.sources());
+        sources
+            .filter(|(name, _)| names.insert(name.clone()))
+            .take(MAX_LISTED)
+            .collect()
+    }
+
+    async fn secret_logins(
+        &self,
+        identity: &PullIdentity,
+        stored: &IndexedImage,
+    ) -> anyhow::Result<Vec<Login>> {
+        match self
+            .credentials
+            .secrets
+            .credentials(identity, stored.origin())
+            .await
+        {
+            Ok(found) => Ok(found.credentials.into_iter().map(Login::Secret).collect()),
+            // The earlier audience stands until every read is answered.
+            Err(partial) => anyhow::bail!(partial.problems.join("; ")),
+        }
+    }
+
+    async fn state_of(
+        &self,
+        logins: &[Login],
+        stored: &IndexedImage,
+    ) -> anyhow::Result<LoginState> {
+        let grants = &self.credentials.grants;
+        let mut state = LoginState::NeverAccepted;
+        for login in logins {
+            if grants.is_accepted(stored.origin(), login).await? {
+                return Ok(LoginState::Accepted);
+            }
+            if grants
+                .was_shown(stored.origin(), login, &stored.root)
+                .await?
+            {
+                state = LoginState::Revoked;
+            }
+        }
+        Ok(state)
+    }
+
+    /// A token that runs out can be an outage too, so the event names the setting for that.
+    async fn tell_if_revoked(&self, usage: &Usage, stored: &IndexedImage) -> anyhow::Result<()> {
+        let Some(failing) = &usage.failing else {
+            return Ok(());
+        };
+        let uid = failing.pod.uid().unwrap_or_default();
+        let key = (uid.clone(), stored.image.clone());
+        if self.told.lock().get(&key, Instant::now()).is_some() {
+            return Ok(());
+        }
+        let logins = self.secret_logins(&usage.identity, stored).await?;
+        if self.state_of(&logins, stored).await? != LoginState::Revoked {
+            return Ok(());
+        }
+        self.told
+            .lock()
+            .insert(key, (), Instant::now(), REFUSAL_REPEAT);
+        let message = format!(
+            "{} no longer accepts this pod's login, so the cached copy of {} is not served to it. \
+             Renew the pull secret, or have an administrator set spec.serveRefusedLogins on its \
+             Repository, or --serve-refused-logins for all",
+            stored.origin().registry(),
+            stored.image
+        );
+        let pod = pods::reference(&Key::of(&failing.pod), &uid);
+        Event::warning("LoginRefused", message)
+            .publish(&self.process, &pod)
+            .await;
+        Ok(())
     }
 }

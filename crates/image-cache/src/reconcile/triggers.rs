@@ -19,6 +19,8 @@ use crate::{
 const STATUS_DELAY: Duration = Duration::from_secs(1);
 /// Changes that a node may soon depend on are gathered only for this long.
 const SHORT_DELAY: Duration = Duration::from_millis(250);
+/// A pod that has waited this long for a cached image has its registry checked.
+const SUSPICIOUS_WAIT: Duration = Duration::from_secs(5);
 
 /// Turns changes into work. Clones share the queue.
 #[derive(Clone)]
@@ -188,9 +190,13 @@ impl Triggers {
 
     /// New credentials are put to upstream while it is there, long before a node may need them.
     fn check_new_logins(&self, image: &ImageRef) {
+        self.check_logins(image, Recheck::NewLogins);
+    }
+
+    fn check_logins(&self, image: &ImageRef, recheck: Recheck) {
         let stored = self.store.image(image);
         if stored.is_some_and(|stored| stored.visibility == Visibility::Private) {
-            let work = Work::CheckLogins(image.clone(), Recheck::NewLogins);
+            let work = Work::CheckLogins(image.clone(), recheck);
             self.queue.push_after(work, SHORT_DELAY);
         }
     }
@@ -206,6 +212,21 @@ impl Triggers {
     fn pod_changed(&self, old: Option<&Usage>, new: Option<&Usage>) {
         if old.map(|old| &old.images) != new.map(|new| &new.images) {
             self.usage_changed(old, new);
+        }
+        let Some(new) = new else {
+            return;
+        };
+        // A failed pull may be the first sign that a login has been revoked.
+        let has_begun_to_fail =
+            new.failing.is_some() && old.is_none_or(|old| old.failing.is_none());
+        for used in &new.images {
+            if has_begun_to_fail {
+                self.check_logins(&used.image, Recheck::AllLogins);
+            }
+            if used.is_being_pulled {
+                let work = Work::CheckIfAwaited(used.image.clone());
+                self.queue.push_after(work, SUSPICIOUS_WAIT);
+            }
         }
     }
 
@@ -294,11 +315,17 @@ impl Triggers {
             }
             return;
         }
-        // Its images take their owner, their schedule and their secrets from it.
+        // Its images take their owner, their schedule, their secrets and their audience from it.
         self.queue.push(Work::Repository(key.clone()));
         for entry in old.into_iter().chain(new) {
             if let Some(repo) = &entry.repo {
-                self.review_images_with(&Use::Repo(repo.clone()));
+                let key = Use::Repo(repo.clone());
+                self.review_images_with(&key);
+                for object in self.demand.cached_images.find(&key) {
+                    if let Some(image) = object.image() {
+                        self.check_new_logins(image);
+                    }
+                }
             }
         }
     }

@@ -91,6 +91,21 @@ impl UpstreamChecks {
         }
     }
 
+    /// A node takes half a minute to give up on a registry that hangs. By then this has found the
+    /// registry failing, so the pod's move costs no second wait, and later pods need no move.
+    pub fn request_if_awaited(self: &Arc<Self>, image: &ImageRef) {
+        let pods = self
+            .credentials
+            .demand
+            .pods
+            .find(&Use::Image(image.clone()));
+        let mut uses = pods.iter().flat_map(|pod| &pod.images);
+        let is_awaited = uses.any(|used| used.image == *image && used.is_being_pulled);
+        if is_awaited && self.store.image(image).is_some() {
+            self.request(image);
+        }
+    }
+
     async fn work_off(self: Arc<Self>, registry: String) {
         while let Some(image) = self.first_in_line(&registry) {
             let finding = Box::pin(self.ask(&image)).await;

@@ -16,6 +16,8 @@ pub enum Work {
     Repository(Key),
     /// Ask upstream about the logins of those who use a private image.
     CheckLogins(ImageRef, Recheck),
+    /// Ask upstream about an image if a pod still waits for it, to learn of an outage early.
+    CheckIfAwaited(ImageRef),
     /// Find the images that new credentials may matter to.
     PullSecretsChanged,
     /// Find the images that a node may now be able to supply.
@@ -27,7 +29,9 @@ pub enum Work {
 impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Adopt(image) | Self::CheckLogins(image, _) => write!(f, "image {image}"),
+            Self::Adopt(image) | Self::CheckLogins(image, _) | Self::CheckIfAwaited(image) => {
+                write!(f, "image {image}")
+            }
             Self::CachedImage(key) => write!(f, "CachedImage {key}"),
             Self::Repository(key) => write!(f, "Repository {key}"),
             Self::PullSecretsChanged => f.write_str("pull secrets"),

@@ -1,78 +1,107 @@
 //! The mutating admission webhook. It never refuses a pod.
+//!
+//! It is registered twice. The first registration selects the pods, and marks them. The last is
+//! called after all other webhooks, and only for a pod whose names may change. So those others see
+//! the names that the pod's author wrote.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use axum::{
     Json,
+    body::{Body, Bytes},
     extract::{DefaultBodyLimit, State},
+    response::{IntoResponse, Response},
     routing::post,
 };
 use controller_kit::{
     pods::Pod,
-    route::{Decision, Name, Occasion},
+    route::{Decision, Occasion, RewritePolicy, is_ci_job},
 };
+use futures::future::join_all;
 use http::StatusCode;
-use kube::core::{
-    DynamicObject,
-    admission::{AdmissionResponse, AdmissionReview},
+use kube::core::admission::{AdmissionResponse, AdmissionReview};
+use kuik_core::{ImageRef, Repo};
+use tokio::time::timeout;
+
+use super::{
+    Router, explain, forward,
+    mutate::{self, Mutation, Request, Stage},
 };
-use kuik_core::Repo;
+use crate::{
+    demand::{Selected, Usage},
+    serve::{LoginJudge, WAIT_WHILE_FAILING},
+};
 
-use super::{Router, explain, mutate};
-use crate::demand::{Selected, Usage};
-
+const FIRST_PATH: &str = "/mutate";
+const LAST_PATH: &str = "/mutate-last";
 /// An update carries two pods, and the API server takes up to 3 MiB for one.
 const MAX_REVIEW_BYTES: usize = 8 << 20;
+/// How long it takes to confirm an outage. A registry that is slow and not failing takes longer.
+const CONFIRMATION_DEADLINE: Duration =
+    WAIT_WHILE_FAILING.saturating_add(Duration::from_millis(500));
+/// The shipped configurations give the webhook three seconds.
+const FORWARD_DEADLINE: Duration = Duration::from_millis(2500);
 
 pub fn routes(router: Arc<Router>) -> axum::Router {
+    let first = async |State(router): State<Arc<Router>>, body| {
+        let stage = if router.observer.has_last_webhook() {
+            Stage::First
+        } else {
+            Stage::Only
+        };
+        review(&router, stage, body).await
+    };
+    let last =
+        async |State(router): State<Arc<Router>>, body| review(&router, Stage::Last, body).await;
     axum::Router::new()
-        .route("/mutate", post(review))
+        .route(FIRST_PATH, post(first))
+        .route(LAST_PATH, post(last))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
         .with_state(router)
 }
 
-async fn review(
-    State(router): State<Arc<Router>>,
-    Json(review): Json<AdmissionReview<Pod>>,
-) -> Result<Json<AdmissionReview<DynamicObject>>, StatusCode> {
+async fn review(router: &Router, stage: Stage, body: Bytes) -> Result<Response, StatusCode> {
     let observer = &router.observer;
-    let request = review.request.ok_or(StatusCode::BAD_REQUEST)?;
-    router.admissions.inc();
-    let mut response = AdmissionResponse::from(&request);
-    response.types = review.types;
-    let Some(pod) = &request.object else {
-        return Ok(Json(response.into_review()));
-    };
-    // A pod that keeps its own names starts as it would without kuik.
-    if !observer.is_synced() {
-        return Ok(Json(response.into_review()));
+    let review: AdmissionReview<Pod> =
+        serde_json::from_slice(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
+    let admission = review.request.ok_or(StatusCode::BAD_REQUEST)?;
+    if stage != Stage::Last {
+        router.admissions.inc();
     }
-
-    let namespace = request.namespace.as_deref().unwrap_or_default();
-    let wants_proxy = |selected: &Selected, proxied: &[Repo]| {
-        let occasion = match selected.slot.place.editable_list() {
-            Some(_) => Occasion::Admission,
-            None => Occasion::FinalAdmission,
-        };
-        let judgement = observer.judge(namespace, pod, selected, proxied, occasion);
-        judgement.decision == Decision::Use(Name::Proxy)
+    let mut response = AdmissionResponse::from(&admission);
+    response.types = review.types;
+    // A pod that keeps its own names starts as it would without kuik.
+    let Some(pod) = admission.object.as_ref().filter(|_| observer.is_synced()) else {
+        return Ok(Json(response.into_review()).into_response());
     };
-    let request_view = mutate::Request {
+
+    let namespace = admission.namespace.as_deref().unwrap_or_default();
+    let request = Request {
         namespace,
         pod,
-        old: request.old_object.as_ref(),
+        old: admission.old_object.as_ref(),
+        stage,
     };
-    let mut mutation = mutate::mutate(
-        &observer.rules(),
-        &request_view,
-        |image| observer.is_repo_in_demand(image),
-        wants_proxy,
-    );
-    if request.dry_run {
+    let mut mutation = decide(router, &request, &BTreeSet::new());
+    // What is known of an outage lags behind its end, and on a good day no name may change.
+    let is_for_outage = observer.rules().settings.rewrite_policy == RewritePolicy::OnFailure;
+    if is_for_outage && !mutation.rewritten.is_empty() {
+        if let Some(judge) = &router.judge {
+            let pullable = pullable(judge, &request, mutation.rewritten).await;
+            mutation = decide(router, &request, &pullable);
+        } else if let Some(response) = ask_controller(router, stage, body.clone()).await {
+            return Ok(response);
+        }
+    }
+
+    if !admission.dry_run
+        && let Some(usage) = Usage::from_selected(namespace, pod, &mutation.arriving)
+    {
+        observer.admitted.remember(&usage);
+    }
+    if admission.dry_run && stage != Stage::Last {
         let answer = explain::answer(observer, namespace, pod);
         mutation.patch.extend(answer);
-    } else if let Some(usage) = Usage::from_selected(namespace, pod, &mutation.arriving) {
-        observer.admitted.remember(&usage);
     }
     if !mutation.warnings.is_empty() {
         response.warnings = Some(mutation.warnings);
@@ -84,5 +113,55 @@ async fn review(
             .with_patch(patch)
             .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     }
-    Ok(Json(response.into_review()))
+    Ok(Json(response.into_review()).into_response())
+}
+
+/// The images in `pullable` are not pointed at the proxy.
+fn decide<'a>(
+    router: &Router,
+    request: &Request<'a>,
+    pullable: &BTreeSet<ImageRef>,
+) -> Mutation<'a> {
+    let observer = &router.observer;
+    let Request { namespace, pod, .. } = *request;
+    let decide_one = |selected: &Selected, proxied: &[Repo]| {
+        let can_be_moved = selected.slot.place.editable_list().is_some() && !is_ci_job(pod);
+        let occasion = match selected {
+            _ if selected.is_proxied => Occasion::AdmissionWithProxyName,
+            _ if pullable.contains(&selected.image.pulled()) => return Decision::Keep,
+            _ if can_be_moved => Occasion::Admission,
+            _ => Occasion::FinalAdmission,
+        };
+        let judgement = observer.judge(namespace, pod, selected, proxied, occasion);
+        judgement.decision
+    };
+    let is_repo_in_demand = |image: &ImageRef| observer.is_repo_in_demand(image);
+    mutate::mutate(&observer.rules(), request, is_repo_in_demand, decide_one)
+}
+
+/// Those of a pod's images that their registries are not seen to withhold from it now.
+async fn pullable(
+    judge: &LoginJudge,
+    request: &Request<'_>,
+    images: Vec<ImageRef>,
+) -> BTreeSet<ImageRef> {
+    let identity = &Arc::new(request.pod.spec.pull_identity(request.namespace));
+    let checks = images.into_iter().map(|image| async move {
+        let is_outage = judge.is_outage_for(&image, identity);
+        let is_outage = timeout(CONFIRMATION_DEADLINE, is_outage).await == Ok(true);
+        (!is_outage).then_some(image)
+    });
+    join_all(checks).await.into_iter().flatten().collect()
+}
+
+/// A controller's answer to a review. Without one, a router goes by what it knows.
+async fn ask_controller(router: &Router, stage: Stage, body: Bytes) -> Option<Response> {
+    let path = match stage {
+        Stage::First | Stage::Only => FIRST_PATH,
+        Stage::Last => LAST_PATH,
+    };
+    let request = http::Request::post(path).body(Body::from(body)).ok()?;
+    let forwarding = forward::to_controller(router, request);
+    let response = timeout(FORWARD_DEADLINE, forwarding).await.ok()?.ok()?;
+    response.status().is_success().then_some(response)
 }

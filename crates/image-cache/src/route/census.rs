@@ -81,6 +81,7 @@ fn cover_of(observer: &Observer, usage: &Usage, selected: impl Fn(Scope) -> Scop
     let covers = usage.images.iter().map(|used| {
         let subject = Subject {
             image: &used.image,
+            written: &used.written,
             pull_policy: used.pull_policy,
             scope: selected(used.scope()),
             identity: &usage.identity,

@@ -9,7 +9,7 @@ use controller_kit::{
 };
 use serde_json::{Value, json};
 
-use super::Observer;
+use super::{Observer, mutate::entry_path};
 use crate::demand::Selected;
 
 /// The JSON Patch operation with the answer, if the pod asks for one.
@@ -20,10 +20,9 @@ pub fn answer(observer: &Observer, namespace: &str, pod: &Pod) -> Option<Value> 
         is_cache_ready: observer.is_cache_ready(),
         nodes_without_proxy: observer.nodes_without_proxy(),
     };
-    let key = EXPLAIN_ANNOTATION.replace('/', "~1");
     Some(json!({
         "op": "add",
-        "path": format!("/metadata/annotations/{key}"),
+        "path": entry_path("annotations", EXPLAIN_ANNOTATION),
         "value": json!(explanation).to_string(),
     }))
 }

@@ -9,7 +9,7 @@ use controller_kit::{
     pods::{Pod, PullPolicy},
     route::{
         CACHE_PODS_SELECTOR, Decision, Exclusion, Facts, ImageFacts, NodeOnly, Occasion, Outlook,
-        Part, RegistryKey, RewritePolicy, Scope, Settings, WebhookSelectors, decide,
+        Part, Proxies, RegistryKey, RewritePolicy, Scope, Settings, WebhookSelectors, decide,
     },
     secrets::PullIdentity,
     watch::{self, Cache, Key},
@@ -17,12 +17,16 @@ use controller_kit::{
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::{Api, runtime::watcher};
-use kuik_core::{ImageRef, Platform, Repo, transfer::CACHE_NAME};
+use kuik_core::{
+    ImageRef, Platform, Repo, rewrite,
+    transfer::{CACHE_NAME, LAST_WEBHOOK_NAME},
+};
 use parking_lot::RwLock;
 
 use crate::{
     demand::{Admitted, Pods, Rules, Selected, Use},
     peers::PeerEntry,
+    webhook::configuration,
 };
 
 /// A registry counts as failing for this long after a pod had to be rescued from it.
@@ -38,10 +42,12 @@ pub struct Observer {
     /// This is empty unless nodes serve each other.
     pub peers: Cache<PeerEntry>,
     pub images: Cache<ImageFacts, ImageKey>,
-    /// The cache's own pods that are ready.
-    pub parts: Cache<ReadyPod, PartKey>,
+    /// The cache's own pods.
+    pub parts: Cache<OwnPod, PartKey>,
     /// The webhook's configuration, if it exists.
     pub configurations: Cache<MutatingWebhookConfiguration>,
+    /// That of the webhook which is called last, if it exists.
+    last_configurations: Cache<MutatingWebhookConfiguration>,
 }
 
 /// A way to look up the facts of CachedImages.
@@ -54,18 +60,32 @@ pub enum ImageKey {
 
 /// One of the cache's own pods.
 #[derive(PartialEq)]
-pub struct ReadyPod {
-    part: Part,
+pub struct OwnPod {
+    parts: Vec<Part>,
     pub address: Option<IpAddr>,
 }
 
-impl ReadyPod {
+impl OwnPod {
     fn of(pod: Pod) -> Option<Self> {
         let address = pod.status.pod_ip.as_deref();
         Some(Self {
-            part: Part::ready_in(&pod)?,
+            parts: Part::shown_by(&pod),
             address: address.and_then(|text| text.parse().ok()),
         })
+    }
+
+    fn keys(&self) -> Vec<PartKey> {
+        let mut keys = Vec::new();
+        for part in &self.parts {
+            keys.push(PartKey::Exactly(part.clone()));
+            match part {
+                Part::Proxy(_) => keys.push(PartKey::AnyProxy),
+                Part::RunningProxy(_) => keys.push(PartKey::AnyRunningProxy),
+                Part::CriO(_) => keys.push(PartKey::AnyCriO),
+                Part::Controller | Part::Router => {}
+            }
+        }
+        keys
     }
 }
 
@@ -74,12 +94,16 @@ impl ReadyPod {
 pub enum PartKey {
     Exactly(Part),
     AnyProxy,
+    AnyRunningProxy,
+    AnyCriO,
 }
 
 /// One image of a pod or a template.
 pub struct Subject<'a> {
     /// The image as a registry sees it.
     pub image: &'a ImageRef,
+    /// The image as the pod's author wrote it.
+    pub written: &'a str,
     pub pull_policy: PullPolicy,
     pub scope: Scope,
     pub identity: &'a PullIdentity,
@@ -108,10 +132,6 @@ impl Observer {
             keys.extend(facts.registry_keys().into_iter().map(ImageKey::Registry));
             keys
         });
-        let parts = Cache::indexed(|pod: &ReadyPod| match &pod.part {
-            Part::Proxy(_) => vec![PartKey::Exactly(pod.part.clone()), PartKey::AnyProxy],
-            other => vec![PartKey::Exactly(other.clone())],
-        });
         Self {
             rules: RwLock::new(rules),
             pods,
@@ -119,8 +139,9 @@ impl Observer {
             nodes,
             peers,
             images,
-            parts,
+            parts: Cache::indexed(OwnPod::keys),
             configurations: Cache::default(),
+            last_configurations: Cache::default(),
         }
     }
 
@@ -130,11 +151,18 @@ impl Observer {
         let own_namespace = Api::namespaced(process.client.clone(), &process.namespace);
         let ours = watcher::Config::default().labels(CACHE_PODS_SELECTOR);
         self.parts
-            .watch_only(process, own_namespace, ours, ReadyPod::of);
+            .watch_only(process, own_namespace, ours, OwnPod::of);
 
         let api = Api::all(process.client.clone());
         self.configurations
             .watch_only(process, api, watch::named(CACHE_NAME), Some);
+        let api = Api::all(process.client.clone());
+        self.last_configurations.watch_only_if_allowed(
+            process,
+            api,
+            watch::named(LAST_WEBHOOK_NAME),
+            Some,
+        );
     }
 
     pub async fn synced(&self) {
@@ -177,6 +205,15 @@ impl Observer {
         self.configurations.get(&Key::global(CACHE_NAME))
     }
 
+    /// Whether the API server will call us once more, after all other webhooks.
+    pub fn has_last_webhook(&self) -> bool {
+        let last = self
+            .last_configurations
+            .get(&Key::global(LAST_WEBHOOK_NAME));
+        let both = self.configuration().zip(last);
+        both.is_some_and(|(first, last)| configuration::are_reached_alike(&first, &last))
+    }
+
     /// Whether a pod or a CachedImage names any image of this one's repository.
     pub fn is_repo_in_demand(&self, image: &ImageRef) -> bool {
         self.images.contains(&ImageKey::Repo(image.repo().clone()))
@@ -187,12 +224,12 @@ impl Observer {
         self.pods.contains(key) || self.admitted.contains(key)
     }
 
-    fn is_ready(&self, part: Part) -> bool {
+    fn has_part(&self, part: Part) -> bool {
         self.parts.contains(&PartKey::Exactly(part))
     }
 
     pub fn is_cache_ready(&self) -> bool {
-        self.is_ready(Part::Controller)
+        self.has_part(Part::Controller)
     }
 
     /// How many Linux nodes have no ready proxy.
@@ -201,7 +238,7 @@ impl Observer {
         platforms.retain(|platform| platform.os() == "linux");
         let nodes = platforms.iter().flat_map(|key| self.nodes.find_keys(key));
         nodes
-            .filter(|node| !self.is_ready(Part::Proxy(node.name().into())))
+            .filter(|node| !self.has_part(Part::Proxy(node.name().into())))
             .count()
     }
 
@@ -232,6 +269,7 @@ impl Observer {
     ) -> T {
         let subject = Subject {
             image: &selected.image.pulled(),
+            written: &selected.written,
             pull_policy: selected.slot.pull_policy,
             scope: self.scope(&self.rules(), namespace, pod, selected, proxied),
             identity: &pod.spec.pull_identity(namespace),
@@ -249,7 +287,7 @@ impl Observer {
         let image = objects.iter().max_by_key(|facts| facts.is_ready);
         let any_image_shows =
             |key: &RegistryKey| self.images.contains(&ImageKey::Registry(key.clone()));
-        let (platforms, is_proxy_ready) = self.nodes_of(subject.node);
+        let (platforms, proxies) = self.nodes_of(subject.node);
         let is_cache_ready = self.is_cache_ready();
         // This looks at every node, so it is skipped where it cannot matter.
         let is_held_by_peers = image.is_some_and(|image| {
@@ -262,7 +300,8 @@ impl Observer {
             pull_policy: subject.pull_policy,
             identity: subject.identity,
             platforms: &platforms,
-            is_proxy_ready,
+            is_short_name: rewrite::is_short_name(subject.written),
+            proxies,
             is_cache_ready,
             is_held_by_peers,
             image: image.map(Arc::as_ref),
@@ -276,21 +315,31 @@ impl Observer {
     fn is_held_by_peers(&self, image: &ImageFacts, platforms: &[Platform]) -> bool {
         let entries = self.peers.values();
         let holders = entries.iter().filter_map(|entry| entry.holder.as_ref());
-        let has_proxy = |node: &str| self.is_ready(Part::Proxy(node.into()));
+        let has_proxy = |node: &str| self.has_part(Part::Proxy(node.into()));
         peers::hold_for_all(holders, image, platforms, has_proxy)
     }
 
-    /// The platforms that a pod may run on, and whether it would find a proxy there.
-    fn nodes_of(&self, bound_to: Option<&str>) -> (Vec<Platform>, bool) {
+    /// The platforms that a pod may run on, and the proxies that it would find there. Before it has
+    /// a node, any proxy counts.
+    fn nodes_of(&self, bound_to: Option<&str>) -> (Vec<Platform>, Proxies) {
         if let Some(node) = bound_to
             && let Some(platform) = self.nodes.get(&Key::global(node))
         {
-            let has_proxy = self.is_ready(Part::Proxy(node.into()));
-            return (vec![Platform::clone(&platform)], has_proxy);
+            let proxies = Proxies {
+                are_ready: self.has_part(Part::Proxy(node.into())),
+                are_running: self.has_part(Part::RunningProxy(node.into())),
+                has_cri_o: self.has_part(Part::CriO(node.into())),
+            };
+            return (vec![Platform::clone(&platform)], proxies);
         }
         let mut platforms = self.nodes.index_keys();
         platforms.retain(|platform| platform.os() == "linux");
-        (platforms, self.parts.contains(&PartKey::AnyProxy))
+        let proxies = Proxies {
+            are_ready: self.parts.contains(&PartKey::AnyProxy),
+            are_running: self.parts.contains(&PartKey::AnyRunningProxy),
+            has_cri_o: self.parts.contains(&PartKey::AnyCriO),
+        };
+        (platforms, proxies)
     }
 
     fn scope(

@@ -1,6 +1,7 @@
-//! Passes exports and imports on to a controller.
+//! Passes on to a controller what a router cannot answer itself.
 //!
-//! A router gets some of those, because it shares the controller's Service.
+//! A router gets some exports and imports, because it shares the controller's Service. And it has
+//! no login with which to ask a registry whether an outage is over.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -32,6 +33,14 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
 
 async fn forward(
     State(router): State<Arc<Router>>,
+    request: Request,
+) -> Result<Response, (StatusCode, String)> {
+    to_controller(&router, request).await
+}
+
+/// The error has a status and a sentence for whoever has sent the request.
+pub async fn to_controller(
+    router: &Router,
     request: Request,
 ) -> Result<Response, (StatusCode, String)> {
     let unavailable = |why: &str| (StatusCode::SERVICE_UNAVAILABLE, why.to_owned());

@@ -29,7 +29,7 @@ use controller_kit::{
 };
 
 pub use self::{census::Census, facts::Observer, publish::Publisher};
-use crate::demand::Use;
+use crate::{demand::Use, serve::LoginJudge};
 
 /// A pass makes two requests and waits for nothing else, so many can run at once.
 const PASSES: Passes = Passes {
@@ -41,6 +41,8 @@ const PASSES: Passes = Passes {
 pub struct Router {
     process: Process,
     pub observer: Observer,
+    /// Asks registries. This is absent in a router, which has a controller ask them.
+    judge: Option<LoginJudge>,
     /// The pods that fail to pull.
     queue: Queue<Key>,
     moves: Labelled<Counter, 1>,
@@ -50,7 +52,7 @@ pub struct Router {
 impl Router {
     /// Starts the watches that only routing needs. The caller feeds those that `observer` was made
     /// with.
-    pub fn start(process: &Process, observer: Observer) -> Arc<Self> {
+    pub fn start(process: &Process, observer: Observer, judge: Option<LoginJudge>) -> Arc<Self> {
         let moves = process.metrics.add(
             "kuik_image_cache_moves",
             "Containers moved after a failed pull, by new name",
@@ -58,6 +60,7 @@ impl Router {
         let router = Arc::new(Self {
             process: process.clone(),
             observer,
+            judge,
             queue: Queue::default(),
             moves,
             admissions: process.metrics.add(

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use controller_kit::{
     images::{self, Slot},
     pods::Pod,
-    route::Scope,
+    route::{Decision, Name, Scope},
 };
 use kuik_core::{
     ImageRef, Repo,
-    rewrite::{MANAGED_LABEL, REWRITE_ANNOTATION},
+    rewrite::{MANAGED_LABEL, PENDING_ANNOTATION, REWRITE_ANNOTATION},
 };
 use serde_json::{Value, json};
 
@@ -22,8 +22,20 @@ pub struct Mutation<'a> {
     pub patch: Vec<Value>,
     /// The images that are new to the pod, as they will be after the patch.
     pub arriving: Vec<Selected<'a>>,
+    /// The images that the patch points at the proxy.
+    pub rewritten: Vec<ImageRef>,
     /// Shown by kubectl to whoever sent the pod.
     pub warnings: Vec<String>,
+}
+
+/// Which of the webhook's registrations is being called.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// The first, which leaves rewriting to the last.
+    First,
+    Last,
+    /// The first, where there is no other.
+    Only,
 }
 
 /// A pod that is created, or updated from `old`.
@@ -31,6 +43,7 @@ pub struct Request<'a> {
     pub namespace: &'a str,
     pub pod: &'a Pod,
     pub old: Option<&'a Pod>,
+    pub stage: Stage,
 }
 
 impl Request<'_> {
@@ -41,44 +54,77 @@ impl Request<'_> {
     }
 }
 
-/// `wants_proxy` decides for one image, given the repositories that the pod pulls through the
+/// `decide` chooses the name of one image, given the repositories that the pod pulls through the
 /// proxy so far.
 pub fn mutate<'a>(
     rules: &Rules,
     request: &Request<'a>,
     is_repo_in_demand: impl Fn(&ImageRef) -> bool,
-    wants_proxy: impl Fn(&Selected, &[Repo]) -> bool,
+    decide: impl Fn(&Selected, &[Repo]) -> Decision,
 ) -> Mutation<'a> {
     let Request {
         namespace,
         pod,
         old,
+        stage,
     } = *request;
-    let mut mutation = Mutation::default();
     let scope = rules.pod_scope(namespace, pod);
-    if let Scope::Ignored(_) = scope {
-        return mutation;
-    }
-    for slot in images::slots(pod) {
-        if request.is_arriving(slot)
-            && let Err(why) = slot.image.parse::<ImageRef>()
-        {
-            let warning = format!("kuik does not cache the image of {slot}: {why}");
-            mutation.warnings.push(warning);
-        }
+    let mut mutation = Mutation::default();
+    if stage != Stage::Last && !matches!(scope, Scope::Ignored(_)) {
+        mutation.warnings = invalid_images(request);
     }
     let selected = rules.select(namespace, pod, is_repo_in_demand);
-    let mut proxied = proxied_repos(&selected);
+    let proxied = proxied_repos(&selected);
     mutation.arriving = selected
         .into_iter()
         .filter(|selected| request.is_arriving(selected.slot))
         .collect();
-    // A running pod is rewritten only if it was at its creation, and has not been moved back since.
-    let takes_rewrites = old.is_none() || pod.annotation(REWRITE_ANNOTATION) == Some("true");
-    if !rules.settings.rewrite_images || scope != Scope::Routed || !takes_rewrites {
-        return mutation;
+
+    // This holds for every pod, since opting out must not be a way to keep the proxy's name.
+    for selected in &mut mutation.arriving {
+        if selected.is_proxied
+            && decide(selected, &proxied) == Decision::Use(Name::Original)
+            && let Some(path) = selected.slot.place.pointer()
+        {
+            mutation.patch.push(replace(&path, &selected.written));
+            selected.is_proxied = false;
+        }
     }
 
+    if stage == Stage::Last {
+        if pod.annotation(PENDING_ANNOTATION).is_none() {
+            return mutation;
+        }
+        let path = entry_path("annotations", PENDING_ANNOTATION);
+        mutation.patch.push(json!({"op": "remove", "path": path}));
+    }
+    // A running pod is rewritten only if it was at its creation, and has not been moved back since.
+    let takes_rewrites = old.is_none() || pod.annotation(REWRITE_ANNOTATION) == Some("true");
+    if rules.settings.rewrite_images && scope == Scope::Routed && takes_rewrites {
+        rewrite_and_mark(&mut mutation, rules, request, proxied, decide);
+    }
+    mutation
+}
+
+fn invalid_images(request: &Request) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for slot in images::slots(request.pod) {
+        if request.is_arriving(slot)
+            && let Err(why) = slot.image.parse::<ImageRef>()
+        {
+            warnings.push(format!("kuik does not cache the image of {slot}: {why}"));
+        }
+    }
+    warnings
+}
+
+fn rewrite_and_mark(
+    mutation: &mut Mutation,
+    rules: &Rules,
+    request: &Request,
+    mut proxied: Vec<Repo>,
+    decide: impl Fn(&Selected, &[Repo]) -> Decision,
+) {
     let mut annotations = BTreeMap::from([(REWRITE_ANNOTATION.to_owned(), "true".to_owned())]);
     for selected in &mut mutation.arriving {
         // An image that only an annotation lists is cached, and has no name to rewrite.
@@ -88,30 +134,43 @@ pub fn mutate<'a>(
             continue;
         };
         if !selected.is_proxied {
-            if !wants_proxy(selected, &proxied) {
+            if decide(selected, &proxied) != Decision::Use(Name::Proxy) {
+                continue;
+            }
+            if request.stage == Stage::First {
+                annotations.insert(PENDING_ANNOTATION.into(), "true".into());
                 continue;
             }
             let Some(rewritten) = rules.proxy.rewrite(&selected.written) else {
                 continue;
             };
-            mutation
-                .patch
-                .push(json!({"op": "replace", "path": path, "value": rewritten}));
+            mutation.patch.push(replace(&path, &rewritten));
+            mutation.rewritten.push(selected.image.pulled());
             proxied.push(selected.image.repo().clone());
             selected.is_proxied = true;
         }
         annotations.insert(original_key, selected.written.clone());
     }
+    let metadata = &request.pod.metadata;
     let labels = BTreeMap::from([(MANAGED_LABEL.to_owned(), "true".to_owned())]);
-    mutation
-        .patch
-        .extend(add_entries("labels", pod.metadata.labels.as_ref(), labels));
-    mutation.patch.extend(add_entries(
+    let patch = &mut mutation.patch;
+    patch.extend(add_entries("labels", metadata.labels.as_ref(), labels));
+    patch.extend(add_entries(
         "annotations",
-        pod.metadata.annotations.as_ref(),
+        metadata.annotations.as_ref(),
         annotations,
     ));
-    mutation
+}
+
+fn replace(path: &str, image: &str) -> Value {
+    json!({"op": "replace", "path": path, "value": image})
+}
+
+/// The JSON Pointer to one of the pod's labels or annotations.
+pub fn entry_path(field: &str, key: &str) -> String {
+    // These are the two escapes of a JSON Pointer.
+    let key = key.replace('~', "~0").replace('/', "~1");
+    format!("/metadata/{field}/{key}")
 }
 
 /// The operations that give the pod's labels or annotations the `wanted` entries.
@@ -126,9 +185,7 @@ fn add_entries(
     let mut operations = Vec::new();
     for (key, value) in wanted {
         if existing.get(&key) != Some(&value) {
-            // These are the two escapes of a JSON Pointer.
-            let key = key.replace('~', "~0").replace('/', "~1");
-            let path = format!("/metadata/{field}/{key}");
+            let path = entry_path(field, &key);
             operations.push(json!({"op": "add", "path": path, "value": value}));
         }
     }
@@ -151,7 +208,25 @@ mod tests {
         json!({"metadata": {}, "spec": {"containers": containers.collect::<Vec<_>>()}})
     }
 
-    fn admit(mut pod: Value, old: Option<&Value>) -> Value {
+    /// Takes a pod through both registrations, with every image to be rewritten.
+    fn admit(pod: Value, old: Option<&Value>) -> Value {
+        let rewrite = |_: &Selected| Decision::Use(Name::Proxy);
+        let marked = review(pod.clone(), old, Stage::First, rewrite);
+        assert_eq!(
+            marked["spec"], pod["spec"],
+            "other webhooks see the original names"
+        );
+        let admitted = review(marked, old, Stage::Last, rewrite);
+        assert_eq!(admitted, review(pod, old, Stage::Only, rewrite));
+        admitted
+    }
+
+    fn review(
+        mut pod: Value,
+        old: Option<&Value>,
+        stage: Stage,
+        decide: impl Fn(&Selected) -> Decision,
+    ) -> Value {
         let parse = |pod: &Value| serde_json::from_value::<Pod>(pod.clone()).unwrap();
         let new = parse(&pod);
         let old = old.map(parse);
@@ -159,8 +234,15 @@ mod tests {
             namespace: "shop",
             pod: &new,
             old: old.as_ref(),
+            stage,
         };
-        let patch = mutate(&rules(), &request, |_| false, |_, _| true).patch;
+        let patch = mutate(
+            &rules(),
+            &request,
+            |_| false,
+            |selected, _| decide(selected),
+        )
+        .patch;
         json_patch::patch(
             &mut pod,
             &serde_json::from_value::<json_patch::Patch>(patch.into()).unwrap(),
@@ -213,6 +295,17 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_that_opts_out_still_loses_a_name_that_it_may_not_have() {
+        let mut by_hand = pod(&["localhost:7439/r.example/private:1"]);
+        by_hand["metadata"]["labels"] = json!({kuik_core::rewrite::POLICY_LABEL: "ignore"});
+        let admitted = review(by_hand.clone(), None, Stage::Last, |_| {
+            Decision::Use(Name::Original)
+        });
+        assert_eq!(images(&admitted), ["r.example/private:1"]);
+        assert_eq!(admitted["metadata"], by_hand["metadata"]);
+    }
+
+    #[test]
     fn a_copy_without_annotations_gets_them_back() {
         assert_eq!(
             admit(pod(&["localhost:7439/r.example-5000/app"]), None),
@@ -248,12 +341,16 @@ mod tests {
             namespace: "shop",
             pod: &pod,
             old: None,
+            stage: Stage::Only,
         };
         let mutation = mutate(
             &rules(),
             &request,
             |_| false,
-            |_, proxied| proxied.is_empty(),
+            |_, proxied| match proxied {
+                [] => Decision::Use(Name::Proxy),
+                _ => Decision::Keep,
+            },
         );
         let proxied: Vec<_> = mutation
             .arriving

@@ -5,22 +5,19 @@ use std::{sync::Arc, time::Duration};
 use http::StatusCode;
 use jiff::Timestamp;
 use kuik_core::{
-    Digest, ImageRef, Reference, Repo,
+    Digest, Reference, Repo,
     record::{Attached, Visibility},
 };
 use oci_serve::{Body, ErrorCode, Part, Pull, Refusal, Reply, Wanted};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
-use super::{PullApi, fan_out::TurnRequest};
+use super::{PullApi, fan_out::TurnRequest, logins::Subject};
 use crate::{
-    demand::Use,
+    credentials::Login,
     fill::{FillError, Origin, Priority},
     store::{Content, IndexedImage, Role},
 };
 
-/// How long a miss waits for upstream's manifests. Runtimes give up on a reply's headers at 30
-/// seconds.
-const MISS_DEADLINE: Duration = Duration::from_secs(20);
 /// How often requests for a signature that is not there make us look upstream.
 const SIGNATURE_RECHECK: Duration = Duration::from_secs(5);
 
@@ -30,6 +27,8 @@ pub struct Exchange<'a> {
     pub pull: &'a Pull,
     pub repo: &'a Repo,
     pub upstream_use: UpstreamUse,
+    /// When it stops waiting for a fill's manifests.
+    pub deadline: Instant,
 }
 
 /// What an answer has needed of upstream.
@@ -46,93 +45,51 @@ pub enum UpstreamUse {
 /// Manifests.
 impl Exchange<'_> {
     pub async fn manifest(&mut self, reference: &Reference) -> Result<Reply, Refusal> {
-        let image = self.repo.image(reference.clone());
+        let PullApi { demand, store, .. } = self.api;
+        let name = self.repo.image(reference.clone());
         let stored = match reference {
             Reference::Digest(digest) => {
-                match self.api.store.index.find(self.repo, Role::Manifest, digest) {
-                    Some(owner) => self.stored_manifest(&owner, digest).await?,
-                    None => None,
+                let owner = store.index.find(self.repo, Role::Manifest, digest);
+                // containerd begins a pull with HEAD, and other runtimes with the name of a pod.
+                let begins_pull = self.pull.is_head() || demand.has_image(&name);
+                if !begins_pull
+                    && let Some(owner) = &owner
+                    && let Some(reply) = self.authorized_manifest(owner, digest).await?
+                {
+                    return Ok(reply);
                 }
+                owner
             }
             Reference::Tag(tag) => {
                 // A pod may name a tag that only looks like a signature's.
                 if let Some(subject) = Attached::subject(tag)
-                    && !self.api.demand.has_image(&image)
+                    && !demand.has_image(&name)
                 {
                     return Box::pin(self.attachment(&subject, tag)).await;
                 }
-                match self.image_of_tag(&image).await? {
-                    Some(current) => self.stored_manifest(&current, &current.root).await?,
-                    None => None,
-                }
+                store.image(&name).map(|stored| stored.unpinned())
             }
         };
-        match stored {
-            Some(reply) => Ok(reply),
-            None => Box::pin(self.missed_manifest(&image)).await,
-        }
+        Box::pin(self.resolve(&name, stored)).await
     }
 
-    /// The stored image of a tag, or a newer one if a pod pulls the tag on every start.
-    async fn image_of_tag(
-        &mut self,
-        image: &ImageRef,
-    ) -> Result<Option<Arc<IndexedImage>>, Refusal> {
-        let Some(stored) = self.api.store.image(image) else {
-            return Ok(None);
-        };
-        if self.api.demand.has(&Use::Always(image.clone())) {
-            // A caller that may not have the image must not cause requests to its registry.
-            self.authorize(&stored).await?;
-            if let Some(newer) = Box::pin(self.api.moved_tags.newer_than(&stored)).await {
-                self.upstream_use = UpstreamUse::Own;
-                return Ok(Some(newer.unpinned()));
-            }
-        }
-        Ok(Some(stored.unpinned()))
-    }
-
-    async fn missed_manifest(&mut self, image: &ImageRef) -> Result<Reply, Refusal> {
-        let PullApi { store, filler, .. } = self.api;
-        // Another replica may have stored it.
-        store.catch_up_on(image).await.map_err(FillError::from)?;
-        if let Some(stored) = store.image(image)
-            && let Some(reply) = self.stored_manifest(&stored, &stored.root).await?
-        {
-            return Ok(reply);
-        }
-
-        self.upstream_use = UpstreamUse::Own;
-        // Nodes that retry must not keep a rate-limited registry from recovering.
-        if let Some(last) = filler.jobs.status(image).last
-            && let Some(error) = last.error
-            && Timestamp::now() < last.finished + error.retry_after()
-            && last.inputs == filler.planner.order(image).inputs()
-        {
-            return Err(error.into());
-        }
-        let job = filler.start(image, Priority::Urgent);
-        let Ok(resolved) = timeout(MISS_DEADLINE, job.resolved()).await else {
-            return Err(Refusal::failed(
-                StatusCode::GATEWAY_TIMEOUT,
-                "upstream is slow to answer",
-            ));
-        };
-        let resolved = resolved?;
-        let reply = self.stored_manifest(&resolved, &resolved.root).await?;
-        reply.ok_or_else(vanished)
-    }
-
-    /// One of `image`'s manifests, unless the store has lost it.
-    async fn stored_manifest(
+    /// Like [`Self::stored_manifest`], once the pull has been checked.
+    pub(super) async fn authorized_manifest(
         &self,
         image: &IndexedImage,
         digest: &Digest,
     ) -> Result<Option<Reply>, Refusal> {
         self.authorize(image).await?;
-        if image.is_unconfirmed() {
-            Box::pin(self.refuse_until_own_pull_fails(image)).await?;
-        }
+        self.stored_manifest(image, digest).await
+    }
+
+    /// One of `image`'s manifests, unless the store has lost it. The pull must be one that may have
+    /// it.
+    pub(super) async fn stored_manifest(
+        &self,
+        image: &IndexedImage,
+        digest: &Digest,
+    ) -> Result<Option<Reply>, Refusal> {
         let store = &self.api.store;
         let bytes = store.manifest(digest).await.map_err(FillError::from)?;
         let (Some(bytes), Some(described)) = (bytes, image.manifests.get(digest)) else {
@@ -151,28 +108,12 @@ impl Exchange<'_> {
             Wanted::Blob(digest) | Wanted::Manifest(Reference::Digest(digest)) => digest,
             Wanted::Manifest(Reference::Tag(_)) | Wanted::Referrers { .. } => &image.root,
         };
-        let authorizer = &self.api.authorizer;
-        Box::pin(authorizer.authorize(self.pull.token(), image, digest)).await
-    }
-
-    /// A runtime asks its mirror before upstream, which knows better than another node what a tag
-    /// means. So it is sent on to upstream, and is served when it comes back with a failure.
-    async fn refuse_until_own_pull_fails(&self, image: &IndexedImage) -> Result<(), Refusal> {
-        let is_by_tag = matches!(self.pull.wanted, Wanted::Manifest(Reference::Tag(_)));
-        if !is_by_tag || !self.pull.is_mirrored {
-            return Ok(());
-        }
-        let node = self.api.authorizer.node_of(self.pull.token()).await?;
-        let pods = &self.api.demand.pods;
-        let failing = pods.find(&Use::FailingOn(image.image.clone()));
-        if failing.iter().any(|pod| pod.node == node) {
-            return Ok(());
-        }
-        Err(Refusal::new(
-            StatusCode::NOT_FOUND,
-            ErrorCode::ManifestUnknown,
-            "only a node has said what this tag means, so its registry is to be asked first",
-        ))
+        let subject = Subject {
+            name: &image.image,
+            stored: image,
+            digest,
+        };
+        Box::pin(self.api.authorizer.authorize(self.pull, subject)).await
     }
 }
 
@@ -237,7 +178,7 @@ impl Exchange<'_> {
                 self.upstream_use = UpstreamUse::Shared;
                 let job = self.api.filler.start(&newest.image, Priority::Urgent);
                 // If the fill takes too long, the answer is what is known so far.
-                let _ = timeout(MISS_DEADLINE, job.ended()).await;
+                let _ = timeout_at(self.deadline, job.ended()).await;
             }
             found = find();
         }
@@ -258,7 +199,7 @@ impl Exchange<'_> {
             return false;
         }
         // A refresh would also follow a tag that has moved, which is not for a client to cause.
-        let upstream_digest = self.api.moved_tags.upstream_digest(&image.image).await;
+        let upstream_digest = self.api.authorizer.judge.shown_to_users(&image.image).await;
         upstream_digest.as_ref() == Some(&image.root)
     }
 }
@@ -337,15 +278,17 @@ impl Exchange<'_> {
         let remote = match filler.jobs.remote(image.origin()) {
             Some(remote) => remote,
             None => {
-                credentials
-                    .of_users(&image.image, image.origin())
-                    .await
-                    .remote
+                let mut upstream = credentials.of_users(&image.image, image.origin()).await;
+                // A login goes to no other registry than the one that it was meant for.
+                if let Some(shown) = self.pull.login().filter(|_| image.source.is_none()) {
+                    upstream = credentials.with_first_login(upstream, Login::Secret(shown.clone()));
+                }
+                upstream.remote
             }
         };
         let mut download = filler
             .downloads
-            .join_or_start(image, &remote, digest)
+            .join_or_start(image, &remote, digest, Priority::Urgent)
             .await?;
         let origin = download.origin;
         let range = part.range(size);
@@ -379,7 +322,7 @@ impl Exchange<'_> {
     }
 }
 
-fn vanished() -> Refusal {
+pub fn vanished() -> Refusal {
     Refusal::failed(
         StatusCode::SERVICE_UNAVAILABLE,
         "the image was removed during the request",

@@ -1,79 +1,106 @@
-//! Decides whether a node may have a private image.
+//! Decides what a pull gets of a stored image.
 //!
-//! It may if it runs a pod that uses the image's repository, and upstream has accepted that pod's
-//! own credentials. For an image that came from a node, the pod's namespace must have run it. A
-//! node that the cache has told to pull ahead needs no pod. The node is known from its proxy's
-//! token.
+//! The registry decides, so it is asked at the start of each pull, with the login that it would
+//! have been shown without kuik:
+//!
+//! - A public image is asked about without any login. That needs no API server.
+//! - A runtime that uses the proxy as its mirror is challenged, and shows the kubelet's choice.
+//! - A rewritten name carries no login. There the pull secrets are taken of each pod that
+//!   [may be behind the pull](crate::demand::Pullers), and all those pods must be let in.
+//!
+//! The rest of a pull goes by the answers that the registry has given. A node is known from its
+//! proxy's token.
 
-use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt::Display, sync::Arc};
 
-use controller_kit::{memo::Memo, secrets::PullIdentity};
-use futures::StreamExt;
+use controller_kit::{route::Name, secrets::PullIdentity};
+use futures::future::join_all;
 use http::StatusCode;
 use kuik_core::{Digest, ImageRef, Repo, record::Visibility};
-use oci_serve::{ErrorCode, Refusal};
-use tokio::time::{Instant, timeout, timeout_at};
+use oci_registry::Credential;
+use oci_serve::{ErrorCode, Pull, Refusal};
 
-use super::{Callers, lookup::WATCH_LAG};
+use super::{
+    Callers,
+    logins::{LoginJudge, Subject},
+    questions::Asker,
+    verdict::{self, Entitlement, RegistryAnswer, Verdict},
+};
 use crate::{
-    credentials::{CHECK_DEADLINE, Credentials, Providers, Recheck, Verdict},
-    demand::{Demand, Use},
-    fill::{Filler, Priority},
+    credentials::Login,
+    demand::{Demand, Freshness, NodePods, Pullers, Use},
     metrics::Counters,
     peers::Directory,
-    store::{IndexedImage, Store},
 };
 
-/// How long it stands that a pod's credentials are accepted.
-const ACCEPTANCE_REUSE: Duration = Duration::from_secs(10);
-/// A refusal stands for less, so that a mended secret works soon.
-const REFUSAL_REUSE: Duration = Duration::from_secs(2);
-
-const CHECKS_AT_ONCE: usize = 16;
-
-/// Checks the pulls of private images.
+/// Checks pulls.
 pub struct Authorizer {
-    callers: Arc<Callers>,
-    demand: Arc<Demand>,
-    store: Arc<Store>,
-    credentials: Arc<Credentials>,
-    filler: Arc<Filler>,
-    directory: Directory,
-    counters: Counters,
-    /// Each of a pull's requests is checked, and this spares hashing the credentials for each.
-    grants: Memo<Question, bool>,
-    /// What upstream has said of credentials that have no grant.
-    upstream_answers: Memo<Question, bool>,
+    pub callers: Arc<Callers>,
+    pub demand: Arc<Demand>,
+    pub node_pods: Arc<NodePods>,
+    pub judge: LoginJudge,
+    pub directory: Directory,
+    pub counters: Counters,
 }
 
-/// Whether the credentials of `identity` are accepted for `image`, as it came from `origin`.
-#[derive(PartialEq, Eq, Hash)]
-struct Question {
-    image: ImageRef,
-    origin: Repo,
-    identity: Arc<PullIdentity>,
+/// What a name stands for, to a pull that may have it.
+pub enum Meaning {
+    /// The registry has just said so. The digest may not be stored yet.
+    Current(Digest),
+    /// The stored digest stands, for this reason.
+    LastKnown(String),
+}
+
+/// All that tells whose pull a request is.
+struct Claim {
+    node: Arc<str>,
+    /// The login that the runtime has shown.
+    shown: Option<Login>,
+    /// Those of the pods that may be behind it.
+    identities: BTreeSet<Arc<PullIdentity>>,
+    /// Whether it is the pull ahead that the cache has ordered.
+    is_ordered: bool,
 }
 
 impl Authorizer {
-    pub fn new(
-        callers: Arc<Callers>,
-        store: Arc<Store>,
-        credentials: Arc<Credentials>,
-        filler: Arc<Filler>,
-        directory: Directory,
-        counters: Counters,
-    ) -> Self {
-        Self {
-            callers,
-            demand: credentials.demand.clone(),
-            store,
-            credentials,
-            filler,
-            directory,
-            counters,
-            grants: Memo::new(ACCEPTANCE_REUSE),
-            upstream_answers: Memo::new(CHECK_DEADLINE + ACCEPTANCE_REUSE),
+    /// Answers the request with which a pull begins.
+    pub async fn resolve(&self, pull: &Pull, subject: Subject<'_>) -> Result<Meaning, Refusal> {
+        if subject.stored.visibility != Visibility::Private
+            && pull.login().is_none()
+            && let Some(meaning) = self.resolve_for_anyone(pull, subject).await?
+        {
+            return Ok(meaning);
         }
+        self.resolve_for_claim(pull, subject).await
+    }
+
+    /// Fails unless a later request of a pull may have its content.
+    pub async fn authorize(&self, pull: &Pull, subject: Subject<'_>) -> Result<(), Refusal> {
+        let claim = self.claim(pull, subject, Freshness::Recent).await?;
+        if claim.is_ordered || self.is_entitled(&claim, subject).await {
+            return Ok(());
+        }
+        if !subject.stored.is_unconfirmed() {
+            return self.resolve_for_claim(pull, subject).await.map(drop);
+        }
+        // The pod may be newer than the list.
+        let claim = self.claim(pull, subject, Freshness::New).await?;
+        if self.is_entitled(&claim, subject).await {
+            return Ok(());
+        }
+        let why = "it came from a node, and goes only to the namespaces that have run it";
+        Err(self.deny(pull, subject, why))
+    }
+
+    /// The login that the runtime has shown for `repo`, if it has shown one.
+    pub async fn shown_login(&self, pull: &Pull, repo: &Repo) -> Result<Option<Login>, Refusal> {
+        let Some(credential) = pull.login() else {
+            return Ok(None);
+        };
+        let node = self.proven_node(pull, repo).await?;
+        let pullers = self.node_pods.pullers(&node, repo, Freshness::New).await;
+        let pullers = pullers.map_err(cannot_check)?;
+        Ok(Some(self.classify(credential, repo, &pullers).await))
     }
 
     /// The node whose proxy has `token`, if there is one.
@@ -85,170 +112,207 @@ impl Authorizer {
         Ok(caller.and_then(|caller| caller.node().cloned()))
     }
 
-    /// Fails unless the node whose proxy has `token` may have the content `digest` of `image`.
-    pub async fn authorize(
-        &self,
-        token: Option<&str>,
-        image: &IndexedImage,
-        digest: &Digest,
-    ) -> Result<(), Refusal> {
-        let denial = |why: &str| {
-            let message = format!("{} needs credentials, and {why}", image.image.repo());
-            Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, message)
-        };
-        // This is not counted as a denial, since a proxy first asks for every blob without TLS.
-        if token.is_none() {
-            return Err(denial(
-                "is served only to a node's proxy, with its token and over TLS",
-            ));
+    /// Whether the pulling node reports a failed pull for a pod with this image.
+    pub async fn has_node_failed(&self, pull: &Pull, image: &ImageRef) -> bool {
+        let failing = self.demand.pods.find(&Use::FailingOn(image.clone()));
+        if failing.is_empty() {
+            return false;
         }
-        let Some(node) = self.node_of(token).await? else {
-            self.counters.denials.inc();
-            return Err(denial("the token is not one of a node's proxy"));
+        let Ok(Some(node)) = self.node_of(pull.token()).await else {
+            return false;
         };
-        if !self.demand.is_synced() {
-            return Err(cannot_check(
-                "the cache has not yet read the cluster's pods",
-            ));
+        failing.iter().any(|pod| pod.node.as_ref() == Some(&node))
+    }
+
+    /// Gives `None` if it depends on who is pulling.
+    async fn resolve_for_anyone(
+        &self,
+        pull: &Pull,
+        subject: Subject<'_>,
+    ) -> Result<Option<Meaning>, Refusal> {
+        let Subject { name, stored, .. } = subject;
+        let anonymous = Asker::One(Credential::Anonymous);
+        let answer = self.judge.questions.ask(name, anonymous).await;
+        match &answer {
+            RegistryAnswer::Shows(_) => {}
+            _ if stored.visibility == Visibility::Unchecked => return Ok(None),
+            RegistryAnswer::Silent(_) | RegistryAnswer::BlocksImage(_) => {}
+            RegistryAnswer::Throttles(_) => match self.judge.shown_to_users(name).await {
+                Some(digest) if digest == *subject.digest => {
+                    return Ok(Some(Meaning::Current(digest)));
+                }
+                Some(_) => return Ok(None),
+                None => {}
+            },
+            RegistryAnswer::Lacks(_) | RegistryAnswer::RefusesLogin(_) => {
+                if self.judge.shown_to_users(name).await.is_some() {
+                    self.judge
+                        .refresh_visibility(name.repo(), Visibility::Public);
+                    return Ok(None);
+                }
+                // The node may have a login of its own that the registry accepts.
+                if matches!(answer, RegistryAnswer::RefusesLogin(_))
+                    && pull.is_mirrored
+                    && !self.has_node_failed(pull, name).await
+                {
+                    return Err(Refusal::challenge());
+                }
+            }
+        }
+        let verdict = verdict::judge(answer, Entitlement::Public, false);
+        self.meaning(pull, subject, verdict).map(Some)
+    }
+
+    async fn resolve_for_claim(
+        &self,
+        pull: &Pull,
+        subject: Subject<'_>,
+    ) -> Result<Meaning, Refusal> {
+        let claim = self.claim(pull, subject, Freshness::New).await?;
+        if claim.is_ordered {
+            return Ok(Meaning::Current(subject.digest.clone()));
+        }
+        if let Some(login) = &claim.shown {
+            match self.judge.judge_logins(subject, vec![login.clone()]).await {
+                // The pods may have another right to it, such as the cache's own login in a cloud.
+                Verdict::Unvouched(_) if !claim.identities.is_empty() => {}
+                verdict => return self.meaning(pull, subject, verdict),
+            }
         }
 
-        // The pod that the node pulls for may not have reached us yet.
-        let deadline = Instant::now() + WATCH_LAG;
-        loop {
-            let change = self.demand.next_change();
-            if self.is_to_pull_ahead(&node, image.image.repo(), digest)
-                || self.runs_entitled_pod(&node, image, digest).await
-            {
-                return Ok(());
+        let pods = claim.identities.iter();
+        let verdicts = join_all(pods.map(|pod| self.judge.judge_pod(subject, pod))).await;
+        let refusal = verdicts
+            .iter()
+            .find(|verdict| !verdict.is_served())
+            .cloned();
+        let verdict = refusal.or_else(|| verdicts.into_iter().reduce(Verdict::better_of));
+        let verdict = verdict
+            .unwrap_or_else(|| Verdict::Refused(format!("no pod on {} pulls it", claim.node)));
+        self.meaning(pull, subject, verdict)
+    }
+
+    async fn is_entitled(&self, claim: &Claim, subject: Subject<'_>) -> bool {
+        let repo = subject.stored.image.repo();
+        if let Some(login) = &claim.shown
+            && self.judge.entitlement(subject, repo, login).await != Entitlement::None
+        {
+            return true;
+        }
+        for identity in &claim.identities {
+            if !self.judge.is_pod_entitled(subject, identity).await {
+                return false;
             }
-            if Instant::now() >= deadline || timeout_at(deadline, change).await.is_err() {
-                self.counters.denials.inc();
-                let why = if image.node_copy.is_some() {
-                    format!("no pod on {node} is of a namespace that has run it")
-                } else {
-                    format!("no pod on {node} has pull credentials that its registry has accepted")
-                };
-                return Err(denial(&why));
+        }
+        !claim.identities.is_empty()
+    }
+
+    async fn claim(
+        &self,
+        pull: &Pull,
+        subject: Subject<'_>,
+        freshness: Freshness,
+    ) -> Result<Claim, Refusal> {
+        let repo = subject.stored.image.repo();
+        let node = self.proven_node(pull, repo).await?;
+        let pullers = self.node_pods.pullers(&node, repo, freshness).await;
+        let pullers = pullers.map_err(cannot_check)?;
+
+        let name = name_of(pull);
+        let shown = match pull.login() {
+            Some(credential) => Some(self.classify(credential, repo, &pullers).await),
+            // A runtime that has no login to show, or none that fits a challenge, comes back after
+            // its pull has failed. Its pods are then judged as under a rewritten name.
+            None if pull.is_mirrored && !pullers.has_any_failed(name) => {
+                return Err(Refusal::challenge());
             }
+            None => None,
+        };
+        let is_ordered = name == Name::Proxy
+            && !pullers.is_any_waiting(name)
+            && self.is_to_pull_ahead(&node, repo, subject.digest);
+        Ok(Claim {
+            shown,
+            identities: pullers.identities(name),
+            is_ordered,
+            node,
+        })
+    }
+
+    async fn proven_node(&self, pull: &Pull, repo: &Repo) -> Result<Arc<str>, Refusal> {
+        // This is not counted as a denial, since a proxy first asks for every blob without TLS.
+        if pull.token().is_none() {
+            let why = "it is served only to a node's proxy, with its token and over TLS";
+            return Err(denial(repo, why));
+        }
+        self.node_of(pull.token()).await?.ok_or_else(|| {
+            self.counters.denials.inc();
+            denial(repo, "the token is not one of a node's proxy")
+        })
+    }
+
+    /// Tells a node's own login from a pod's. It is the node's only if it is known to be in no pull
+    /// secret of the pods, since a pod chooses what is in those.
+    async fn classify(&self, credential: &Credential, repo: &Repo, pullers: &Pullers) -> Login {
+        let secrets = &self.judge.credentials.secrets;
+        let mut is_nodes = pullers.under(Name::Original).next().is_some();
+        for puller in pullers.under(Name::Original) {
+            let found = secrets.credentials(&puller.identity, repo).await;
+            is_nodes &= found.is_ok_and(|found| !found.credentials.contains(credential));
+        }
+        if is_nodes {
+            Login::Node(credential.clone())
+        } else {
+            Login::Secret(credential.clone())
         }
     }
 
     /// An order entitles a node to that image alone, and not to the rest of its repository.
     fn is_to_pull_ahead(&self, node: &str, repo: &Repo, digest: &Digest) -> bool {
-        self.directory
-            .ordered_digests(node, repo)
-            .iter()
-            .any(|root| {
-                let ordered = self.store.index.with_manifest(repo, root);
-                let is_its_own =
-                    |image: &Arc<IndexedImage>| image.needs(digest) && image.has_proven(digest);
-                ordered.iter().any(is_its_own)
-            })
+        let ordered = self.directory.ordered_digests(node, repo);
+        let owners = self.judge.store.index.owners(repo, digest);
+        let mut manifests = owners.iter().flat_map(|owner| owner.manifests.keys());
+        manifests.any(|manifest| ordered.contains(manifest))
     }
 
-    async fn runs_entitled_pod(
+    fn meaning(
         &self,
-        node: &Arc<str>,
-        image: &IndexedImage,
-        digest: &Digest,
-    ) -> bool {
-        let repo = image.image.repo();
-        let mut identities = BTreeSet::new();
-        for pod in self.demand.pods.find(&Use::Node(node.clone())) {
-            if pod.images.iter().any(|used| used.image.repo() == repo) {
-                identities.insert(pod.identity.clone());
+        pull: &Pull,
+        subject: Subject<'_>,
+        verdict: Verdict,
+    ) -> Result<Meaning, Refusal> {
+        match verdict {
+            Verdict::Current(digest) => Ok(Meaning::Current(digest)),
+            Verdict::LastKnown(cause) => Ok(Meaning::LastKnown(cause)),
+            Verdict::Unvouched(cause) => {
+                let why = format!("its registry has never accepted this login, and {cause}");
+                Err(self.deny(pull, subject, &why))
             }
+            Verdict::Refused(cause) => Err(self.deny(pull, subject, &cause)),
         }
-        // An image whose visibility was never recorded has no grants, so using it is enough.
-        if image.visibility == Visibility::Unchecked {
-            return !identities.is_empty();
-        }
-
-        let namespaces = self.store.index.namespaces_with(repo, digest);
-        let mut of_pods = identities.iter().map(|identity| &*identity.namespace);
-        if of_pods.any(|namespace| namespaces.contains(namespace)) {
-            return true;
-        }
-        // No login has been shown to be good for content that upstream has never shown.
-        if image.is_unconfirmed() {
-            return false;
-        }
-
-        // One pod with a grant is enough, so no neighbour's new password makes it wait for
-        // upstream.
-        for identity in &identities {
-            let look = |_last| Box::pin(self.has_grant(image, identity.clone()));
-            if self
-                .grants
-                .get(Question::of(image, identity), max_age, look)
-                .await
-            {
-                return true;
-            }
-        }
-
-        let checks: Vec<_> = identities
-            .iter()
-            .map(|identity| self.is_accepted(image, identity))
-            .collect();
-        let answers = futures::stream::iter(checks).buffer_unordered(CHECKS_AT_ONCE);
-        answers.any(std::future::ready).await
     }
 
-    /// In an outage this must wait neither for upstream nor for a cloud's login.
-    async fn has_grant(&self, image: &IndexedImage, identity: Arc<PullIdentity>) -> bool {
-        let upstream = self
-            .credentials
-            .of(&[identity], image.origin(), Providers::NameOnly)
-            .await;
-        matches!(upstream.has_grant(&self.store).await, Ok(true))
-    }
-
-    async fn is_accepted(&self, image: &IndexedImage, identity: &Arc<PullIdentity>) -> bool {
-        let ask = |_last| Box::pin(self.ask_upstream(image, identity.clone()));
-        self.upstream_answers
-            .get(Question::of(image, identity), max_age, ask)
-            .await
-    }
-
-    async fn ask_upstream(&self, image: &IndexedImage, identity: Arc<PullIdentity>) -> bool {
-        let ask_upstream = async {
-            let upstream = self
-                .credentials
-                .of(&[identity], image.origin(), Providers::Run)
-                .await;
-            upstream
-                .check_credentials(&self.store, image, Recheck::NewLogins)
-                .await
-        };
-        match timeout(CHECK_DEADLINE, ask_upstream).await {
-            Ok(Ok(Verdict::Accepted | Verdict::PartlyAccepted)) => true,
-            Ok(Ok(Verdict::Public)) => {
-                // A fill records that the image has become public.
-                self.filler.start(&image.image, Priority::Background);
-                true
-            }
-            Ok(Ok(Verdict::Refused) | Err(_)) | Err(_) => false,
+    fn deny(&self, pull: &Pull, subject: Subject<'_>, why: &str) -> Refusal {
+        if pull.is_mirrored && pull.login().is_none() {
+            return Refusal::challenge();
         }
+        self.counters.denials.inc();
+        denial(subject.stored.image.repo(), why)
     }
 }
 
-impl Question {
-    fn of(image: &IndexedImage, identity: &Arc<PullIdentity>) -> Self {
-        Self {
-            image: image.image.clone(),
-            origin: image.origin().clone(),
-            identity: identity.clone(),
-        }
-    }
-}
-
-fn max_age(is_accepted: &bool) -> Duration {
-    if *is_accepted {
-        ACCEPTANCE_REUSE
+/// The name under which a node makes this pull.
+pub fn name_of(pull: &Pull) -> Name {
+    if pull.is_mirrored {
+        Name::Original
     } else {
-        REFUSAL_REUSE
+        Name::Proxy
     }
+}
+
+fn denial(repo: &Repo, why: &str) -> Refusal {
+    let message = format!("{repo} is not served to this pull: {why}");
+    Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, message)
 }
 
 fn cannot_check(why: impl Display) -> Refusal {

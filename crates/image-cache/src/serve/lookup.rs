@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How long a request waits for the watch to show the pod that it is for.
-pub const WATCH_LAG: Duration = Duration::from_secs(2);
+const WATCH_LAG: Duration = Duration::from_secs(2);
 /// A mirror waits less. It is asked for every image that we leave alone, and its miss costs little.
 const MIRROR_LAG: Duration = Duration::from_millis(200);
 

@@ -3,8 +3,8 @@
 //! A pull goes through three steps:
 //!
 //! 1. [`lookup`] finds the repository that is meant, and refuses what nothing in the cluster names.
-//! 2. [`authorize`] checks the node, if the image is private.
-//! 3. [`answer`] replies from the store, or starts a fill and follows it.
+//! 2. [`authorize`] asks the registry what the name stands for, and whether this pull may have it.
+//! 3. [`names`] and [`answer`] reply from the store, or start a fill and follow it.
 //!
 //! A node that shares its layers first asks [`fan_out`] where to get each.
 
@@ -12,36 +12,73 @@ mod answer;
 mod authorize;
 mod callers;
 mod fan_out;
+mod logins;
 mod lookup;
-mod moved_tags;
+mod names;
 mod probe;
+mod questions;
+mod stale;
 #[cfg(test)]
 mod tests;
 pub mod transfer;
+mod verdict;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use controller_kit::Process;
 use kuik_core::{Digest, Reference};
 use oci_serve::{Answer, Pull, Refusal, Reply, Source};
+use tokio::time::{Instant, sleep};
 
-use self::answer::{Exchange, UpstreamUse};
-pub use self::{authorize::Authorizer, callers::Callers, fan_out::FanOut, moved_tags::MovedTags};
-use crate::{
-    credentials::Credentials, demand::Demand, fill::Filler, headers, metrics::Counters,
-    peers::turn::TURN_PARAM, store::Store,
+use self::{
+    answer::{Exchange, UpstreamUse},
+    authorize::Authorizer,
+    stale::StaleNotices,
 };
+pub use self::{
+    authorize::name_of,
+    callers::Callers,
+    fan_out::FanOut,
+    logins::LoginJudge,
+    questions::{Questions, WAIT_WHILE_FAILING, wait_for_registry},
+};
+use crate::{
+    credentials::Credentials,
+    demand::{Demand, NodePods},
+    fill::Filler,
+    headers,
+    metrics::Counters,
+    peers::{Directory, turn::TURN_PARAM},
+    store::Store,
+};
+
+/// How long a request waits for a fill's manifests. Runtimes give up on a reply's headers at 30
+/// seconds, and the proxy needs some of those to ask the registry itself.
+const MISS_DEADLINE: Duration = Duration::from_secs(20);
+/// While a request is not answered, the store is checked this often for whether it hangs.
+const HANG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What the pull API is built from.
+pub struct Parts {
+    pub process: Process,
+    pub judge: LoginJudge,
+    pub callers: Arc<Callers>,
+    /// This is absent without `--peers`.
+    pub directory: Option<Directory>,
+    pub counters: Counters,
+}
 
 /// The read-only pull API.
 pub struct PullApi {
-    pub demand: Arc<Demand>,
-    pub store: Arc<Store>,
-    pub credentials: Arc<Credentials>,
-    pub filler: Arc<Filler>,
-    pub authorizer: Authorizer,
-    pub moved_tags: MovedTags,
+    demand: Arc<Demand>,
+    store: Arc<Store>,
+    credentials: Arc<Credentials>,
+    filler: Arc<Filler>,
+    authorizer: Authorizer,
+    stale_notices: Arc<StaleNotices>,
     /// This is absent without `--peers`.
-    pub fan_out: Option<FanOut>,
-    pub counters: Counters,
+    fan_out: Option<FanOut>,
+    counters: Counters,
 }
 
 impl Source for PullApi {
@@ -49,21 +86,27 @@ impl Source for PullApi {
         if probe::is_asked_for(pull) {
             return Ok(probe::manifest(pull, reference)?);
         }
-        let mut exchange = self.begin(pull).await?;
-        let reply = exchange.manifest(reference).await;
-        self.end(&exchange, reply)
+        let answer = async {
+            let mut exchange = self.begin(pull).await?;
+            let reply = exchange.manifest(reference).await;
+            self.end(&exchange, reply)
+        };
+        self.unless_store_hangs(pull, answer).await
     }
 
     async fn blob(&self, pull: &Pull, digest: &Digest) -> Answer {
         if probe::is_asked_for(pull) {
             return Ok(probe::blob(pull, digest)?);
         }
-        let mut exchange = self.begin(pull).await?;
-        if let Some(step) = pull.param(TURN_PARAM) {
-            return Ok(Box::pin(exchange.turn(&step, digest)).await?);
-        }
-        let reply = exchange.blob(digest).await;
-        self.end(&exchange, reply)
+        let answer = async {
+            let mut exchange = self.begin(pull).await?;
+            if let Some(step) = pull.param(TURN_PARAM) {
+                return Ok(Box::pin(exchange.turn(&step, digest)).await?);
+            }
+            let reply = exchange.blob(digest).await;
+            self.end(&exchange, reply)
+        };
+        self.unless_store_hangs(pull, answer).await
     }
 
     async fn referrers(
@@ -79,6 +122,75 @@ impl Source for PullApi {
 }
 
 impl PullApi {
+    pub fn new(parts: Parts) -> Self {
+        let Parts {
+            process,
+            judge,
+            callers,
+            directory,
+            counters,
+        } = parts;
+        let LoginJudge {
+            store,
+            credentials,
+            questions,
+            filler,
+        } = judge.clone();
+        let demand = credentials.demand.clone();
+        let node_pods = NodePods::new(process.client.clone(), demand.rules.proxy.clone());
+        let node_pods = Arc::new(node_pods);
+        let fan_out = |directory| FanOut::new(process.clone(), directory, store.clone());
+        Self {
+            fan_out: directory.clone().map(fan_out),
+            stale_notices: StaleNotices::new(
+                process.clone(),
+                demand.clone(),
+                callers.clone(),
+                node_pods.clone(),
+                questions,
+            ),
+            authorizer: Authorizer {
+                callers,
+                demand: demand.clone(),
+                node_pods,
+                judge,
+                directory: directory.unwrap_or_default(),
+                counters: counters.clone(),
+            },
+            demand,
+            store,
+            credentials,
+            filler,
+            counters,
+        }
+    }
+
+    /// Leaves a pull to its registry if the store hangs. While the registry is failing, a slow store
+    /// is still the better hope.
+    async fn unless_store_hangs(
+        &self,
+        pull: &Pull,
+        answer: impl Future<Output = Answer>,
+    ) -> Answer {
+        let is_registry_failing = || {
+            let mut registries = pull.candidate_repos.iter().map(|repo| repo.registry());
+            registries.any(|registry| self.credentials.registry.health(registry).is_failing)
+        };
+        let store_hangs = async {
+            loop {
+                sleep(HANG_CHECK_INTERVAL).await;
+                if !is_registry_failing() && Box::pin(self.store.is_hanging()).await {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = answer => answer,
+            () = store_hangs => Err(names::left_to_registry("its store does not answer").into()),
+        }
+    }
+
     async fn begin<'a>(&'a self, pull: &'a Pull) -> Result<Exchange<'a>, Refusal> {
         // Here and elsewhere, a rare path is boxed so that its state is not part of every
         // connection's task.
@@ -91,6 +203,7 @@ impl PullApi {
             pull,
             repo,
             upstream_use: UpstreamUse::None,
+            deadline: Instant::now() + MISS_DEADLINE,
         })
     }
 

@@ -5,7 +5,9 @@ use std::time::Duration;
 use controller_kit::testing::{self as kit, Request};
 use http::StatusCode;
 use kuik_core::{
+    ImageRef,
     record::{Record, Visibility},
+    rewrite::{DEFAULT_PROXY_PORT, Proxy},
     transfer::CACHE_NAME,
 };
 use oci_serve::testing::{Sample, Served};
@@ -14,8 +16,17 @@ use serde_json::json;
 use super::*;
 use crate::{fill::testing::Fixture, store::Bucket};
 
-/// An API server for which each token is that of the proxy on the node of the same name.
-fn review_token(request: Request) -> kit::Reply {
+/// An API server for which each token is that of the proxy on the node of the same name. Only
+/// `node-a` has a pod, which waits for `image` under the proxy's name.
+fn api_server(image: &ImageRef, request: Request) -> kit::Reply {
+    if request.path.ends_with("/pods") {
+        let image = Proxy::new(DEFAULT_PROXY_PORT).rewrite(&image.to_string());
+        let spec = json!({"containers": [{"name": "c", "image": image}]});
+        let mut pods =
+            vec![json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": spec})];
+        pods.retain(|_| request.query.contains("node-a"));
+        return kit::Reply::Object(json!({"metadata": {}, "items": pods}));
+    }
     let user = json!({
         "username": format!("system:serviceaccount:{}:kuik-image-cache-proxy", kit::NAME),
         "extra": {"authentication.kubernetes.io/node-name": [request.body["spec"]["token"]]},
@@ -24,29 +35,30 @@ fn review_token(request: Request) -> kit::Reply {
     kit::Reply::Object(json!({"spec": {}, "status": status}))
 }
 
-fn authorizer(fixture: &Fixture) -> Authorizer {
-    Authorizer::new(
-        Arc::new(Callers::new(&kit::process(review_token))),
-        fixture.store.clone(),
-        fixture.credentials.clone(),
-        fixture.filler.clone(),
-        Default::default(),
-        fixture.counters.clone(),
-    )
+fn pull_api(fixture: &Fixture) -> PullApi {
+    let image = fixture.image.clone();
+    let process = kit::process(move |request| api_server(&image, request));
+    let credentials = fixture.credentials.clone();
+    PullApi::new(Parts {
+        judge: LoginJudge {
+            store: fixture.store.clone(),
+            questions: Questions::new(
+                process.clone(),
+                credentials.clone(),
+                Duration::from_secs(10),
+            ),
+            credentials,
+            filler: fixture.filler.clone(),
+        },
+        callers: Arc::new(Callers::new(&process)),
+        directory: None,
+        counters: fixture.counters.clone(),
+        process,
+    })
 }
 
 async fn serve(fixture: &Fixture) -> Served {
-    let mut served = Served::start(PullApi {
-        demand: fixture.demand.clone(),
-        store: fixture.store.clone(),
-        credentials: fixture.credentials.clone(),
-        filler: fixture.filler.clone(),
-        authorizer: authorizer(fixture),
-        moved_tags: MovedTags::new(fixture.credentials.clone(), fixture.filler.clone()),
-        fan_out: None,
-        counters: fixture.counters.clone(),
-    })
-    .await;
+    let mut served = Served::start(pull_api(fixture)).await;
     served.repository = fixture.image.repo().as_str().replace(':', "-");
     served
 }
@@ -104,19 +116,22 @@ async fn a_private_image_goes_only_to_a_node_whose_pod_upstream_accepts() {
         visibility: Visibility::Private,
         ..stored.record().clone()
     });
-    let is_served = async |authorizer: Authorizer, token| {
-        authorizer
-            .authorize(token, &private, &private.root)
-            .await
-            .is_ok()
+    let subject = logins::Subject {
+        name: &private.image,
+        stored: &private,
+        digest: &private.root,
+    };
+    let is_served = async |api: PullApi, token: Option<&str>| {
+        let pull = oci_serve::testing::proxied_pull(&private.image, token);
+        api.authorizer.resolve(&pull, subject).await.is_ok()
     };
 
-    // This upstream accepts everyone, so only the node decides.
-    assert!(is_served(authorizer(&fixture), Some("node-a")).await);
-    assert!(!is_served(authorizer(&fixture), Some("node-b")).await);
-    assert!(!is_served(authorizer(&fixture), None).await);
+    // This upstream accepts everyone, so only the node's pods decide.
+    assert!(is_served(pull_api(&fixture), Some("node-a")).await);
+    assert!(!is_served(pull_api(&fixture), Some("node-b")).await);
+    assert!(!is_served(pull_api(&fixture), None).await);
 
     // Without upstream it takes a grant, and the pod has no login that could have one.
     fixture.stop_upstream().await;
-    assert!(!is_served(authorizer(&fixture), Some("node-a")).await);
+    assert!(!is_served(pull_api(&fixture), Some("node-a")).await);
 }

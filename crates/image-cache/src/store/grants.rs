@@ -1,5 +1,5 @@
-//! The credentials that upstream has accepted for each repository. They are stored, so that they
-//! outlive an outage.
+//! The credentials that upstream has accepted for each repository, and the digests that it has shown
+//! to each. They are stored, so that they outlive an outage.
 
 use std::{collections::HashSet, io, num::NonZeroU32};
 
@@ -16,13 +16,19 @@ const HEX_LEN: usize = 64;
 /// Stands for one credential at one repository. How it is made is part of the store's format.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fingerprint {
-    /// The repository's [`prefix`], and then the hash of the credential.
+    /// The repository's [`prefix`], the hash of the credential, and after [`Self::with_digest`] a
+    /// dash and that digest.
     file_name: String,
 }
 
 /// What the names of a repository's grants start with.
 fn prefix(repo: &Repo) -> String {
     format!("{}-", Digest::of(repo.as_str()).hex())
+}
+
+/// A whole SHA-512 would make a file's name too long.
+fn short_hex(digest: &Digest) -> &str {
+    &digest.hex()[..HEX_LEN]
 }
 
 impl Fingerprint {
@@ -42,13 +48,20 @@ impl Fingerprint {
         }
     }
 
+    /// Stands for this credential having been shown one digest.
+    pub fn with_digest(&self, digest: &Digest) -> Self {
+        Self {
+            file_name: format!("{}-{}", self.file_name, short_hex(digest)),
+        }
+    }
+
     /// Reads what [`Store::grants_of`] gave.
     pub fn parse(repo: &Repo, text: &str) -> Option<Self> {
-        let is_hex = text.len() == HEX_LEN
-            && text
-                .bytes()
-                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-        is_hex.then(|| Self {
+        let is_hash = |part: &str| {
+            let is_hex = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+            part.len() == HEX_LEN && part.bytes().all(is_hex)
+        };
+        text.splitn(2, '-').all(is_hash).then(|| Self {
             file_name: prefix(repo) + text,
         })
     }
@@ -61,11 +74,18 @@ impl Fingerprint {
 impl Store {
     /// Whether upstream has accepted a credential, as told to this replica or to another.
     pub async fn is_granted(&self, fingerprint: &Fingerprint) -> io::Result<bool> {
+        if self.failed_revocations.read().contains(fingerprint) {
+            return Ok(false);
+        }
         let is_known = self.grants.read().contains(&fingerprint.file_name);
         Ok(is_known || self.backend.size(&fingerprint.key()).await?.is_some())
     }
 
     pub async fn grant(&self, fingerprint: &Fingerprint) -> io::Result<()> {
+        self.failed_revocations.write().remove(fingerprint);
+        if self.grants.read().contains(&fingerprint.file_name) {
+            return Ok(());
+        }
         let _writing = self.listing.read().await;
         if self.backend.size(&fingerprint.key()).await?.is_none() {
             self.backend.write(&fingerprint.key(), Bytes::new()).await?;
@@ -74,10 +94,17 @@ impl Store {
         Ok(())
     }
 
+    /// In this process the grant ends at once, even if the backend then fails or hangs.
     pub async fn revoke(&self, fingerprint: &Fingerprint) -> io::Result<()> {
-        let _writing = self.listing.read().await;
-        self.backend.delete(&fingerprint.key()).await?;
+        self.failed_revocations.write().insert(fingerprint.clone());
         self.grants.write().remove(&fingerprint.file_name);
+        let _writing = self.listing.read().await;
+        if self.backend.size(&fingerprint.key()).await?.is_some() {
+            self.backend.delete(&fingerprint.key()).await?;
+        }
+        // A listing may have brought it back while this waited for the lock.
+        self.grants.write().remove(&fingerprint.file_name);
+        self.failed_revocations.write().remove(fingerprint);
         Ok(())
     }
 
@@ -92,19 +119,25 @@ impl Store {
             .collect())
     }
 
-    /// Removes the grants of repositories that have no image. A fill pins its image before it
-    /// grants.
+    /// Removes the grants of repositories that have no image, and those for a digest that no image
+    /// has. A fill pins its image before it grants.
     pub(super) async fn collect_grants(&self) -> io::Result<()> {
         let listed = self.backend.list(GRANTS).await?;
         self.catch_up().await?;
         let images = self.index.images();
-        let prefixes_in_use: HashSet<String> =
-            images.iter().map(|image| prefix(image.origin())).collect();
+        let mut prefixes_in_use = HashSet::new();
+        let mut digests_in_use = HashSet::new();
+        for image in &images {
+            prefixes_in_use.extend([prefix(image.image.repo()), prefix(image.origin())]);
+            digests_in_use.insert(short_hex(&image.root));
+        }
         for grant in listed {
             let Some(prefix) = grant.name.get(..=HEX_LEN) else {
                 continue;
             };
-            if !prefixes_in_use.contains(prefix) {
+            let digest = grant.name.split('-').nth(2);
+            let has_lost_digest = digest.is_some_and(|digest| !digests_in_use.contains(digest));
+            if !prefixes_in_use.contains(prefix) || has_lost_digest {
                 self.revoke(&Fingerprint {
                     file_name: grant.name,
                 })

@@ -307,20 +307,17 @@ impl DigestIndex {
             .collect()
     }
 
-    /// The namespaces that may have some content of `repo`, by the images from nodes that have
-    /// proven it.
-    pub fn namespaces_with(&self, repo: &Repo, digest: &Digest) -> HashSet<String> {
-        let mut namespaces = HashSet::new();
-        for owner in self.tables.read().images_with(digest) {
-            if let Some(copy) = &owner.node_copy
-                && owner.image.repo() == repo
-                && owner.needs(digest)
-                && owner.has_proven(digest)
-            {
-                namespaces.extend(copy.namespaces.iter().cloned());
-            }
-        }
-        namespaces
+    /// The images of `repo` that have proven some content.
+    pub fn owners(&self, repo: &Repo, digest: &Digest) -> Vec<Arc<IndexedImage>> {
+        let is_owner = |image: &&Arc<IndexedImage>| {
+            image.image.repo() == repo && image.needs(digest) && image.has_proven(digest)
+        };
+        let tables = self.tables.read();
+        tables
+            .images_with(digest)
+            .filter(is_owner)
+            .cloned()
+            .collect()
     }
 
     /// Whether the stored copy of a blob may go to an image of `repo`.

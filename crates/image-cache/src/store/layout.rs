@@ -4,7 +4,8 @@
 //! kuik-store.json          {"format":1}
 //! blobs/<algorithm>/<hex>  manifests, configurations and layers, each whole and verified
 //! images/<hex>.json        a record for each whole image, named by the SHA-256 of its reference
-//! grants/<name>            an empty file for each credential that upstream has accepted
+//! grants/<name>            an empty file for each credential that upstream accepts, and for each
+//!                          digest that it has shown to one
 //! ```
 
 use anyhow::{Context, ensure};

@@ -23,7 +23,8 @@
 //! takes the lock of the index, and may happen under `images` or `grace_period`. So the order is:
 //!
 //! 1. `listing` or `sweeping`,
-//! 2. one of `images`, `grace_period`, `missing`, `grants`, `manifests` and `backend_error`,
+//! 2. one of `images`, `grace_period`, `missing`, `grants`, `failed_revocations`, `manifests` and
+//!    `backend_error`,
 //! 3. the lock of the [`DigestIndex`],
 //! 4. the lock of one [`IndexedImage`].
 //!
@@ -52,19 +53,21 @@ use std::{
     ops::Range,
     path::Path,
     sync::Arc,
+    time::Duration,
 };
 
 use bytes::Bytes;
+use controller_kit::memo::Memo;
 use futures::{StreamExt, TryStreamExt};
 use kuik_core::{Digest, ImageRef, Repo, record::Record};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::timeout};
 
 use self::{
     backend::Backend,
     collect::GracePeriod,
     disk::Disk,
-    layout::{blob_key, record_key},
+    layout::{MARKER, blob_key, record_key},
     scan::Listing,
 };
 pub use self::{
@@ -81,6 +84,8 @@ pub use self::{
 const REQUESTS_AT_ONCE: usize = 16;
 /// The manifests in memory are all dropped when they would pass this.
 const MANIFEST_CACHE_BYTES: usize = 4 << 20;
+/// A backend hangs if it takes this long to tell the size of a file.
+const HANG_DEADLINE: Duration = Duration::from_secs(2);
 
 /// A disk or a bucket, with what this process knows of its contents.
 pub struct Store {
@@ -94,10 +99,13 @@ pub struct Store {
     missing: RwLock<HashSet<Digest>>,
     /// The names of the stored grants.
     grants: RwLock<HashSet<String>>,
+    /// The grants that have ended, and that the backend may still have.
+    failed_revocations: RwLock<HashSet<Fingerprint>>,
     manifests: RwLock<ManifestCache>,
     listing: tokio::sync::RwLock<Listing>,
     sweeping: tokio::sync::RwLock<()>,
     backend_error: RwLock<Option<String>>,
+    is_hanging: Memo<(), bool>,
     changed: Notify,
     rescan_requested: Notify,
 }
@@ -139,10 +147,12 @@ impl Store {
             grace_period: Mutex::default(),
             missing: RwLock::default(),
             grants: RwLock::default(),
+            failed_revocations: RwLock::default(),
             manifests: RwLock::default(),
             listing: Default::default(),
             sweeping: Default::default(),
             backend_error: RwLock::default(),
+            is_hanging: Memo::new(HANG_DEADLINE * 2),
             changed: Notify::new(),
             rescan_requested: Notify::new(),
         }
@@ -167,6 +177,15 @@ impl Store {
     /// Why nothing can be served, while that is so.
     pub fn backend_error(&self) -> Option<String> {
         self.backend_error.read().clone()
+    }
+
+    /// Whether the backend leaves even the simplest request unanswered. Callers share one try.
+    pub async fn is_hanging(&self) -> bool {
+        let probe = async |_last| {
+            let size = self.backend.size(MARKER);
+            timeout(HANG_DEADLINE, size).await.is_err()
+        };
+        self.is_hanging.get((), |_| HANG_DEADLINE, probe).await
     }
 
     /// Waits until images have changed by other means than a fill or a removal. Only one task may

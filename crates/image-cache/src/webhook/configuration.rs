@@ -27,3 +27,11 @@ pub fn ca_bundle(configuration: &MutatingWebhookConfiguration) -> Option<&[u8]> 
     let webhook = configuration.webhooks.as_ref()?.first()?;
     Some(&webhook.client_config.ca_bundle.as_ref()?.0)
 }
+
+/// Whether the API server reaches the second webhook wherever it reaches the first.
+pub fn are_reached_alike(
+    first: &MutatingWebhookConfiguration,
+    second: &MutatingWebhookConfiguration,
+) -> bool {
+    hosts(first).first() == hosts(second).first() && ca_bundle(first) == ca_bundle(second)
+}

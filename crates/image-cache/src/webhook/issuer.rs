@@ -12,10 +12,9 @@ use k8s_openapi::{
     api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret},
 };
 use kube::{
-    Api,
+    Api, ResourceExt,
     api::{Patch, PostParams},
 };
-use kuik_core::transfer::CACHE_NAME;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
@@ -104,10 +103,17 @@ impl Issuer {
         };
 
         let bundle = ByteString(issued.bundle.clone().into_bytes());
-        let mut webhooks = webhook.webhooks.iter().flatten();
-        if webhooks.any(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&bundle)) {
-            self.publish_bundle(&webhook, &bundle).await?;
-            return Ok(RETRY);
+        for configuration in self
+            .watched
+            .last_configuration()
+            .into_iter()
+            .chain([webhook])
+        {
+            let mut webhooks = configuration.webhooks.iter().flatten();
+            if webhooks.any(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&bundle)) {
+                self.publish_bundle(&configuration, &bundle).await?;
+                return Ok(RETRY);
+            }
         }
 
         if self.serving.as_ref() != Some(&issued.certificate) {
@@ -148,8 +154,12 @@ impl Issuer {
             "webhooks": webhooks,
         }));
         let api = Api::<MutatingWebhookConfiguration>::all(self.process.client.clone());
-        api.patch(CACHE_NAME, &write::params(&self.process), &patch)
-            .await?;
+        api.patch(
+            &configuration.name_any(),
+            &write::params(&self.process),
+            &patch,
+        )
+        .await?;
         Ok(())
     }
 }

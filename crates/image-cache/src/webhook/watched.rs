@@ -9,17 +9,18 @@ use controller_kit::{
 };
 use k8s_openapi::api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret};
 use kube::Api;
-use kuik_core::transfer::CACHE_NAME;
+use kuik_core::transfer::{CACHE_NAME, LAST_WEBHOOK_NAME};
 use tokio::sync::Notify;
 
 pub const SECRET: &str = "kuik-image-cache-webhook";
 /// How long the API servers get to see a new authority before its certificate is shown to them.
 pub const PROPAGATION: Duration = Duration::from_secs(1);
 
-/// The two objects. Each cache holds at most one.
+/// The three objects. Each cache holds at most one.
 pub struct Watched {
     secrets: Cache<Secret>,
     configurations: Cache<MutatingWebhookConfiguration>,
+    last_configurations: Cache<MutatingWebhookConfiguration>,
     changed: Arc<Notify>,
 }
 
@@ -39,9 +40,17 @@ impl Watched {
         let api = Api::all(process.client.clone());
         configurations.watch_only(process, api, watch::named(CACHE_NAME), Some);
 
+        let last_configurations = Cache::default();
+        let notifier = changed.clone();
+        last_configurations.on_change(move |_, _, _| notifier.notify_one());
+        let api = Api::all(process.client.clone());
+        let named = watch::named(LAST_WEBHOOK_NAME);
+        last_configurations.watch_only_if_allowed(process, api, named, Some);
+
         Self {
             secrets,
             configurations,
+            last_configurations,
             changed,
         }
     }
@@ -50,13 +59,18 @@ impl Watched {
         tokio::join!(self.secrets.synced(), self.configurations.synced());
     }
 
-    /// Waits until either has changed since the last call.
+    /// Waits until any of them has changed since the last call.
     pub async fn changed(&self) {
         self.changed.notified().await;
     }
 
     pub fn configuration(&self) -> Option<Arc<MutatingWebhookConfiguration>> {
         self.configurations.values().pop()
+    }
+
+    /// That of the webhook which is called after all others.
+    pub fn last_configuration(&self) -> Option<Arc<MutatingWebhookConfiguration>> {
+        self.last_configurations.values().pop()
     }
 
     pub fn secret(&self) -> Option<Arc<Secret>> {

@@ -147,7 +147,7 @@ fn assess(routing: &Routing, used: &Use, details: &Details) -> Assessment {
     }
 
     // A mirror needs neither the webhook nor the repair.
-    if !routing.settings.rewrite_images {
+    if routing.settings.has_mirror() && routing.proxies_of(&nodes).are_ready {
         return Assessment::Served;
     }
     let is_routed = routing.pod_scope(&used.namespace, &details.pod) == Scope::Routed;
@@ -205,6 +205,10 @@ fn after_dry_run(
     }
     // A shared dry run was that of another workload, whose images say nothing of these.
     if let DryRunKey::Alike { .. } = key {
+        return Cover::Served;
+    }
+    // Under OnFailure the webhook asks the registry before it rewrites, and may find it well.
+    if routing.settings.rewrite_policy == RewritePolicy::OnFailure {
         return Cover::Served;
     }
     let nodes = routing.nodes_for(&details.pod);

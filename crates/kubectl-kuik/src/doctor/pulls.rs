@@ -162,7 +162,7 @@ impl Prober<'_> {
             })
         };
         let mut containers = vec![container(BY_NAME, &proxied)];
-        if !self.settings.rewrite_images {
+        if self.settings.has_mirror() {
             containers.push(container(BY_MIRROR, &image));
         }
         Ok(serde_json::from_value(json!({
@@ -195,7 +195,7 @@ impl Prober<'_> {
         if let Err(cause) = by_name {
             return Some(Outcome::Failed(cause));
         }
-        if !self.settings.rewrite_images
+        if self.settings.has_mirror()
             && let Err(cause) = pull(BY_MIRROR)?
         {
             return Some(Outcome::MirrorIgnored(cause));

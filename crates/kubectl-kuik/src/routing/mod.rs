@@ -16,8 +16,8 @@ use controller_kit::{
     peers::{self, Holder},
     pods::Pod,
     route::{
-        CACHE_PODS_SELECTOR, Facts, ImageFacts, Labels, NodeOnly, Obstacle, Part, ROUTER_LEASE,
-        RegistryKey, Scope, Settings, WebhookSelectors,
+        CACHE_PODS_SELECTOR, Facts, ImageFacts, Labels, NodeOnly, Obstacle, Part, Proxies,
+        ROUTER_LEASE, RegistryKey, Scope, Settings, WebhookSelectors,
     },
     watch::{list_if_installed, list_pages},
 };
@@ -28,6 +28,7 @@ use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
 use kuik_core::{
     ImageRef, Platform, Repo,
     api::{cache::CachedImage, peer::ImagePeer},
+    rewrite,
     transfer::CACHE_NAME,
 };
 
@@ -144,7 +145,7 @@ async fn read_ready_parts(cluster: &Cluster, namespace: &str) -> Result<HashSet<
     let ours = ListParams::default().labels(CACHE_PODS_SELECTOR);
     let mut parts = HashSet::new();
     let (listed, leader) = tokio::join!(
-        list_pages(&api, &ours, |pod| parts.extend(Part::ready_in(&pod))),
+        list_pages(&api, &ours, |pod| parts.extend(Part::shown_by(&pod))),
         cluster.leader(CACHE_NAME),
     );
     listed.map_err(|error| unreadable("the cache's pods", &error))?;
@@ -268,6 +269,20 @@ impl Routing {
             .any(|part| matches!(part, Part::Proxy(_)))
     }
 
+    /// What is known of the proxies of all of `nodes`.
+    pub fn proxies_of(&self, nodes: &[&Node]) -> Proxies {
+        let shows = |part: fn(String) -> Part, node: &Node| {
+            self.ready_parts.contains(&part(node.name.clone()))
+        };
+        let are_ready = self.has_any_proxy() && nodes.iter().all(|node| shows(Part::Proxy, node));
+        let are_running = nodes.iter().all(|node| shows(Part::RunningProxy, node));
+        Proxies {
+            are_ready,
+            are_running: are_ready || (are_running && !nodes.is_empty()),
+            has_cri_o: nodes.iter().any(|node| shows(Part::CriO, node)),
+        }
+    }
+
     /// The Linux nodes that a pod may get, by its node selector and its tolerations.
     pub fn nodes_for(&self, pod: &Pod) -> Vec<&Node> {
         self.nodes.iter().filter(|node| node.may_run(pod)).collect()
@@ -322,8 +337,8 @@ impl Routing {
             pull_policy,
             identity: &identity,
             platforms: &platforms,
-            is_proxy_ready: self.has_any_proxy()
-                && nodes.iter().all(|node| self.has_proxy(&node.name)),
+            is_short_name: rewrite::is_short_name(written),
+            proxies: self.proxies_of(nodes),
             is_cache_ready: self.is_cache_ready(),
             image: cached,
             is_held_by_peers,

@@ -9,6 +9,7 @@ use kube::{
     Api, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams},
 };
+use kuik_core::transfer::LAST_WEBHOOK_NAME;
 
 use crate::{cluster::Cluster, controllers::Controller};
 
@@ -97,7 +98,8 @@ pub async fn find(
         for object in listed.into_iter().flatten() {
             let name = DynamicObject::name_any(&object);
             let suffix = name.strip_prefix(controller.binary());
-            if suffix.is_some_and(|suffix| SUFFIXES.contains(&suffix)) {
+            let is_last_webhook = controller == Controller::ImageCache && name == LAST_WEBHOOK_NAME;
+            if is_last_webhook || suffix.is_some_and(|suffix| SUFFIXES.contains(&suffix)) {
                 let api = api.clone();
                 objects.push(Object { api, kind, name });
             }

@@ -10,7 +10,8 @@ use crate::routing::{Installation, Routing, Subject};
 
 const SERVED: &str = "nothing: the image is served with or without its registry";
 const CREDENTIALS_ADVICE: &str = "give the pod or its ServiceAccount a pull secret that the \
-                                  registry accepts, or give the cache the nodes' login";
+                                  registry accepts. If only nodes have a login, turn the mirror \
+                                  on, or give the cache that login";
 
 /// What is known of one container whose image is valid.
 pub struct Situation<'a> {
@@ -82,8 +83,9 @@ impl Situation<'_> {
                 format!("{obstacle}: add that to --arch, or wait until it is fetched")
             }
             Obstacle::Immovable => {
-                format!("{obstacle}: use --rewrite-policy=Always, or mirror mode")
+                format!("{obstacle}: turn the mirror on, or use --rewrite-policy=Always")
             }
+            Obstacle::NoRoute => format!("{obstacle}: turn either on"),
             Obstacle::Excluded(_) | Obstacle::NotCached | Obstacle::NodeOnly(NodeOnly::Route) => {
                 format!("{obstacle}; {}", self.without_cache())
             }

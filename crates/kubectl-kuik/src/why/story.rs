@@ -168,7 +168,10 @@ fn why_never_rewritten(subject: Subject, installation: &Installation) -> String 
         Installation::Unknown(why) => return format!("the reason is unknown, since {why}"),
         Installation::Routing(routing) => routing,
     };
-    let exclusion = routing.with_facts(subject, &[], |facts| facts.scope.exclusion().cloned());
+    let nodes = routing.nodes_for(subject.pod);
+    let exclusion = routing.with_facts(subject, &nodes, |facts| {
+        facts.rename_obstacle().or(facts.scope.exclusion().cloned())
+    });
     if let Some(exclusion) = exclusion {
         return exclusion.to_string();
     }
@@ -176,19 +179,19 @@ fn why_never_rewritten(subject: Subject, installation: &Installation) -> String 
     let created = &subject.pod.metadata.creation_timestamp;
     let was_seen_by_webhook = subject.pod.annotation(REWRITE_ANNOTATION).is_some();
     let why = if !routing.settings.rewrite_images {
-        "the cache is a mirror, which renames nothing"
+        "the cache runs with --rewrite-images=false"
     } else if subject.slot.place == Place::Annotation {
         "the pods that pull it are rewritten, and this one does not"
     } else if created.is_none() {
         "the pod does not exist yet"
     } else if routing.is_unconfirmed(subject.image) {
         "its cached copy came from a node, so a pod gets that only after its own pull has failed"
-    } else if was_seen_by_webhook && routing.settings.rewrite_policy == RewritePolicy::OnFailure {
-        "--rewrite-policy is OnFailure, and its registry was not known to fail"
+    } else if routing.settings.rewrite_policy == RewritePolicy::OnFailure {
+        "a pod keeps its name unless its pull fails and the cache can serve it"
     } else if was_seen_by_webhook && subject.slot.place.editable_list().is_none() {
         "it cannot be changed later, and was not yet served by the cache"
     } else if was_seen_by_webhook {
-        "when the pod was created, a pull through the proxy was known to fail"
+        "when the pod was created, a pull through the proxy was not known to be allowed, or was known to fail"
     } else if *created <= routing.configuration.metadata.creation_timestamp {
         "the pod is older than the cache"
     } else {

@@ -333,8 +333,7 @@ pub struct CachedImageStatus {
     /// evicted first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_used: Option<Time>,
-    /// Whether upstream wants credentials for it, so that only nodes with a pod that has them are
-    /// served.
+    /// Whether upstream wants credentials for it, so that only pods that have them are served.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private: bool,
     /// Which pods a private image is served to.
@@ -391,6 +390,13 @@ pub struct Access {
     /// Those that hold none. One that is in neither list has not been checked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused: Vec<String>,
+    /// Those whose login the registry has refused, and that are still served this digest because of
+    /// `serveRefusedLogins`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerated: Vec<String>,
+    /// Whether the registry has accepted a node's own login, which nodes show to their mirror.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_login: bool,
     /// The namespaces whose pods are served an image that came from a node.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub namespaces: Vec<String>,
@@ -460,6 +466,10 @@ pub struct RepositorySpec {
     /// checked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub update_filters: Vec<String>,
+    /// Whether a login that the registry has begun to refuse goes on getting the digests that it
+    /// had. It never gets newer ones.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub serve_refused_logins: bool,
 }
 
 /// A summary of a repository's cached images.

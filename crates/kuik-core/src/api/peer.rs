@@ -97,6 +97,10 @@ pub struct PullOrder {
     /// Whether only a node has said what the tag means. The image then gets only the proxy's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unconfirmed: bool,
+    /// Whether its registry wants a login for it. It then does not get its own name on the node,
+    /// under which any pod could run it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private: bool,
     /// When it became this node's turn.
     pub since: Time,
 }

@@ -41,7 +41,16 @@ struct World {
 }
 
 impl World {
+    /// Most scenarios are about pulls through the proxy, so every pod is rewritten here unless a
+    /// flag says otherwise.
     async fn prepare() -> Result<Self> {
+        let mut world = Self::prepare_as_shipped().await?;
+        let command = &mut world.cache.controller.command;
+        command.env("KUIK_REWRITE_POLICY", "Always");
+        Ok(world)
+    }
+
+    async fn prepare_as_shipped() -> Result<Self> {
         let local = Local::start().await?;
         let front = Front::new(&local.sandbox, &local.upstream)?;
         let insecure = format!("--insecure-registries={}", front.host);

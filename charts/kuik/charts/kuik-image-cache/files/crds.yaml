@@ -155,8 +155,18 @@ spec:
                     items:
                       type: string
                     type: array
+                  nodeLogin:
+                    description: Whether the registry has accepted a node's own login, which nodes show to their mirror.
+                    type: boolean
                   refused:
                     description: Those that hold none. One that is in neither list has not been checked.
+                    items:
+                      type: string
+                    type: array
+                  tolerated:
+                    description: |-
+                      Those whose login the registry has refused, and that are still served this digest because of
+                      `serveRefusedLogins`.
                     items:
                       type: string
                     type: array
@@ -248,8 +258,18 @@ spec:
                         items:
                           type: string
                         type: array
+                      nodeLogin:
+                        description: Whether the registry has accepted a node's own login, which nodes show to their mirror.
+                        type: boolean
                       refused:
                         description: Those that hold none. One that is in neither list has not been checked.
+                        items:
+                          type: string
+                        type: array
+                      tolerated:
+                        description: |-
+                          Those whose login the registry has refused, and that are still served this digest because of
+                          `serveRefusedLogins`.
                         items:
                           type: string
                         type: array
@@ -300,9 +320,7 @@ spec:
                 nullable: true
                 type: string
               private:
-                description: |-
-                  Whether upstream wants credentials for it, so that only nodes with a pod that has them are
-                  served.
+                description: Whether upstream wants credentials for it, so that only pods that have them are served.
                 type: boolean
               pullAhead:
                 additionalProperties:
@@ -442,6 +460,11 @@ spec:
                     digest:
                       description: The content that the cache serves under that name.
                       type: string
+                    private:
+                      description: |-
+                        Whether its registry wants a login for it. It then does not get its own name on the node,
+                        under which any pod could run it.
+                      type: boolean
                     since:
                       description: When it became this node's turn.
                       format: date-time
@@ -610,6 +633,11 @@ spec:
                 description: The namespace of `pullSecretNames`.
                 nullable: true
                 type: string
+              serveRefusedLogins:
+                description: |-
+                  Whether a login that the registry has begun to refuse goes on getting the digests that it
+                  had. It never gets newer ones.
+                type: boolean
               updateFilters:
                 description: |-
                   Regular expressions, such as `:latest$`. If any is given, only images that match one are

@@ -44,6 +44,7 @@ rules:
   - admissionregistration.k8s.io
   resourceNames:
   - kuik-image-cache
+  - zz-kuik-image-cache
   resources:
   - mutatingwebhookconfigurations
   verbs:

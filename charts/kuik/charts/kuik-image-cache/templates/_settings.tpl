@@ -17,12 +17,17 @@ talos: {hosts: /etc/cri/conf.d/hosts, lacksDockerCerts: true}
 openshift: {lacksMirror: true, lacksPeers: true}
 {{- end }}
 
-{{/* The chosen one, as YAML. */}}
+{{/* This is empty unless the proxies are their runtimes' mirror. */}}
+{{- define "kuik.cache.isMirror" }}
+{{- if or .Values.mirror (eq .Values.mode "Mirror") }}true{{ end }}
+{{- end }}
+
+{{/* The chosen preset, as YAML. */}}
 {{- define "kuik.cache.preset" }}
 {{- $name := .Values.global.preset }}
 {{- $preset := get (include "kuik.cache.presets" . | fromYaml) $name | default dict }}
-{{- if and $preset.lacksMirror (eq .Values.mode "Mirror") }}
-{{- fail (printf "the preset %s has no mirror mode: set mode to Always or OnFailure" $name) }}
+{{- if and $preset.lacksMirror (include "kuik.cache.isMirror" .) }}
+{{- fail (printf "the preset %s has no mirror mode: set mirror to false, and mode to OnFailure or Always" $name) }}
 {{- end }}
 {{- if and $preset.lacksPeers .Values.peers }}
 {{- fail (printf "the preset %s has no containerd, which peers need" $name) }}

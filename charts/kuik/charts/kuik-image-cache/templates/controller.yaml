@@ -18,12 +18,21 @@ args:
   {{- with include "kuik.cache.storeLimit" . }}
   - {{ print "--store-limit=" . | quote }}
   {{- end }}
-  {{- if eq $values.mode "OnFailure" }}
-  - --rewrite-policy=OnFailure
-  {{- else if eq $values.mode "Mirror" }}
-  - --rewrite-images=false
+  {{- if include "kuik.cache.isMirror" . }}
+  - --runtime-mirror
   {{- end }}
-  {{- range $flag, $isOn := dict "peers" $values.peers "ignore-pull-policy-always" $values.ignorePullPolicyAlways "protect-kube-system" $values.protectKubeSystem }}
+  {{- if eq $values.mode "Always" }}
+  - --rewrite-policy=Always
+  {{- else if ne $values.mode "OnFailure" }}
+  - --rewrite-images=false
+  {{- if not (include "kuik.cache.isMirror" .) }}
+  - --runtime-mirror=false
+  {{- end }}
+  {{- end }}
+  {{- with $values.backgroundBandwidth }}
+  - {{ print "--background-bandwidth=" . | quote }}
+  {{- end }}
+  {{- range $flag, $isOn := dict "serve-refused-logins" $values.serveRefusedLogins "peers" $values.peers "ignore-pull-policy-always" $values.ignorePullPolicyAlways "protect-kube-system" $values.protectKubeSystem }}
   {{- if $isOn }}
   - --{{ $flag }}
   {{- end }}

@@ -1,7 +1,7 @@
 {{- define "kuik.cache.proxy" }}
 {{- $values := .Values }}
 {{- $preset := include "kuik.cache.preset" . | fromYaml }}
-{{- $isMirror := eq $values.mode "Mirror" }}
+{{- $isMirror := include "kuik.cache.isMirror" . }}
 {{- $hasDockerCerts := and $isMirror (not $preset.lacksDockerCerts) }}
 container: proxy
 resources: {{- toYaml $values.proxy.resources | nindent 2 }}
@@ -62,10 +62,10 @@ volumes:
   {{- end }}
 {{- end }}
 
-{{- $isMirror := eq .Values.mode "Mirror" }}
+{{- $isMirror := include "kuik.cache.isMirror" . }}
 {{- $part := dict "root" . "component" "proxy" }}
 {{- if $isMirror }}
-{{- include "kuik.file" (dict "root" . "file" "mirror") }}
+{{- include "kuik.file" (dict "root" . "file" "runtime-mirror") }}
 {{- end }}
 {{- if .Values.peers }}
 {{- include "kuik.file" (dict "root" . "file" "peers") }}

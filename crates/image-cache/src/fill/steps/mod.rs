@@ -12,7 +12,8 @@ use kuik_core::{
     Digest, Repo,
     record::{Record, Visibility},
 };
-use oci_registry::{Finding, Manifest, Remote};
+use oci_registry::{Finding, Manifest, RegistryHealth, Remote};
+use tokio::sync::OwnedMutexGuard;
 
 use super::{
     FillError, Filler, Priority, Progress, attached,
@@ -121,10 +122,15 @@ impl<'a> Fill<'a> {
     }
 
     async fn upstream(&self, repo: &Repo) -> Upstream {
-        self.filler
-            .credentials
-            .of_users(&self.order.image, repo)
-            .await
+        let credentials = &self.filler.credentials;
+        let upstream = credentials.of_users(&self.order.image, repo).await;
+        match &self.order.shown_login {
+            // A login goes to no other registry than the one that it was meant for.
+            Some(login) if repo == self.order.image.repo() => {
+                credentials.with_first_login(upstream, login.clone())
+            }
+            _ => upstream,
+        }
     }
 
     /// The stored image, if it lacks neither a platform nor any content.
@@ -144,11 +150,13 @@ impl<'a> Fill<'a> {
         let stored_record = stored.as_ref().map(|stored| stored.record());
 
         let source = Manifests::new(self.store, &self.order.image, remote.clone());
+        let quota_lock = self.lock_quota(remote.repo()).await;
         let root = self.root(&source).await?;
         if expected.is_some_and(|expected| *expected != root.digest) {
             return Err(FillError::OtherContent(root.digest));
         }
         let mut resolved = resolve(&source, root, self.order, stored_record).await?;
+        drop(quota_lock);
         resolved.record.visibility = upstream.visibility(&resolved.record, stored_record).await?;
 
         let current = self
@@ -158,10 +166,9 @@ impl<'a> Fill<'a> {
             Some(current) => current.clone(),
             None => self.begin(resolved.clone()).await?,
         };
-        if image.visibility == Visibility::Private
-            && let Err(error) = upstream.grant_accepted_login(self.store).await
-        {
-            tracing::warn!(%error, "the login that has fetched the image cannot be stored");
+        if image.visibility == Visibility::Private {
+            let grants = &self.filler.credentials.grants;
+            upstream.grant_accepted_login(grants, &image).await;
         }
         self.announce(&image, remote);
 
@@ -179,11 +186,16 @@ impl<'a> Fill<'a> {
                 None => self.download(&image, remote).await,
             }
         };
+        // A login that was accepted for the old content may have been revoked before the new came.
+        let recheck = match current {
+            Some(_) => Recheck::NewLogins,
+            None => Recheck::AllLogins,
+        };
         // Only a failed download ends the other two.
         let ((), discovery, ()) = tokio::try_join!(
             download,
             attached::discover(&source, &resolved.record, &earlier).map(Ok),
-            self.check_credentials(upstream, &image).map(Ok),
+            self.check_credentials(upstream, &image, recheck).map(Ok),
         )?;
 
         let attaching = Box::pin(self.attach(&source, resolved, discovery, &earlier)).await;
@@ -204,11 +216,20 @@ impl<'a> Fill<'a> {
         }
     }
 
+    fn health_of(&self, repo: &Repo) -> RegistryHealth {
+        self.filler.credentials.registry.health(repo.registry())
+    }
+
+    async fn lock_quota(&self, repo: &Repo) -> Option<OwnedMutexGuard<()>> {
+        let health = self.health_of(repo);
+        let lock = self.filler.background.lock_quota(repo.registry(), &health);
+        self.control.unless_urgent(lock).await?
+    }
+
     /// Asks what the image is, and notes the answer if it is that of the image's own repository.
     async fn root(&mut self, source: &Manifests<'_>) -> Result<Manifest, FillError> {
-        let is_routine =
-            self.control.priority() == Priority::Routine && self.complete_copy().is_some();
-        let spending = if is_routine {
+        let has_quota = self.health_of(source.remote.repo()).quota.is_some();
+        let spending = if self.control.priority() == Priority::Routine && has_quota {
             Spending::Sparingly
         } else {
             Spending::Freely
@@ -261,7 +282,10 @@ impl<'a> Fill<'a> {
     ) -> BoxStream<'s, Result<(), FillError>> {
         let digests: Vec<Digest> = pinned.blobs.keys().cloned().collect();
         let downloads = &self.filler.downloads;
-        let ensure = move |digest| async move { downloads.ensure(pinned, remote, &digest).await };
+        let ensure = move |digest| async move {
+            let priority = self.control.priority();
+            downloads.ensure(pinned, remote, &digest, priority).await
+        };
         futures::stream::iter(digests)
             .map(ensure)
             .buffer_unordered(BLOBS_AT_ONCE)
@@ -270,11 +294,11 @@ impl<'a> Fill<'a> {
 
     /// This is done before the image shows as Ready, since an outage may come right after. A
     /// failure is only logged, because the leader tries again.
-    async fn check_credentials(&self, upstream: &Upstream, record: &Record) {
+    async fn check_credentials(&self, upstream: &Upstream, record: &Record, recheck: Recheck) {
         if record.visibility == Visibility::Public {
             return;
         }
-        let check = upstream.check_credentials(self.store, record, Recheck::NewLogins);
+        let check = upstream.check_credentials(&self.filler.credentials.grants, record, recheck);
         if let Err(error) = check.await {
             tracing::warn!(%error, "not every credential could be checked");
         }

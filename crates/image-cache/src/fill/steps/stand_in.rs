@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use kuik_core::Repo;
-
 use super::{Fetched, Fill, SHORT_PATIENCE};
 use crate::{credentials::Upstream, fill::FillError};
 
@@ -20,7 +18,7 @@ impl Fill<'_> {
         };
 
         let mut equivalents: Vec<_> = self.order.equivalents.iter().collect();
-        equivalents.sort_by_key(|equivalent| self.is_failing(&equivalent.repo));
+        equivalents.sort_by_key(|equivalent| self.health_of(&equivalent.repo).is_failing);
         for equivalent in equivalents {
             let upstream = self.impatient(self.upstream(&equivalent.repo).await);
             match self
@@ -46,16 +44,8 @@ impl Fill<'_> {
         Err(error)
     }
 
-    fn is_failing(&self, repo: &Repo) -> bool {
-        self.filler
-            .credentials
-            .registry
-            .health(repo.registry())
-            .is_failing
-    }
-
     fn impatient(&self, upstream: Upstream) -> Upstream {
-        let is_failing = self.is_failing(upstream.remote.repo());
+        let is_failing = self.health_of(upstream.remote.repo()).is_failing;
         let patience = if is_failing {
             SHORTEST_PATIENCE
         } else {

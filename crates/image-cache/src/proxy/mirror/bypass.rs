@@ -11,12 +11,13 @@ use std::{
 };
 
 use controller_kit::{
-    Process, describe,
+    Process, describe, images,
     pods::Pod,
     watch::{self, Cache, Key},
 };
 use k8s_openapi::api::core::v1::Event;
 use kube::{Api, ResourceExt, api::ListParams};
+use kuik_core::rewrite::Proxy;
 use tokio::time::{sleep, timeout};
 
 use crate::proxy::Requests;
@@ -42,6 +43,10 @@ struct Suspect {
 
 impl NodePod {
     fn of(pod: Pod) -> Option<Self> {
+        // A pull under the proxy's own name says nothing of the mirror.
+        if images::slots(&pod).any(|slot| Proxy::named_in(slot.image).is_some()) {
+            return None;
+        }
         let containers = pod.spec.containers();
         let mut statuses =
             containers.filter_map(|(_, _, container)| pod.status_of(&container.name));

@@ -2,6 +2,9 @@
 //!
 //! The runtime pulls under the proxy's name, so it needs no login of its own. The image then gets
 //! every other name that a pod may know it by, since the kubelet pulls a name that it lacks.
+//!
+//! A private image does not get its own name, under which any pod of the node could start it. A pod
+//! then has its login checked by the registry, and finds the layers in place.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -143,7 +146,8 @@ impl Puller {
         let original = image.to_string();
         let held = runtime.target_of(&original).await?;
         let is_ours_to_set = held.is_none() || held == earlier;
-        if !order.unconfirmed && is_ours_to_set && held.as_ref() != Some(&target) {
+        if !order.unconfirmed && !order.private && is_ours_to_set && held.as_ref() != Some(&target)
+        {
             runtime.set_name(&original, &target).await?;
         }
         Ok(())

@@ -138,7 +138,7 @@ fn next_fill(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
     if observed.forced_since.is_some() && !is_force_answered(observed) {
         return Some(now);
     }
-    if is_back_upstream(observed) {
+    if is_back_upstream(observed) || runs_unknown_content(observed) {
         return Some(now);
     }
 
@@ -176,6 +176,20 @@ fn next_fill(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
         return None;
     }
     last_sync.checked_add(observed.update_interval?).ok()
+}
+
+/// Whether a pod has got other content from the registry than the store has, and no fill has looked
+/// into that. Nodes pull for themselves, so this is how the cache learns that a tag has moved.
+fn runs_unknown_content(observed: &Observed) -> bool {
+    let Some(stored) = observed.stored else {
+        return false;
+    };
+    let last = observed.outcome.as_ref();
+    observed.running_digests.iter().any(|running| {
+        *running != stored.root
+            && !stored.content().any(|(digest, _)| digest == running)
+            && last.is_none_or(|last| !last.running_digests.contains(running))
+    })
 }
 
 /// Whether a check has found the image since a fill has failed for the lack of it.

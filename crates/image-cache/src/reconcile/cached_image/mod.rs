@@ -99,7 +99,7 @@ impl CachedImages {
                 if plan.fill {
                     let is_forced = decide::is_forced(&entry.object);
                     let priority = if is_forced {
-                        Priority::Background
+                        Priority::Requested
                     } else {
                         Priority::Routine
                     };
@@ -161,6 +161,7 @@ impl CachedImages {
             image,
             pods: self.demand.pods.find_keys(&key),
             workloads,
+            running_digests: self.demand.running_digests(image),
             just_admitted: self.demand.admitted.contains(&key),
             owner: owner.map(|owner| &owner.object),
             update_interval: intervals.min(),

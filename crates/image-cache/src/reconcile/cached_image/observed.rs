@@ -1,11 +1,14 @@
 //! The input of a pass over a CachedImage, from which its plan and its status both follow.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use controller_kit::watch::Key;
 use jiff::Timestamp;
 use kuik_core::{
-    ImageRef, Platform,
+    Digest, ImageRef, Platform,
     api::{
         cache::{Access, CachedImage, Repository, Request},
         pull_ahead::PullAheadStatus,
@@ -25,6 +28,8 @@ pub struct Observed<'a> {
     pub pods: Vec<Key>,
     /// The workloads whose templates name it.
     pub workloads: Vec<String>,
+    /// The digests that those pods run.
+    pub running_digests: BTreeSet<Digest>,
     /// Whether the webhook has let in a pod for it, which the watch may not show yet.
     pub just_admitted: bool,
     /// Its Repository, unless that is being deleted.

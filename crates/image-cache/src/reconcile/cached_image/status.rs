@@ -167,9 +167,16 @@ fn describe_stored_copy(status: &mut CachedImageStatus, observed: &Observed) {
     status.private = stored.is_some_and(|stored| stored.visibility != Visibility::Public);
     if !status.private {
         status.access = None;
+    } else if stored.is_some_and(|stored| stored.visibility == Visibility::Unchecked) {
+        status.access = Some(Access {
+            every_pod: true,
+            ..Access::default()
+        });
     } else if observed.access.is_some() {
         // Until this process has worked it out, what the last leader found stands.
         status.access = observed.access.clone();
+    } else if status.access.as_ref().is_some_and(is_that_of_unchecked) {
+        status.access = None;
     }
 
     let node_copy = stored.and_then(|stored| stored.node_copy.as_deref());
@@ -182,6 +189,11 @@ fn describe_stored_copy(status: &mut CachedImageStatus, observed: &Observed) {
         let namespaces = node_copy.into_iter().flat_map(|copy| &copy.namespaces);
         access.namespaces = namespaces.take(MAX_LISTED_NAMESPACES).cloned().collect();
     }
+}
+
+/// An audience that has been worked out lists whom it has checked.
+fn is_that_of_unchecked(access: &Access) -> bool {
+    access.every_pod && access.accepted.is_empty() && access.refused.is_empty()
 }
 
 /// A wait that upstream has asked for can be long, so its end is told.

@@ -68,6 +68,7 @@ fn ended(second: i64, error: Option<FillError>) -> Outcome {
         _ => Finding::Present(Digest::of("root")),
     };
     Outcome {
+        running_digests: Default::default(),
         started: at(second),
         finished: at(second),
         finding: Some(finding),
@@ -91,6 +92,7 @@ fn unreachable() -> Option<FillError> {
 impl World {
     fn plan(&self, now: i64, change: impl FnOnce(&mut Observed)) -> Plan {
         let mut observed = Observed {
+            running_digests: Default::default(),
             object: &self.object,
             image: &self.image,
             pods: vec![Key::new("shop", "web")],
@@ -429,4 +431,22 @@ fn a_loss_that_the_last_check_finds_is_warned_of_however_short_the_delay() {
         assert!(!plan.expire && plan.wake_after.is_some());
         assert_eq!(reasons(&plan), ["LastCopy", "LastCopyUnused"]);
     }
+}
+
+#[test]
+fn content_that_a_pod_has_pulled_for_itself_is_looked_into_once() {
+    let world = cached();
+    let fills = |running: &str, looked_into: &[&str]| {
+        let plan = world.plan(200, |observed| {
+            observed.running_digests = [Digest::of(running)].into();
+            observed.outcome = Some(Outcome {
+                running_digests: looked_into.iter().map(Digest::of).collect(),
+                ..ended(100, None)
+            });
+        });
+        plan.fill
+    };
+    assert!(fills("newer", &[]));
+    assert!(!fills("older", &["older"]));
+    assert!(!fills("root", &[]));
 }

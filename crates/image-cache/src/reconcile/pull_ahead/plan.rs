@@ -71,8 +71,7 @@ pub fn plan(object: &CachedImage, nodes: &[NodeView], now: Timestamp) -> Plan {
         return plan;
     };
     for (key, wish) in wishes(object) {
-        // A node would let any of its pods run the image, so a request must not reach further than
-        // its own credentials do.
+        // A request must not put on nodes what its own credentials could not pull.
         let is_allowed = match object.spec.requests.get(key) {
             Some(request) if key != OWN_WISH => image.is_served_to(&identity_of(request)),
             _ => Some(true),
@@ -146,6 +145,7 @@ impl Round<'_> {
             let is_current = |order: &PullOrder| {
                 Some(&order.digest) == digest.as_ref()
                     && order.unconfirmed == self.image.is_unconfirmed
+                    && order.private == self.image.access.is_some()
             };
             let order = order.filter(is_current);
             let result = peer.and_then(|peer| peer.results.get(&name));
@@ -175,6 +175,7 @@ impl Round<'_> {
                 let order = PullOrder {
                     digest: digest.clone(),
                     unconfirmed: self.image.is_unconfirmed,
+                    private: self.image.access.is_some(),
                     since: Time(self.now),
                 };
                 orders.insert(node.into(), order);

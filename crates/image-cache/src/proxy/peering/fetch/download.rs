@@ -37,7 +37,8 @@ const REPLY_DEADLINE: Duration = Duration::from_secs(30);
 /// wait 30 s for a reply's headers.
 const HEADERS_DEADLINE: Duration = Duration::from_secs(10);
 
-type Ask = dyn Fn(Pull, Digest) -> BoxFuture<'static, Answer> + Send + Sync;
+/// Asks for the blob from a byte on.
+type Ask = dyn Fn(u64) -> BoxFuture<'static, Answer> + Send + Sync;
 
 /// One place that may have the blob.
 pub enum Supplier {
@@ -47,10 +48,13 @@ pub enum Supplier {
 }
 
 impl Supplier {
-    pub fn trusted(source: Arc<impl Source>) -> Self {
-        Self::Trusted(Box::new(move |pull, digest| {
+    /// The source is asked with the runtime's own request, which has its login.
+    pub fn trusted(source: Arc<impl Source>, pull: &Pull) -> Self {
+        let pull = pull.clone();
+        Self::Trusted(Box::new(move |start| {
             let source = source.clone();
-            async move { source.blob(&pull, &digest).await }.boxed()
+            let pull = pull.clone().starting_at(start);
+            async move { oci_serve::ask(&*source, &pull).await }.boxed()
         }))
     }
 
@@ -210,7 +214,7 @@ impl Download {
         let start = self.checker.received();
         let answer = match supplier {
             Supplier::Node(peer) => peer.blob(repo, digest, start).await,
-            Supplier::Trusted(ask) => ask(Pull::blob(repo, digest, start), digest.clone()).await,
+            Supplier::Trusted(ask) => ask(start).await,
         };
         match answer {
             Ok(reply) if reply.status() == StatusCode::PARTIAL_CONTENT => Some(reply.into_stream()),

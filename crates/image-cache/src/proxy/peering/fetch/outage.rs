@@ -2,12 +2,16 @@
 //!
 //! No node is ever asked what a tag means. Upstream says that, or else the tag's CachedImage. Nodes
 //! are then asked by digest, so the most that one can do is fail to answer.
+//!
+//! A private image is taken from them only if its CachedImage admits every pod that may be behind
+//! the pull, and upstream does not refuse the login that the runtime shows.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use controller_kit::{describe, memo::Memo, peers::Contact, route::ImageFacts};
+use http::StatusCode;
 use kuik_core::{Digest, ImageRef, Reference};
-use oci_serve::{Answer, Body, Pull, Reply, Source};
+use oci_serve::{Answer, Body, Pull, Refusal, Reply, Source};
 use tokio::time::timeout;
 
 use super::{
@@ -17,25 +21,28 @@ use super::{
     standing::Fault,
 };
 use crate::{
-    demand::{Pods, Use},
+    demand::{Freshness, NodePods, Use},
     headers,
     peers::{self, Described},
-    proxy::peering::{Catalog, catalog::API_DEADLINE},
+    proxy::{
+        Counted, UpstreamSource,
+        peering::{Catalog, catalog::API_DEADLINE},
+    },
+    serve::{name_of, wait_for_registry},
 };
 
-/// How long upstream has to say what a tag means, before the cache's last word is taken.
-const UPSTREAM_HEAD_START: Duration = Duration::from_secs(3);
 const FOUND_REUSE: Duration = Duration::from_secs(10);
 const NOT_FOUND_REUSE: Duration = Duration::from_secs(1);
 /// A request for a blob names only its repository. So many of its images are looked into.
 const MAX_GUESSES: usize = 4;
 
-pub struct FromPeers<U> {
+pub struct FromPeers {
     fetcher: Arc<Fetcher>,
     catalog: Arc<Catalog>,
-    /// The pods of this node.
-    pods: Pods,
-    upstream: Arc<U>,
+    node_pods: NodePods,
+    upstream: Arc<Counted<UpstreamSource>>,
+    /// How long upstream has to say what a name means, before the cache's last word is taken.
+    tag_timeout: Duration,
     /// These are kept by the image's repository and digest.
     found: Memo<ImageRef, Option<Arc<Found>>>,
 }
@@ -46,13 +53,20 @@ struct Found {
     described: Described,
 }
 
-impl<U: Source> FromPeers<U> {
-    pub fn new(fetcher: Arc<Fetcher>, catalog: Arc<Catalog>, pods: Pods, upstream: U) -> Self {
+impl FromPeers {
+    pub fn new(
+        fetcher: Arc<Fetcher>,
+        catalog: Arc<Catalog>,
+        upstream: Counted<UpstreamSource>,
+        tag_timeout: Duration,
+    ) -> Self {
+        let proxy = upstream.source.rules.proxy.clone();
         Self {
+            node_pods: NodePods::new(fetcher.process.client.clone(), proxy),
             fetcher,
             catalog,
-            pods,
             upstream: Arc::new(upstream),
+            tag_timeout,
             found: Memo::new(FOUND_REUSE),
         }
     }
@@ -66,7 +80,11 @@ impl<U: Source> FromPeers<U> {
         }
         // The pull is most likely for a pod of this node that has not started.
         images.sort_by_cached_key(|facts| {
-            let pods = self.pods.find(&Use::Image(facts.image.clone()));
+            let pods = self
+                .upstream
+                .source
+                .pods
+                .find(&Use::Image(facts.image.clone()));
             let mut uses = pods.iter().flat_map(|pod| &pod.images);
             let is_awaited = uses.any(|used| used.image == facts.image && !used.has_started);
             (!is_awaited, pods.is_empty())
@@ -74,18 +92,60 @@ impl<U: Source> FromPeers<U> {
         images
     }
 
-    async fn tag_from_peers(&self, pull: &Pull, tag: &Reference) -> Option<Reply> {
-        let images = self.images(pull).await;
-        let facts = images
-            .iter()
-            .find(|facts| facts.image.reference() == *tag)?;
-        // A runtime asks its mirror before upstream, where it may have a login that we lack.
-        let has_failed_here = self.pods.contains(&Use::FailingOn(facts.image.clone()));
-        if facts.is_unconfirmed && pull.is_mirrored && !has_failed_here {
-            return None;
+    /// Answers the request with which a pull begins, for a name that the cache has served.
+    async fn resolve(&self, pull: &Pull, reference: &Reference, facts: &ImageFacts) -> Answer {
+        // A runtime asks its mirror before upstream, where it may have a login that we lack. It gets
+        // what only nodes can vouch for once that pull has failed.
+        let pods = &self.upstream.source.pods;
+        let has_failed_here = pods.contains(&Use::FailingOn(facts.image.clone()));
+        let is_first_try = pull.is_mirrored && !has_failed_here;
+        if is_first_try && facts.access.is_some() && pull.login().is_none() {
+            return Err(Refusal::challenge().into());
         }
-        let found = self.find(facts).await?;
-        found.manifest(&found.described.record.root)
+
+        let registry = facts.image.repo().registry();
+        let health = self.upstream.source.registry.health(registry);
+        let wait = wait_for_registry(&health, self.tag_timeout);
+        let mut asking = pin!(self.upstream.manifest(pull, reference));
+        let failure = match timeout(wait, &mut asking).await {
+            Ok(Ok(reply)) => return Ok(reply),
+            Ok(Err(failure)) => Some(failure),
+            Err(_) => None,
+        };
+        let is_refused = failure
+            .as_ref()
+            .is_some_and(|failure| failure.status() == StatusCode::FORBIDDEN);
+        let is_left_to_upstream = if is_refused {
+            is_first_try || pull.login().is_some()
+        } else {
+            is_first_try && facts.is_unconfirmed
+        };
+        if !is_left_to_upstream
+            && self.may_have(pull, facts, Freshness::New).await
+            && let Some(found) = self.find(facts).await
+            && let Some(reply) = found.manifest(&found.described.record.root)
+        {
+            return Ok(reply);
+        }
+        match failure {
+            Some(failure) => Err(failure),
+            None => asking.await,
+        }
+    }
+
+    /// Whether the image's CachedImage admits every pod that may be behind the pull.
+    async fn may_have(&self, pull: &Pull, facts: &ImageFacts, freshness: Freshness) -> bool {
+        if facts.access.is_none() {
+            return true;
+        }
+        let node = &self.fetcher.local.name;
+        let pullers = self.node_pods.pullers(node, facts.image.repo(), freshness);
+        let Ok(pullers) = pullers.await else {
+            return false;
+        };
+        let identities = pullers.identities(name_of(pull));
+        let is_admitted = |identity: &Arc<_>| facts.is_served_to(identity) == Some(true);
+        !identities.is_empty() && identities.iter().all(is_admitted)
     }
 
     /// The image that has a manifest or a blob, if nodes hold one.
@@ -93,7 +153,8 @@ impl<U: Source> FromPeers<U> {
         let mut images = self.images(pull).await;
         images.sort_by_key(|facts| facts.served_digest.as_ref() != Some(digest));
         for facts in images.iter().take(MAX_GUESSES) {
-            if let Some(found) = self.find(facts).await
+            if self.may_have(pull, facts, Freshness::Recent).await
+                && let Some(found) = self.find(facts).await
                 && found
                     .described
                     .record
@@ -158,9 +219,11 @@ impl Found {
     }
 }
 
-impl<U: Source> Source for FromPeers<U> {
+impl Source for FromPeers {
     async fn manifest(&self, pull: &Pull, reference: &Reference) -> Answer {
-        if let Reference::Digest(digest) = reference {
+        if let Reference::Digest(digest) = reference
+            && !pull.is_head()
+        {
             let found = self.owner_of(pull, digest).await;
             return match found.and_then(|found| found.manifest(digest)) {
                 Some(reply) => Ok(reply),
@@ -168,16 +231,14 @@ impl<U: Source> Source for FromPeers<U> {
             };
         }
 
-        let mut asking = pin!(self.upstream.manifest(pull, reference));
-        let failure = match timeout(UPSTREAM_HEAD_START, &mut asking).await {
-            Ok(Ok(reply)) => return Ok(reply),
-            Ok(Err(failure)) => Some(failure),
-            Err(_) => None,
+        let images = self.images(pull).await;
+        let is_meant = |facts: &&ImageFacts| match reference {
+            Reference::Tag(_) => facts.image.reference() == *reference,
+            Reference::Digest(digest) => facts.served_digest.as_ref() == Some(digest),
         };
-        match (self.tag_from_peers(pull, reference).await, failure) {
-            (Some(reply), _) => Ok(reply),
-            (None, Some(failure)) => Err(failure),
-            (None, None) => asking.await,
+        match images.iter().find(is_meant) {
+            Some(facts) => Box::pin(self.resolve(pull, reference, facts)).await,
+            None => self.upstream.manifest(pull, reference).await,
         }
     }
 
@@ -195,7 +256,7 @@ impl<U: Source> Source for FromPeers<U> {
             };
             let peers = self.fetcher.peers(&found.holders, None);
             let mut suppliers: Vec<_> = peers.into_iter().map(Supplier::Node).collect();
-            suppliers.push(Supplier::trusted(self.upstream.clone()));
+            suppliers.push(Supplier::trusted(self.upstream.clone(), pull));
             let route = Route {
                 suppliers,
                 pieces: Vec::new(),

@@ -104,7 +104,7 @@ impl<C: Source> InTurns<C> {
                 digest: digest.clone(),
                 size: ticket.size,
             };
-            let cache = Supplier::trusted(self.cache.clone());
+            let cache = Supplier::trusted(self.cache.clone(), pull);
             let route = session.route(ticket.turn, sharing, cache);
             match download::reply(fetcher, pull, wanted, route).await {
                 Ok(reply) => {

@@ -1,0 +1,132 @@
+//! Asks a registry by HEAD what a name stands for, at the start of each pull. Registries do not
+//! meter that.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use controller_kit::Process;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use jiff::Timestamp;
+use kuik_core::{Digest, ImageRef, expiring::ExpiringMap};
+use oci_registry::{Credential, Finding, RegistryHealth, Remote, Retry};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::verdict::RegistryAnswer;
+use crate::credentials::Credentials;
+
+/// A pull joins a question that is still open and at most this old. An older one may be answered
+/// with what the tag was before a push, and whoever has pushed expects the new content.
+const SHARING_WINDOW: Duration = Duration::from_millis(250);
+/// How long a registry that is known to be failing is waited for. That is enough for one that is
+/// back, so that even the first pull after an outage gets what the tag is now.
+pub const WAIT_WHILE_FAILING: Duration = Duration::from_secs(1);
+/// A CachedImage's status remembers for longer, but less exactly.
+const SIGHTING_MEMORY: Duration = Duration::from_secs(24 * 3600);
+
+/// How long a pull waits for a registry that has `timeout` to answer while it is well.
+pub fn wait_for_registry(health: &RegistryHealth, timeout: Duration) -> Duration {
+    if health.is_failing {
+        WAIT_WHILE_FAILING.min(timeout)
+    } else {
+        timeout
+    }
+}
+
+/// With whose credentials a question is asked.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Asker {
+    One(Credential),
+    /// Those of all who use the image, in turn.
+    Users,
+}
+
+type Question = Shared<BoxFuture<'static, RegistryAnswer>>;
+
+pub struct Questions {
+    process: Process,
+    credentials: Arc<Credentials>,
+    /// How long a registry has to answer.
+    timeout: Duration,
+    open: Mutex<ExpiringMap<(ImageRef, Asker), Question>>,
+    /// When a registry last showed each name as each digest.
+    sightings: Mutex<ExpiringMap<(ImageRef, Digest), Timestamp>>,
+}
+
+impl Questions {
+    pub fn new(process: Process, credentials: Arc<Credentials>, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            process,
+            credentials,
+            timeout,
+            open: Mutex::default(),
+            sightings: Mutex::default(),
+        })
+    }
+
+    /// How long a pull waits for anything that the image's registry has to say.
+    pub fn wait_for(&self, image: &ImageRef) -> Duration {
+        let health = self.credentials.registry.health(image.repo().registry());
+        wait_for_registry(&health, self.timeout)
+    }
+
+    /// The question goes on after the caller has stopped waiting, so that a late answer still ends
+    /// the registry's time as a failing one.
+    pub async fn ask(self: &Arc<Self>, image: &ImageRef, asker: Asker) -> RegistryAnswer {
+        let wait = self.wait_for(image);
+        let question = self.join_or_start(image, asker);
+        timeout(wait, question).await.unwrap_or_else(|_| {
+            let registry = image.repo().registry();
+            RegistryAnswer::Silent(format!("{registry} has not answered within {wait:?}"))
+        })
+    }
+
+    /// When the registry last said that `image` is `digest`, if it did so in the last day.
+    pub fn last_sighting(&self, image: &ImageRef, digest: &Digest) -> Option<Timestamp> {
+        let key = (image.clone(), digest.clone());
+        self.sightings.lock().get(&key, Instant::now()).copied()
+    }
+
+    fn join_or_start(self: &Arc<Self>, image: &ImageRef, asker: Asker) -> Question {
+        let key = (image.clone(), asker.clone());
+        let now = Instant::now();
+        let mut open = self.open.lock();
+        if let Some(question) = open.get(&key, now)
+            && question.peek().is_none()
+        {
+            return question.clone();
+        }
+        let question = self.clone().send(image.clone(), asker).boxed().shared();
+        open.insert(key, question.clone(), now, SHARING_WINDOW);
+        self.process.spawn("question", question.clone().map(drop));
+        question
+    }
+
+    async fn send(self: Arc<Self>, image: ImageRef, asker: Asker) -> RegistryAnswer {
+        let remote = self.remote(&image, asker).await;
+        let remote = remote.with_retry(Retry::ONCE).with_patience(self.timeout);
+        let finding = remote.find(&image.reference()).await;
+        if let Finding::Present(digest) = &finding {
+            let key = (image, digest.clone());
+            let mut sightings = self.sightings.lock();
+            sightings.insert(key, Timestamp::now(), Instant::now(), SIGHTING_MEMORY);
+        }
+        finding.into()
+    }
+
+    async fn remote(&self, image: &ImageRef, asker: Asker) -> Remote {
+        let repo = image.repo();
+        match asker {
+            Asker::One(credential) => {
+                let remote = self.credentials.registry.remote(repo, vec![credential]);
+                remote.afresh()
+            }
+            Asker::Users => self.credentials.of_users(image, repo).await.remote,
+        }
+    }
+}
