@@ -2,7 +2,7 @@
 
 use std::{process::Command, sync::Arc, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use http::Method;
 use object_store::{
@@ -119,6 +119,12 @@ impl Bucket {
     /// Kills it.
     pub fn stop(&mut self) {
         self.process = None;
+    }
+
+    /// Has it take connections and answer nothing, until it is stopped.
+    pub fn hang(&self) -> Result<()> {
+        let process = self.process.as_ref().context("it is not running")?;
+        process.signal(crate::sandbox::Signal::STOP)
     }
 
     /// Starts it again, unless it is running, and waits until it takes writes.

@@ -10,6 +10,7 @@ mod cluster;
 pub mod control_plane;
 pub mod controller;
 pub mod cosign;
+pub mod differential;
 pub mod eraser;
 pub mod front;
 pub mod helm;
@@ -17,6 +18,7 @@ pub mod image;
 mod kinds;
 mod local;
 pub mod manual;
+mod mode;
 pub mod node;
 pub mod objects;
 pub mod peers;
@@ -36,6 +38,7 @@ use std::path::{Path, PathBuf};
 
 pub use cluster::{Cluster, Power};
 pub use local::{Installed, Local};
+pub use mode::Mode;
 pub use wait::{Verdict, consistently, eventually, eventually_within};
 
 /// The name of each controller, as in `kustomize/base`.

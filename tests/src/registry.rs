@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     Power, eventually,
-    image::Image,
+    image::{Image, MANIFEST},
     sandbox::{self, Process, Sandbox},
 };
 
@@ -108,6 +108,17 @@ impl Registry {
         for tag in tags {
             put_manifest(&http, &self.host, path, tag, image).await?;
         }
+        Ok(())
+    }
+
+    /// Points a tag at an image of one platform that `path` has.
+    pub async fn retag(&self, path: &str, digest: &Digest, tag: &str) -> Result<()> {
+        let http = sandbox::http();
+        let url = |reference: &str| format!("http://{}/v2/{path}/manifests/{reference}", self.host);
+        let stored = http.get(url(digest.as_str())).header("accept", MANIFEST);
+        let manifest = stored.send().await?.error_for_status()?.bytes().await?;
+        let tagging = http.put(url(tag)).header("content-type", MANIFEST);
+        tagging.body(manifest).send().await?.error_for_status()?;
         Ok(())
     }
 

@@ -1,6 +1,11 @@
 //! `cargo xtask e2e` on real nodes: builds what they need, and plays the scenarios.
 
-use std::{fs, path::PathBuf, process::Command, time::Instant};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Instant,
+};
 
 use anyhow::{Context, Result};
 use kuik_tests::{
@@ -8,7 +13,7 @@ use kuik_tests::{
         self, Machines, Real,
         kind::{self, Kind},
         scenarios::{self, Extent, NEXT_LAYOUT},
-        vm::Vm,
+        vm::{self, Vm},
     },
     sandbox::Sandbox,
     story::Narrator,
@@ -32,6 +37,10 @@ pub struct Selection {
     /// On real nodes, run only the scenarios of the component peers
     #[arg(long)]
     peers: bool,
+    /// On real nodes, run only the comparisons with pods that opt out, by default and with the
+    /// mirror
+    #[arg(long)]
+    differential: bool,
     /// On real nodes, instead upgrade from the first release, follow the first-run guide, and
     /// uninstall. It builds that release from the repository's history
     #[arg(long)]
@@ -44,6 +53,8 @@ impl Selection {
             Extent::Core
         } else if self.peers {
             Extent::Peers
+        } else if self.differential {
+            Extent::Differential
         } else if self.lifecycle {
             Extent::Lifecycle
         } else {
@@ -62,6 +73,7 @@ pub fn build_inputs() -> Result<()> {
     cargo::build()?;
     let inputs = real::inputs();
     isolation::share(&logs())?;
+    isolation::share(&vm::runtime_directory())?;
     fs::copy(guest::busybox()?, inputs.join("busybox"))?;
 
     let layouts = inputs.join("images");
@@ -96,9 +108,22 @@ pub async fn on_kind(extent: Extent) -> Result<()> {
 }
 
 /// Prepares the guests, and has this program play the scenarios in their isolation.
-pub fn on_vm(extent: Extent) -> Result<()> {
+pub fn on_vm(extent: Extent, runtime: Option<&Path>) -> Result<()> {
+    if let Some(directory) = runtime {
+        let has_containerd = directory.join("containerd").is_file();
+        anyhow::ensure!(has_containerd, "{} has no containerd", directory.display());
+    }
     guest::ensure()?;
     build_inputs()?;
+    if let Some(directory) = runtime {
+        for program in fs::read_dir(directory)? {
+            let program = program?;
+            fs::copy(
+                program.path(),
+                vm::runtime_directory().join(program.file_name()),
+            )?;
+        }
+    }
     if extent == Extent::Lifecycle {
         released::build()?;
     }
@@ -107,6 +132,7 @@ pub fn on_vm(extent: Extent) -> Result<()> {
     isolated.args(match extent {
         Extent::Core => Some("--core"),
         Extent::Peers => Some("--peers"),
+        Extent::Differential => Some("--differential"),
         Extent::Lifecycle => Some("--lifecycle"),
         Extent::Full => None,
     });
@@ -129,6 +155,7 @@ async fn play<M: Machines>(extent: Extent) -> Result<()> {
     let progress = Progress::new();
     progress.step("Start the cluster and its registries");
     let mut real = Real::<M>::start(&sandbox).await?;
+    progress.show(&real.runtimes().await?);
 
     let outcome = async {
         if extent == Extent::Lifecycle {

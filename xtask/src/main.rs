@@ -20,7 +20,7 @@ mod supervisor;
 mod tools;
 mod up;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
@@ -44,6 +44,10 @@ enum Task {
     E2e {
         #[arg(long, value_enum, default_value_t = Provider::Kind)]
         provider: Provider,
+        /// With --provider vm, a directory with containerd, ctr and containerd-shim-runc-v2 for the
+        /// guests to run [default: Debian's]
+        #[arg(long, value_name = "DIR")]
+        runtime_dir: Option<PathBuf>,
         #[command(flatten)]
         selection: e2e::Selection,
     },
@@ -137,10 +141,12 @@ async fn run(task: Task) -> anyhow::Result<()> {
         }
         Task::E2e {
             provider,
+            runtime_dir,
             selection,
         } => match provider {
+            Provider::Vm => e2e::on_vm(selection.extent(), runtime_dir.as_deref()),
+            _ if runtime_dir.is_some() => anyhow::bail!("--runtime-dir needs --provider vm"),
             Provider::Kind => e2e::on_kind(selection.extent()).await,
-            Provider::Vm => e2e::on_vm(selection.extent()),
             Provider::Local => demo::all_scenarios().await,
         },
         Task::PlayOnVm { selection } => e2e::play_on_vm(selection.extent()).await,

@@ -95,16 +95,6 @@ pub fn without_finalizer(object: &impl Resource, finalizer: &str) -> Option<Vec<
     (finalizers.len() < object.finalizers().len()).then_some(finalizers)
 }
 
-/// The object's finalizers with `finalizer` present or absent, or `None` if they already are so.
-#[deprecated(note = "use `with_finalizer` or `without_finalizer`")]
-pub fn finalizers(object: &impl Resource, finalizer: &str, present: bool) -> Option<Vec<String>> {
-    if present {
-        with_finalizer(object, finalizer)
-    } else {
-        without_finalizer(object, finalizer)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

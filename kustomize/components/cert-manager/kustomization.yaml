@@ -4,7 +4,7 @@ kind: Component
 resources:
   - certificate.yaml
 patches:
-  - target: {kind: MutatingWebhookConfiguration, name: (zz-)?kuik-image-cache}
+  - target: {kind: MutatingWebhookConfiguration, name: "(zz-)?kuik-image-cache"}
     patch: |
       apiVersion: admissionregistration.k8s.io/v1
       kind: MutatingWebhookConfiguration

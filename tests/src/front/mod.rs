@@ -62,6 +62,8 @@ impl Seen {
 pub enum Fault {
     /// Answer in the registry's place.
     Reply(Response),
+    /// The same, after a wait.
+    Late(Duration, Response),
     /// Wait before passing it on.
     Delay(Duration),
     /// Send the first half of the body, then hang up.
@@ -75,7 +77,7 @@ pub enum Fault {
     /// Leave a header out of both the request and the reply.
     Without(&'static str),
     /// Add these headers to the reply.
-    With(&'static [(&'static str, &'static str)]),
+    With(Vec<(&'static str, String)>),
 }
 
 impl Fault {
@@ -100,6 +102,14 @@ impl Fault {
             StatusCode::TOO_MANY_REQUESTS,
             [("retry-after", seconds.to_string())],
         ))
+    }
+
+    /// The registry's own reply, with the headers by which Docker Hub tells its quota.
+    pub fn quota(limit: u32, remaining: u32) -> Option<Self> {
+        Some(Self::With(vec![
+            ("ratelimit-limit", format!("{limit};w=21600")),
+            ("ratelimit-remaining", format!("{remaining};w=21600")),
+        ]))
     }
 
     /// A reply with nothing but a status.
@@ -249,6 +259,10 @@ async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response
     };
     let fault = match fault {
         Some(Fault::Reply(reply)) => return reply,
+        Some(Fault::Late(delay, reply)) => {
+            tokio::time::sleep(delay).await;
+            return reply;
+        }
         Some(Fault::Delay(delay)) => {
             tokio::time::sleep(delay).await;
             None
@@ -267,9 +281,9 @@ async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response
         None => reply,
         Some(Fault::With(headers)) => {
             for (name, value) in headers {
-                reply
-                    .headers_mut()
-                    .insert(*name, http::HeaderValue::from_static(value));
+                if let Ok(value) = value.parse() {
+                    reply.headers_mut().insert(name, value);
+                }
             }
             reply
         }

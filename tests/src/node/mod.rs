@@ -6,6 +6,7 @@ mod containerd;
 pub mod cri;
 mod kubelet;
 mod pull;
+mod resolver;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -35,6 +36,18 @@ struct ProxyPorts {
     actual: u16,
 }
 
+/// What makes a node's pulls.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Client {
+    /// crane, which shows that a real client can pull.
+    #[default]
+    Crane,
+    /// A model of containerd, which takes no process for each pull.
+    Containerd,
+    /// The same, with the node's proxy as its mirror.
+    ContainerdWithMirror,
+}
+
 /// One node.
 pub struct Node {
     /// Its name.
@@ -48,6 +61,9 @@ pub struct Node {
     /// The variables that the eraser's agent gets beside those of its pod. Without any, its pods
     /// never start.
     pub agent_env: Mutex<Vec<(String, String)>>,
+    /// What makes its pulls.
+    pub client: Mutex<Client>,
+    http: reqwest::Client,
     unreachable: Mutex<Vec<String>>,
     /// The content of the kubelet's own `config.json`.
     login: Mutex<Option<Vec<u8>>>,
@@ -134,6 +150,8 @@ impl Nodes {
             runtime: cri::Runtime::start(&self.api.sandbox)?,
             socket_path: Mutex::new("/run/containerd/containerd.sock".into()),
             agent_env: Mutex::default(),
+            client: Mutex::default(),
+            http: crate::sandbox::http(),
             unreachable: Mutex::default(),
             login: Mutex::default(),
             hiccup: Mutex::default(),

@@ -1,15 +1,19 @@
-//! A node's pull, made by crane: resolve the name, then fetch and verify everything for the node's
-//! platform.
+//! A node's pull: resolve the name, then fetch and verify everything for the node's platform.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kuik_core::{ImageRef, is_loopback_host};
+use oci_registry::{Credential, Keyring};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::{Node, ProxyPorts, cri::Puller};
+use super::{
+    Client, Node, ProxyPorts,
+    cri::Puller,
+    resolver::{Host, Resolver, Role},
+};
 use crate::{
     api::{Api, items, text},
     sandbox,
@@ -85,8 +89,12 @@ async fn download(api: &Api, node: &Node, pod: &Value, written: &str) -> Result<
         "no route to host"
     );
     suffer_hiccup(node).await?;
+    let configs = docker_configs(api, node, pod).await;
+    if *node.client.lock() != Client::Crane {
+        return download_like_containerd(node, &image, &configs).await;
+    }
     let mut failure = None;
-    for config in docker_configs(api, node, pod).await {
+    for config in configs {
         match fetch(api, node, &image, &config).await {
             Ok(digest) => {
                 node.runtime.state().name(&image, &digest);
@@ -109,6 +117,64 @@ async fn download(api: &Api, node: &Node, pod: &Value, written: &str) -> Result<
             failure.replace(&format!(":{actual}"), &format!(":{named}"))
         ),
         None => bail!("{failure}"),
+    }
+}
+
+/// As a kubelet does, this tries each login that matches the image, and no login only if none does.
+async fn download_like_containerd(
+    node: &Node,
+    image: &ImageRef,
+    configs: &[Vec<u8>],
+) -> Result<()> {
+    let mut logins = Vec::new();
+    for config in configs {
+        let mut keyring = Keyring::default();
+        if keyring.add(config).is_ok() {
+            logins.extend(keyring.lookup(image.repo()));
+        }
+    }
+    if logins.is_empty() {
+        logins.push(Credential::Anonymous);
+    }
+
+    let hosts = hosts_of(node, image.repo().registry());
+    let mut outcome = Ok(());
+    for login in &logins {
+        let resolver = Resolver {
+            http: &node.http,
+            hosts: &hosts,
+            image,
+            login,
+        };
+        match resolver.pull(&node.arch).await {
+            Ok(digest) => {
+                node.runtime.state().name(image, digest.as_str());
+                return Ok(());
+            }
+            Err(error) => outcome = Err(error),
+        }
+    }
+    outcome
+}
+
+fn hosts_of(node: &Node, registry: &str) -> Vec<Host> {
+    let itself = Host {
+        address: registry.into(),
+        role: Role::Registry,
+    };
+    let Some(ProxyPorts { named, actual }) = *node.proxy.lock() else {
+        return vec![itself];
+    };
+    let proxy = |role| Host {
+        address: format!("127.0.0.1:{actual}"),
+        role,
+    };
+    if registry == format!("localhost:{named}") {
+        vec![proxy(Role::Proxy)]
+    } else if *node.client.lock() == Client::ContainerdWithMirror {
+        vec![proxy(Role::Mirror), itself]
+    } else {
+        vec![itself]
     }
 }
 

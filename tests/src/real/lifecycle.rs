@@ -8,9 +8,9 @@ use std::{cell::Cell, time::Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Machines, Real, Version, first_run, overlay::Mode};
+use super::{Machines, Real, Version, first_run};
 use crate::{
-    CONTROLLERS, Cluster, Power,
+    CONTROLLERS, Cluster, Mode, Power,
     api::{Api, items, text},
     cache::{ImageCache, object_name, refresh},
     eventually,
@@ -25,7 +25,8 @@ pub async fn play<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Resu
     real.push_controllers(Version::Current).await?;
     upgrade_in_an_outage(real, narrator).await?;
 
-    narrator.step("Uninstall with the plugin");
+    narrator.step("Rewrite every pod, and uninstall with the plugin");
+    real.apply(Mode::Always).await?;
     let uninstall = async || api.kuik(&["uninstall", "--yes"]).await?.success();
     uninstall_beside_pods(real, "plugin", uninstall, narrator).await?;
     remove_what_was_kept(api).await?;
@@ -41,7 +42,7 @@ pub async fn play<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Resu
         let args = [args, &["--namespace=kuik"]].concat();
         api.output("helm", &args).await?.success()
     };
-    let change = "--set=tagPolicy.logLevel=debug";
+    let change = "--set=tagPolicy.logLevel=debug,imageCache.mode=Always,imageCache.mirror=false";
     helm(&[
         "upgrade",
         "kuik",
@@ -51,7 +52,7 @@ pub async fn play<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Resu
         change,
     ])
     .await?;
-    real.all_rolled_out().await?;
+    real.until_in_mode(Mode::Always).await?;
     assert_kept(api, &before).await?;
     let uninstall = async || helm(&["uninstall", "kuik"]).await;
     uninstall_beside_pods(real, "helm", uninstall, narrator).await
@@ -61,7 +62,9 @@ async fn upgrade_in_an_outage<M: Machines>(real: &Real<M>, narrator: &impl Narra
     narrator.step("Install 0.1.0, and have it cache an image");
     let api = real.api();
     let nodes = real.nodes();
-    real.roll_out(Version::Released, Mode::Always, &[]).await?;
+    // This mode adds no flag, so each version runs with its own default.
+    real.roll_out(Version::Released, Mode::OnFailure, &[])
+        .await?;
     eventually("the webhook", async || ImageCache::check_webhook(api).await).await?;
     let (image, digest) = real.push_runnable("old/app:1").await?;
     api.create(pod("old", &nodes[0], &[&image])).await?;
@@ -75,7 +78,7 @@ async fn upgrade_in_an_outage<M: Machines>(real: &Real<M>, narrator: &impl Narra
     real.switch_upstream(Power::Off).await?;
     let is_upgraded = Cell::new(false);
     let upgrade = async {
-        real.apply(Mode::Always).await?;
+        real.apply(Mode::OnFailure).await?;
         is_upgraded.set(true);
         anyhow::Ok(())
     };

@@ -24,12 +24,12 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use kuik_core::{Digest, transfer::CACHE_NAME};
-use overlay::Mode;
 use serde_json::{Value, json};
 
 use crate::{
-    CONTROLLERS, Cluster, Power,
+    CONTROLLERS, Cluster, Mode, Power,
     api::{Api, condition, items, text},
+    differential::registry::ScriptedRegistry,
     eventually,
     image::Image,
     registry::Registry,
@@ -123,7 +123,7 @@ pub struct Real<M> {
     system_host: String,
     system: Registry,
     upstream: Registry,
-    _private: PrivateRegistries,
+    private: PrivateRegistries,
     busybox: Bytes,
 }
 
@@ -139,6 +139,7 @@ impl<M: Machines> Real<M> {
             public: machines.expose(&upstream.host)?,
             by_secret: machines.expose(&private.by_secret.host)?,
             by_node_login: machines.expose(&private.by_node_login.host)?,
+            scripted: machines.expose(&private.scripted.front.host)?,
         };
         let real = Self {
             nodes: machines.nodes().into(),
@@ -148,31 +149,45 @@ impl<M: Machines> Real<M> {
             hosts,
             system,
             upstream,
-            _private: private,
+            private,
         };
         for node in &real.nodes {
-            real.machines.shell(node, &real.node_setup()).await?;
+            real.machines.shell(node, &real.node_setup(node)).await?;
         }
         Ok(real)
     }
 
-    fn registry_hosts(&self) -> [&str; 4] {
+    /// The runtime that each node reports, as a sentence.
+    pub async fn runtimes(&self) -> Result<String> {
+        let mut clauses = Vec::new();
+        for node in &self.nodes {
+            let info = self.api().get("Node", node).await?["status"]["nodeInfo"].take();
+            clauses.push(format!(
+                "{node} has {}",
+                text(&info["containerRuntimeVersion"])
+            ));
+        }
+        Ok(clauses.join(", and "))
+    }
+
+    fn registry_hosts(&self) -> [&str; 5] {
         [
             &self.system_host,
             &self.hosts.public,
             &self.hosts.by_secret,
             &self.hosts.by_node_login,
+            &self.hosts.scripted,
         ]
     }
 
     /// The script that lets a node pull from the registries over plain HTTP, and gives it its own
     /// login.
-    fn node_setup(&self) -> String {
+    fn node_setup(&self, node: &str) -> String {
         let mut script = String::new();
         for host in self.registry_hosts() {
             script += &plain_http_script(host);
         }
-        let login = PrivateRegistries::node_login(&self.hosts.by_node_login);
+        let login = self.hosts.login_of(node);
         script += &format!("echo '{login}' >/var/lib/kubelet/config.json\n");
         // A kubelet that has pulled already remembers for minutes that it had no login.
         script + "if [ -d /run/systemd/system ]; then systemctl restart kubelet; fi\n"
@@ -225,7 +240,7 @@ impl<M: Machines> Real<M> {
     /// Installs all five controllers from their images and `prod` overlays.
     pub async fn install(&mut self) -> Result<()> {
         self.push_controllers(Version::Current).await?;
-        self.apply(Mode::Always).await?;
+        self.apply(Mode::OnFailure).await?;
 
         let stores = self.pods_of("controller").await?;
         let store_node = text(&stores.first().context("the cache has no pod")?["spec"]["nodeName"]);
@@ -241,8 +256,14 @@ impl<M: Machines> Real<M> {
 
     /// Like [`Self::apply`], with more of the shipped components.
     pub async fn apply_with(&self, mode: Mode, components: &[&str]) -> Result<()> {
-        let api = self.api();
         self.roll_out(Version::Current, mode, components).await?;
+        self.until_in_mode(mode).await
+    }
+
+    /// Waits until every pod has rolled, and the cache acts in `mode`.
+    async fn until_in_mode(&self, mode: Mode) -> Result<()> {
+        let api = self.api();
+        self.all_rolled_out().await?;
         let is_published = async || {
             let settings = crate::cache::published_settings(api).await?;
             Ok(mode.is_that_of(&settings))
@@ -392,6 +413,10 @@ impl<M: Machines> Breakable for Real<M> {
 
     fn upstream(&self) -> &Registry {
         &self.upstream
+    }
+
+    fn scripted(&self) -> &ScriptedRegistry {
+        &self.private.scripted
     }
 
     async fn switch(&self, outage: Outage, power: Power) -> Result<()> {

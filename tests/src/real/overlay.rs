@@ -4,37 +4,13 @@
 use std::{fs, os::unix::fs::symlink};
 
 use anyhow::Result;
-use controller_kit::route::{RewritePolicy, Settings};
 use serde_json::{Value, json};
 
 use super::Version;
-use crate::{CONTROLLERS, sandbox::Sandbox};
+use crate::{CONTROLLERS, Mode, cache::REWRITE_ALWAYS, sandbox::Sandbox};
 
 /// A node with this label gets no proxy.
 pub const NO_PROXY_LABEL: &str = "e2e.kuik.dev/no-proxy";
-
-/// How the cache gets pods their images.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mode {
-    /// The default.
-    Always,
-    /// `--rewrite-policy=OnFailure`.
-    OnFailure,
-    /// The `mirror` overlay.
-    Mirror,
-}
-
-impl Mode {
-    /// Whether the cache has published this mode.
-    pub fn is_that_of(self, settings: &Settings) -> bool {
-        let published = match settings.rewrite_policy {
-            _ if !settings.rewrite_images => Self::Mirror,
-            RewritePolicy::Always => Self::Always,
-            RewritePolicy::OnFailure => Self::OnFailure,
-        };
-        published == self
-    }
-}
 
 /// Writes the kustomization, and gives its directory.
 ///
@@ -107,8 +83,8 @@ pub fn write(
             json!([add("/spec/template/spec/affinity".into(), affinity)]),
         ),
     ];
-    if mode == Mode::OnFailure {
-        let flag = add_flag("--rewrite-policy=OnFailure".into());
+    if mode == Mode::Always {
+        let flag = add_flag(REWRITE_ALWAYS.into());
         patches.push(patch(
             json!({"kind": "Deployment", "name": "kuik-image-cache"}),
             json!([flag]),
@@ -123,8 +99,10 @@ pub fn write(
         })
     };
     let mut components = components.to_vec();
-    if mode == Mode::Mirror {
-        components.push("mirror");
+    match mode {
+        Mode::OnFailure | Mode::Always => {}
+        Mode::MirrorAndOnFailure => components.push("runtime-mirror"),
+        Mode::Mirror => components.push("mirror"),
     }
     let components: Vec<_> = components
         .iter()

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use kuik_core::{Digest, api::peer::STARTUP_TAINT, rewrite::DEFAULT_PROXY_PORT};
 use serde_json::{Value, json};
 
-use super::{Machines, Real, overlay::Mode};
+use super::{Machines, Real};
 use crate::{
-    Cluster, Power,
+    Cluster, Mode, Power,
     api::{items, text},
     cache::object_name,
     objects::{pod, with},

@@ -3,11 +3,12 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Machines, Real, eraser, mirror, overlay::Mode, peers};
+use super::{Machines, Real, eraser, mirror, peers};
 use crate::{
-    Cluster,
+    Cluster, Mode,
     api::{items, text},
     cache::object_name,
+    differential::{self, Access, Case, Day, Tag},
     objects::{object, pod},
     situations::{
         self, Breakable,
@@ -20,6 +21,36 @@ use crate::{
 /// The layout of a second image of tag policy, which differs from the first in its version alone.
 pub const NEXT_LAYOUT: &str = "kuik-tag-policy-next";
 
+const PULLED_OTHERWISE: [(Kind, situations::History); 4] = [
+    (Kind::BySecret, Cold),
+    (Kind::Always, Cold),
+    (Kind::Digest, Cold),
+    (Kind::Init, Cold),
+];
+
+/// Wrong bytes, and the two leaks.
+const CORE_CASES: &[Case] = &[
+    Case::new(Access::Public, Tag::Moved),
+    Case::new(Access::NoSecret, Tag::Same).always_beside_owner(),
+    Case::new(Access::RevokedSecret, Tag::Moved),
+];
+const MORE_CASES: &[Case] = &[
+    Case::new(Access::Public, Tag::Deleted),
+    Case::new(Access::RightSecret, Tag::Digest),
+    Case::new(Access::RightSecret, Tag::Moved).always_beside_owner(),
+    Case::new(Access::WrongSecret, Tag::Same)
+        .always_beside_owner()
+        .by_hand(),
+    Case::new(Access::NodeLogin, Tag::Moved),
+];
+const OUTAGE_CASES: &[Case] = &[
+    Case::new(Access::Public, Tag::Same),
+    Case::new(Access::RightSecret, Tag::Same),
+    Case::new(Access::WrongSecret, Tag::Same).always_beside_owner(),
+    Case::new(Access::RevokedSecret, Tag::Same),
+    Case::new(Access::NodeLogin, Tag::Same),
+];
+
 /// How much is played.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
@@ -27,6 +58,8 @@ pub enum Extent {
     Peers,
     /// Those of [`super::lifecycle`], which need a cluster without kuik.
     Lifecycle,
+    /// Only the comparisons with a cluster without kuik, by default and with the mirror.
+    Differential,
     /// What `.ci/run` has time for.
     Core,
     /// Every scenario that shares the one installation.
@@ -39,18 +72,63 @@ pub async fn play<M: Machines>(
     extent: Extent,
     narrator: &impl Narrator,
 ) -> Result<()> {
-    if extent != Extent::Peers {
-        play_without_peers(real, extent, narrator).await?;
-    }
-    if extent != Extent::Core {
-        for mode in [Mode::Always, Mode::Mirror] {
-            peers::play(real, mode, narrator).await?;
+    match extent {
+        Extent::Core => {
+            play_by_default(real, extent, narrator).await?;
+            differential::play(real, Mode::OnFailure, Day::Well, CORE_CASES, narrator).await
         }
+        Extent::Differential => compare_with_controls(real, narrator).await,
+        Extent::Peers => play_with_peers(real, narrator).await,
+        Extent::Full | Extent::Lifecycle => {
+            play_by_default(real, extent, narrator).await?;
+            play_in_other_modes(real, narrator).await?;
+            change_mode(real, Mode::OnFailure, narrator).await?;
+            compare_with_controls(real, narrator).await?;
+            play_with_peers(real, narrator).await
+        }
+    }
+}
+
+async fn change_mode<M: Machines>(
+    real: &Real<M>,
+    mode: Mode,
+    narrator: &impl Narrator,
+) -> Result<()> {
+    narrator.step(&format!("Change the cache to Mode::{mode:?}"));
+    real.apply(mode).await
+}
+
+async fn play_with_peers<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Result<()> {
+    for mode in [Mode::Always, Mode::Mirror] {
+        peers::play(real, mode, narrator).await?;
     }
     Ok(())
 }
 
-async fn play_without_peers<M: Machines>(
+/// A kubelet makes one pull at a time, so a registry that hangs is left to the first pod alone.
+async fn compare_with_controls<M: Machines>(
+    real: &Real<M>,
+    narrator: &impl Narrator,
+) -> Result<()> {
+    let on_a_good_day = [CORE_CASES, MORE_CASES].concat();
+    differential::first_pod::play(real, narrator).await?;
+    for mode in [Mode::OnFailure, Mode::MirrorAndOnFailure] {
+        change_mode(real, mode, narrator).await?;
+        differential::play(real, mode, Day::Well, &on_a_good_day, narrator).await?;
+        differential::play(real, mode, Day::RateLimited, OUTAGE_CASES, narrator).await?;
+        differential::play(real, mode, Day::JustRecovered, &CORE_CASES[..1], narrator).await?;
+    }
+    differential::play(
+        real,
+        Mode::MirrorAndOnFailure,
+        Day::Slow,
+        &CORE_CASES[..1],
+        narrator,
+    )
+    .await
+}
+
+async fn play_by_default<M: Machines>(
     real: &Real<M>,
     extent: Extent,
     narrator: &impl Narrator,
@@ -58,7 +136,6 @@ async fn play_without_peers<M: Machines>(
     narrator.step("Have the doctor prove the path");
     let report = real.api().kuik(&["doctor"]).await?;
     ensure!(report.code == 0, "{report:?}");
-    situations::first_pod_of_a_node_login(real, narrator).await?;
     story::all(real, narrator).await?;
     check_the_runtime_after_erasing(real, narrator).await?;
     if extent != Extent::Core {
@@ -68,24 +145,21 @@ async fn play_without_peers<M: Machines>(
     }
 
     let play = async |outage, cases: &[_]| situations::play(real, outage, cases, narrator).await;
-    let pulled_otherwise = [
-        (Kind::BySecret, Cold),
-        (Kind::Always, Cold),
-        (Kind::Digest, Cold),
-        (Kind::Init, Cold),
-    ];
     play(
         Outage::Registry,
-        &[&pulled_otherwise[..], &[(Kind::OnlyOnNode, Warm)]].concat(),
+        &[&PULLED_OTHERWISE[..], &[(Kind::OnlyOnNode, Warm)]].concat(),
     )
     .await?;
     play(Outage::Cache, &[(Kind::Public, Cold), (Kind::Public, Warm)]).await?;
     play(Outage::Proxy, &[(Kind::Public, Cold)]).await?;
-    play(Outage::Dns, &[(Kind::Public, Cold)]).await?;
-    if extent == Extent::Core {
-        return Ok(());
-    }
+    play(Outage::Dns, &[(Kind::Public, Cold)]).await
+}
 
+async fn play_in_other_modes<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Result<()> {
+    let play = async |outage, cases: &[_]| situations::play(real, outage, cases, narrator).await;
+
+    change_mode(real, Mode::Always, narrator).await?;
+    situations::first_pod_of_a_node_login(real, narrator).await?;
     eraser::keep_the_image_of_a_volume(real, narrator).await?;
     eraser::keep_what_cannot_be_scanned(real, narrator).await?;
     play(
@@ -97,7 +171,7 @@ async fn play_without_peers<M: Machines>(
         ],
     )
     .await?;
-    play(Outage::Nothing, &pulled_otherwise).await?;
+    play(Outage::Nothing, &PULLED_OTHERWISE).await?;
     play(
         Outage::Registry,
         &[
@@ -124,26 +198,22 @@ async fn play_without_peers<M: Machines>(
     )
     .await?;
 
-    for mode in [Mode::OnFailure, Mode::Mirror] {
-        narrator.step(&format!("Change the cache to Mode::{mode:?}"));
-        real.apply(mode).await?;
-        play(
-            Outage::Nothing,
-            &[(Kind::Public, Cold), (Kind::ByNodeLogin, Cold)],
-        )
-        .await?;
-        play(
-            Outage::Registry,
-            &[
-                (Kind::Public, Cold),
-                (Kind::BySecret, Cold),
-                (Kind::Always, Warm),
-            ],
-        )
-        .await?;
-        play(Outage::Proxy, &[(Kind::Public, Cold)]).await?;
-    }
-    Ok(())
+    change_mode(real, Mode::Mirror, narrator).await?;
+    play(
+        Outage::Nothing,
+        &[(Kind::Public, Cold), (Kind::ByNodeLogin, Cold)],
+    )
+    .await?;
+    play(
+        Outage::Registry,
+        &[
+            (Kind::Public, Cold),
+            (Kind::BySecret, Cold),
+            (Kind::Always, Warm),
+        ],
+    )
+    .await?;
+    play(Outage::Proxy, &[(Kind::Public, Cold)]).await
 }
 
 /// The story has had the eraser remove the failover's image, which no pod uses any more.

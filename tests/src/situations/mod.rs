@@ -13,12 +13,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
-use workload::{Side, Workload};
+use workload::Workload;
 
 use crate::{
     Cluster, Power,
     api::{items, text},
     cache::object_name,
+    differential::registry::{BY_NODE, ScriptedRegistry, VALID},
     eventually, eventually_within,
     front::{Auth, Front},
     objects::{pod, pull_secret, with},
@@ -28,11 +29,20 @@ use crate::{
 };
 
 /// A pod may wait out the restore delay more than once, and a kubelet's back-off after that.
-const SETTLE: Duration = Duration::from_secs(420);
+pub(crate) const SETTLE: Duration = Duration::from_secs(420);
 pub(crate) const SECRET_PASSWORD: &str = "known-to-pods";
 const NODE_PASSWORD: &str = "known-to-nodes";
 /// The name of the pull secret in each situation's namespace.
 const PULL_SECRET: &str = "login";
+
+/// Whether the cache is to help a pod.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    /// It is.
+    Ours,
+    /// The pod opts out of the cache.
+    Control,
+}
 
 /// How a pod gets its image.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -127,29 +137,27 @@ impl Outage {
     }
 }
 
-/// Two doors to the upstream registry that each want a password.
+/// Fronts before the upstream registry that each want a password.
 pub struct PrivateRegistries {
     /// Pods have its password in a pull secret.
     pub by_secret: Front,
     /// Only nodes have its password.
     pub by_node_login: Front,
+    /// It has repositories of each kind.
+    pub scripted: ScriptedRegistry,
 }
 
 impl PrivateRegistries {
-    /// Opens both before `upstream`.
+    /// Opens all before `upstream`.
     pub fn start(sandbox: &Sandbox, upstream: &Registry) -> Result<Self> {
         let registries = Self {
             by_secret: Front::new(sandbox, upstream)?,
             by_node_login: Front::new(sandbox, upstream)?,
+            scripted: ScriptedRegistry::start(sandbox, upstream)?,
         };
         registries.by_secret.require(Auth::Basic(SECRET_PASSWORD));
         registries.by_node_login.require(Auth::Basic(NODE_PASSWORD));
         Ok(registries)
-    }
-
-    /// The kubelet's own `config.json`, for a node that knows the registry as `host`.
-    pub fn node_login(host: &str) -> Value {
-        json!({"auths": {host: {"username": "user", "password": NODE_PASSWORD}}})
     }
 }
 
@@ -162,6 +170,22 @@ pub struct Hosts {
     pub by_secret: String,
     /// See [`PrivateRegistries::by_node_login`].
     pub by_node_login: String,
+    /// See [`PrivateRegistries::scripted`].
+    pub scripted: String,
+}
+
+impl Hosts {
+    /// The kubelet's own `config.json`. Each node has another password for the scripted registry, as
+    /// nodes do that have logged in to a cloud at different times.
+    pub fn login_of(&self, node: &str) -> Value {
+        json!({"auths": {
+            &self.by_node_login: {"username": "user", "password": NODE_PASSWORD},
+            format!("{}/{BY_NODE}", self.scripted): {
+                "username": "node",
+                "password": format!("{VALID}{node}"),
+            },
+        }})
+    }
 }
 
 /// A cluster with the image cache, whose parts can be taken down. Faults of a node strike the last
@@ -173,6 +197,9 @@ pub trait Breakable: Cluster {
 
     /// The registry behind all of those.
     fn upstream(&self) -> &Registry;
+
+    /// The one of those whose answers can be scripted.
+    fn scripted(&self) -> &ScriptedRegistry;
 
     /// Takes down or brings back what `outage` has beside the registry, and waits until Kubernetes
     /// shows that.

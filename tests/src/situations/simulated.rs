@@ -7,9 +7,10 @@ use tokio::sync::Mutex;
 
 use super::{Breakable, Hosts, Outage, PrivateRegistries, last_node};
 use crate::{
-    Cluster, Local, Power,
+    Cluster, Local, Mode, Power,
     api::Api,
     cache::{ImageCache, Router},
+    differential::registry::ScriptedRegistry,
     image::Image,
     registry::Registry,
 };
@@ -30,15 +31,13 @@ impl Simulated {
     pub async fn start(flags: &[&str]) -> Result<Self> {
         let local = Local::start().await?;
         let private = PrivateRegistries::start(&local.sandbox, &local.upstream)?;
+        let hosts = hosts(&local, &private);
         for node in local.nodes.names() {
-            local
-                .nodes
-                .get(&node)?
-                .log_in(&PrivateRegistries::node_login(&private.by_node_login.host));
+            local.nodes.get(&node)?.log_in(&hosts.login_of(&node));
         }
         let insecure = format!(
-            "--insecure-registries={},{}",
-            private.by_secret.host, private.by_node_login.host
+            "--insecure-registries={},{},{}",
+            hosts.by_secret, hosts.by_node_login, hosts.scripted
         );
         let mut cache = ImageCache::start(&local, &[&insecure], flags).await?;
         let router = cache.add_router(&local).await?;
@@ -48,6 +47,22 @@ impl Simulated {
             private,
             local,
         })
+    }
+
+    /// Starts everything in a mode, with nodes that pull as containerd does.
+    pub async fn in_mode(mode: Mode, flags: &[&str]) -> Result<Self> {
+        let cluster = Self::start(&[mode.flags(), flags].concat()).await?;
+        mode.set_up_nodes(&cluster.local)?;
+        Ok(cluster)
+    }
+}
+
+fn hosts(local: &Local, private: &PrivateRegistries) -> Hosts {
+    Hosts {
+        public: local.upstream.host.clone(),
+        by_secret: private.by_secret.host.clone(),
+        by_node_login: private.by_node_login.host.clone(),
+        scripted: private.scripted.front.host.clone(),
     }
 }
 
@@ -75,11 +90,11 @@ impl Cluster for Simulated {
 
 impl Breakable for Simulated {
     fn hosts(&self) -> Hosts {
-        Hosts {
-            public: self.local.upstream.host.clone(),
-            by_secret: self.private.by_secret.host.clone(),
-            by_node_login: self.private.by_node_login.host.clone(),
-        }
+        hosts(&self.local, &self.private)
+    }
+
+    fn scripted(&self) -> &ScriptedRegistry {
+        &self.private.scripted
     }
 
     fn upstream(&self) -> &Registry {

@@ -6,7 +6,7 @@ use controller_kit::{pods::Pod, route::Moves};
 use kuik_core::{ImageRef, rewrite::POLICY_LABEL};
 use serde_json::{Value, json};
 
-use super::{Breakable, History, Kind, Outage, PULL_SECRET, last_node};
+use super::{Breakable, History, Kind, Outage, PULL_SECRET, Side, last_node};
 use crate::{
     api::{Api, items},
     cache::object_name,
@@ -17,13 +17,6 @@ use crate::{
 /// A pod may be moved to the original name, to the proxy's and back for a copy on the node, and to
 /// the proxy's once it serves.
 const MAX_MOVES: u32 = 4;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Side {
-    Ours,
-    /// It opts out of the cache.
-    Control,
-}
 
 pub struct Workload {
     pub namespace: String,

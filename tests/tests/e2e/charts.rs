@@ -130,9 +130,14 @@ async fn each_chart_passes_the_linter_and_renders_the_objects_of_its_overlay() -
     }
     // The overlay has the routers already.
     components.retain(|name| !["presets", "router"].contains(&name.as_str()));
+    // The component `mirror` includes this one.
+    components.retain(|name| name != "runtime-mirror");
     components.sort();
     let components: Vec<_> = components.iter().map(String::as_str).collect();
-    assert_same(&sandbox, None, every_component, &components).await
+    assert_same(&sandbox, None, every_component, &components).await?;
+
+    let mirror = json!({"imageCache": {"mirror": true}});
+    assert_same(&sandbox, None, mirror, &["runtime-mirror"]).await
 }
 
 #[tokio::test]
@@ -176,7 +181,7 @@ async fn a_value_that_cannot_work_is_refused_with_its_name() -> Result<()> {
         ),
         (in_registry(json!({"tagPolicy": {"replica": 1}})), "replica"),
         (in_registry(json!({"global": {"preset": "EKS"}})), "preset"),
-        (in_registry(on_gke), "has no mirror mode"),
+        (in_registry(on_gke), "has no mirror"),
     ];
     for (values, complaint) in cases {
         let refusal = helm::template(&sandbox, &chart(None), &values).await.err();
@@ -189,7 +194,10 @@ async fn a_value_that_cannot_work_is_refused_with_its_name() -> Result<()> {
 /// Values that no component stands for.
 fn unusual_values() -> Value {
     let cache = json!({
-        "mode": "OnFailure",
+        "mode": "Always",
+        "mirror": true,
+        "serveRefusedLogins": true,
+        "backgroundBandwidth": "20Mi",
         "store": {"size": "1Ti", "storageClass": "fast"},
         "expiryDelay": "48h",
         "architectures": ["amd64", "arm64"],
@@ -311,7 +319,8 @@ async fn an_upgrade_and_an_uninstall_lose_no_resource_and_leave_no_finalizer() -
     let installed: Value = serde_json::from_str(&installed.await?)?;
     let expected = [
         "--store-limit=921Gi",
-        "--rewrite-policy=OnFailure",
+        "--rewrite-policy=Always",
+        "--background-bandwidth=20Mi",
         "--proxy-port=7000",
         "/authorities/ca.crt",
         "keepNewest: 2",

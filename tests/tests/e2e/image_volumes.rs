@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use kuik_tests::{
     Local,
     api::{Api, items, text},
-    cache::{ImageCache, object_name},
+    cache::{ImageCache, REWRITE_ALWAYS, object_name},
     eventually,
     image::Image,
     objects::{object, pod, source, with, with_image_volume},
@@ -51,9 +51,8 @@ async fn a_volume_is_rewritten_once_it_is_cached_and_is_then_safe_from_outage_an
 -> Result<()> {
     let local = Local::start().await?;
     let api = &local.api;
-    let _installed = local
-        .install(&["image-cache", "node-eraser"], local.sandbox.port()?)
-        .await?;
+    let _cache = ImageCache::start(&local, &[], &[REWRITE_ALWAYS]).await?;
+    let _eraser = local.install(&["node-eraser"], 0).await?;
     let [app, model, helper] = publish(&local).await?;
     let mounting = |name, node| {
         let listed = json!({"kuik.dev/images": helper});
@@ -105,7 +104,7 @@ async fn a_volume_is_rewritten_once_it_is_cached_and_is_then_safe_from_outage_an
 async fn where_only_a_move_could_save_a_volume_the_audit_says_so() -> Result<()> {
     let local = Local::start().await?;
     let api = &local.api;
-    let _cache = ImageCache::start(&local, &[], &["--rewrite-policy=OnFailure"]).await?;
+    let _cache = ImageCache::start(&local, &[], &[]).await?;
     let _failover = local.install(&["image-failover"], 0).await?;
     let [app, model, _] = publish(&local).await?;
     api.create(with_image_volume(pod("web", "node-a", &[&app]), &model))

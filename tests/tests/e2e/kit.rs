@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use kuik_tests::{
     Local,
     api::text,
-    cache::{ImageCache, object_name},
+    cache::{ImageCache, REWRITE_ALWAYS, object_name},
     consistently,
     controller::{self, Controller, Page},
     eventually,
@@ -153,7 +153,7 @@ async fn it_exports_traces_json_logs_and_metrics_and_then_rests() -> Result<()> 
         ("OTEL_BSP_SCHEDULE_DELAY", "100"),
         ("KUIK_LOG_FORMAT", "json"),
     ];
-    cache.controller.command.envs(variables);
+    cache.controller.command.envs(variables).arg(REWRITE_ALWAYS);
     cache.launch(&local).await?;
 
     // The schema takes this date, and our type does not.

@@ -7,7 +7,7 @@ use kuik_core::ImageRef;
 use kuik_tests::{
     CONTROLLERS, Local,
     api::{condition, items, text},
-    cache::{ImageCache, object_name},
+    cache::{ImageCache, REWRITE_ALWAYS, object_name},
     consistently,
     control_plane::ControlPlane,
     eventually,
@@ -30,8 +30,8 @@ fn at_zero(name: &str, image: &str) -> Value {
 }
 
 #[tokio::test]
-async fn a_policy_announces_a_tag_once_it_is_cached_and_the_rollout_never_touches_upstream()
--> Result<()> {
+async fn a_policy_announces_a_tag_once_it_is_cached_and_the_rollout_needs_no_upstream() -> Result<()>
+{
     let local = Local::start().await?;
     let api = &local.api;
     let front = Front::new(&local.sandbox, &local.upstream)?;
@@ -90,7 +90,7 @@ async fn a_policy_announces_a_tag_once_it_is_cached_and_the_rollout_never_touche
     released.cancel();
     eventually("the new tag", async || Ok(announced().await? == "1.1.0")).await?;
 
-    let asked = front.seen("").len();
+    front.when(|_| Fault::status(503));
     let names = [
         format!("{app}:1.1.0"),
         format!("{app}:1.1.0@{}", new.digest),
@@ -102,10 +102,6 @@ async fn a_policy_announces_a_tag_once_it_is_cached_and_the_rollout_never_touche
     );
     api.create(rollout).await?;
     api.phase("Pod", "rollout", "Running").await?;
-    consistently(2, "upstream is not asked", async || {
-        Ok(front.seen("").len() == asked)
-    })
-    .await?;
 
     let old = api
         .until(
@@ -139,7 +135,7 @@ async fn failover_moves_a_rewritten_pod_to_the_known_content_and_the_webhook_kee
         .command
         .args([&local.insecure_flag(), &insecure, "--probe-interval=1s"]);
     failover.start().await?;
-    let mut cache = ImageCache::start(&local, &[&insecure], &[]).await?;
+    let mut cache = ImageCache::start(&local, &[&insecure], &[REWRITE_ALWAYS]).await?;
 
     // The cache learns the digest, and never gets the layers.
     let content = Image::new("right");

@@ -5,6 +5,7 @@ mod alerts;
 mod audit;
 mod charts;
 mod custom_resources;
+mod differential;
 mod image_cache;
 mod image_failover;
 mod image_volumes;

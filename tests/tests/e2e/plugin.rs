@@ -249,7 +249,7 @@ async fn cache_commands_wait_for_the_cache_and_status_and_why_name_what_fails() 
         &story["containers"][0],
         &[
             second.digest.as_str(),
-            "to localhost:",
+            "a pod keeps its name",
             "is Ready",
             "nothing: ",
         ],

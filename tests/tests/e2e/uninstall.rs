@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use kuik_tests::{
     Cluster, Local, Power,
     api::{Api, items, text},
-    cache::{ImageCache, object_name, refresh},
+    cache::{ImageCache, REWRITE_ALWAYS, object_name, refresh},
     controller::kustomize_own,
     eventually,
     image::Image,
@@ -53,7 +53,7 @@ async fn apply_everything(local: &Local) -> Result<Vec<Value>> {
 async fn it_strands_no_pod_and_no_finalizer_and_backs_out_if_a_pod_needs_the_cache() -> Result<()> {
     let local = Local::start().await?;
     let api = &local.api;
-    let mut cache = ImageCache::start(&local, &[], &[]).await?;
+    let mut cache = ImageCache::start(&local, &[], &[REWRITE_ALWAYS]).await?;
     let image = local.upstream.push("web:1", &Image::new("web")).await?;
     let proxied = cache.proxied(&image);
     let always = with(

@@ -32,7 +32,7 @@ mod tests;
 
 use std::{fmt::Display, hash::Hash, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use futures::{FutureExt, TryFutureExt};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -44,10 +44,6 @@ use tracing::Instrument;
 use self::schedule::{Ending, Schedule};
 pub use self::{action::Action, schedule::backoff};
 use crate::{Process, explain, has_code, metrics::Metrics};
-
-/// The result of a pass for [`Queue::run`]: how soon to come back unprompted, if at all.
-#[deprecated(note = "use `anyhow::Result<Action>` with `Queue::work`")]
-pub type Next = anyhow::Result<Option<Duration>>;
 
 /// How long passes may go on after shutdown. Whatever is cut off, the next leader does again.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -148,27 +144,6 @@ impl<K: Clone + Eq + Hash + Display + Send + 'static> Queue<K> {
         if timeout(DRAIN_TIMEOUT, running.join_all()).await.is_err() {
             tracing::debug!(queue = passes.queue, "passes were cut off by the shutdown");
         }
-    }
-
-    /// Like [`Self::work`], for passes that give `Some(delay)` to be run again.
-    #[deprecated(note = "use `Queue::work`, whose passes give an `Action`")]
-    pub async fn run<F, I>(
-        &self,
-        process: &Process,
-        name: &'static str,
-        concurrency: usize,
-        initial: impl FnOnce() -> I,
-        pass: impl Fn(K) -> F,
-    ) where
-        F: Future<Output = anyhow::Result<Option<Duration>>> + Send + 'static,
-        I: IntoIterator<Item = K>,
-    {
-        let passes = Passes {
-            queue: name,
-            at_once: concurrency,
-        };
-        let pass = move |key| pass(key).map_ok(Action::requeue_if_some);
-        self.work(process, passes, initial, pass).await;
     }
 
     fn start_next(&self) -> Option<K> {

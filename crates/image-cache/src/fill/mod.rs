@@ -79,6 +79,14 @@ pub enum Progress {
 
 type Listener = Box<dyn Fn(&ImageRef, Progress) + Send + Sync>;
 
+/// A fill whose manifests can be served.
+pub struct Servable {
+    pub job: Job,
+    pub image: Arc<PinnedImage>,
+    /// A fill that was joined may have asked upstream long before the caller came.
+    pub origin: Origin,
+}
+
 /// Starts and runs fills.
 pub struct Filler {
     pub planner: Planner,
@@ -149,20 +157,18 @@ impl Filler {
         self: &Arc<Self>,
         image: &ImageRef,
         login: Option<Login>,
-    ) -> Result<(Job, Arc<PinnedImage>), FillError> {
-        let (job, origin) = self.start_with(image, Priority::Urgent, login.clone());
-        let error = match job.clone().resolved().await {
-            Ok(resolved) => return Ok((job, resolved)),
-            Err(error) => error,
-        };
+    ) -> Result<Servable, FillError> {
+        let (mut job, mut origin) = self.start_with(image, Priority::Urgent, login.clone());
         // A fill that was running already had neither this login nor the right to the whole quota.
-        let may_do_better = login.is_some() || matches!(error, FillError::QuotaLow(_));
-        if origin == Origin::Started || !may_do_better {
-            return Err(error);
+        if origin == Origin::Joined
+            && let Err(error) = job.clone().resolved().await
+            && (login.is_some() || matches!(error, FillError::QuotaLow(_)))
+        {
+            job.ended().await;
+            (job, origin) = self.start_with(image, Priority::Urgent, login);
         }
-        job.ended().await;
-        let (job, _) = self.start_with(image, Priority::Urgent, login);
-        Ok((job.clone(), job.resolved().await?))
+        let image = job.clone().resolved().await?;
+        Ok(Servable { job, image, origin })
     }
 
     fn start_with(

@@ -61,7 +61,7 @@ impl LoginJudge {
         Verdict::Refused(cause)
     }
 
-    /// Whether a pod's own pull would fail now, and the cache would serve it all the same.
+    /// Whether a pod's registry is failing it now, and the cache would serve it all the same.
     pub async fn is_outage_for(&self, name: &ImageRef, identity: &Arc<PullIdentity>) -> bool {
         // Nodes may serve what the store has lost, and then there is nothing to judge a login by.
         let Some(stored) = self.store.image(name).map(|stored| stored.unpinned()) else {
@@ -72,13 +72,13 @@ impl LoginJudge {
             stored: &stored,
             digest: &stored.root,
         };
-        match self.judge_pod(subject, identity).await {
-            Verdict::LastKnown(_) => true,
+        let verdict = self.judge_pod(subject, identity).await;
+        let health = self.credentials.registry.health(name.repo().registry());
+        match verdict {
+            // A deleted tag is no outage. The pod's node may hold the image, and start it as it is.
+            Verdict::LastKnown(_) => health.is_failing || !health.paused_for.is_zero(),
             // A registry that meters pulls goes on answering HEAD when none is left.
-            Verdict::Current(_) => {
-                let health = self.credentials.registry.health(name.repo().registry());
-                health.quota.is_some_and(|quota| quota.remaining == 0)
-            }
+            Verdict::Current(_) => health.quota.is_some_and(|quota| quota.remaining == 0),
             Verdict::Unvouched(_) | Verdict::Refused(_) => false,
         }
     }

@@ -15,8 +15,8 @@ use super::{
     logins::Subject,
 };
 use crate::{
-    fill::{FillError, Job},
-    store::{IndexedImage, PinnedImage},
+    fill::{FillError, Job, Origin, Servable},
+    store::IndexedImage,
 };
 
 /// How long a node whose pull has failed waits to see whether a tag's new layers come.
@@ -77,12 +77,14 @@ impl Exchange<'_> {
         let name = &stored.image;
         let has_node_failed = self.api.authorizer.has_node_failed(self.pull, name).await;
         let error = match self.fill(name).await? {
-            Ok((_, newer)) if newer.root != *current => {
+            Ok(newer) if newer.image.root != *current => {
                 return Err(left_to_registry(
                     "its tag has moved while it was being cached",
                 ));
             }
-            Ok((job, newer)) => {
+            Ok(Servable {
+                job, image: newer, ..
+            }) => {
                 let mut layers = Ok(());
                 if has_node_failed {
                     layers = self.await_layers(job, &newer).await;
@@ -124,27 +126,25 @@ impl Exchange<'_> {
             return Err(error.into());
         }
         let may_have_login = self.pull.is_mirrored && self.pull.login().is_none();
-        let resolved = match self.fill(name).await? {
-            Ok((_, resolved)) => resolved,
+        let Servable { image, origin, .. } = match self.fill(name).await? {
+            Ok(servable) => servable,
             Err(error) if error.is_unauthorized() && may_have_login => {
                 return Err(Refusal::challenge());
             }
             Err(error) => return Err(error.into()),
         };
-        // The fill had the logins of all who use the image, which says nothing of this pull's.
-        let reply = if resolved.visibility == Visibility::Public {
-            self.stored_manifest(&resolved, &resolved.root).await?
+        // The fill had the logins of all who use the image, which says nothing of this pull's. And
+        // if it began before this pull, the tag may have moved since.
+        let reply = if image.visibility == Visibility::Public && origin == Origin::Started {
+            self.stored_manifest(&image, &image.root).await?
         } else {
-            self.resolve_stored(name, &resolved).await?
+            self.resolve_stored(name, &image).await?
         };
         reply.ok_or_else(vanished)
     }
 
     /// Starts or joins the fill of a name, and waits for its manifests.
-    async fn fill(
-        &mut self,
-        name: &ImageRef,
-    ) -> Result<Result<(Job, Arc<PinnedImage>), FillError>, Refusal> {
+    async fn fill(&mut self, name: &ImageRef) -> Result<Result<Servable, FillError>, Refusal> {
         let PullApi {
             authorizer, filler, ..
         } = self.api;

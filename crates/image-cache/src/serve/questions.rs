@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, expiring::ExpiringMap};
 use oci_registry::{Credential, Finding, RegistryHealth, Remote, Retry};
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::timeout_at;
 
 use super::verdict::RegistryAnswer;
 use crate::credentials::Credentials;
@@ -78,12 +78,18 @@ impl Questions {
     /// The question goes on after the caller has stopped waiting, so that a late answer still ends
     /// the registry's time as a failing one.
     pub async fn ask(self: &Arc<Self>, image: &ImageRef, asker: Asker) -> RegistryAnswer {
-        let wait = self.wait_for(image);
+        let asked_at = tokio::time::Instant::now();
         let question = self.join_or_start(image, asker);
-        timeout(wait, question).await.unwrap_or_else(|_| {
-            let registry = image.repo().registry();
-            RegistryAnswer::Silent(format!("{registry} has not answered within {wait:?}"))
-        })
+        let mut waited = Duration::ZERO;
+        // The answer to another question may show meanwhile that the registry is back.
+        while waited < self.wait_for(image) {
+            waited = self.wait_for(image);
+            if let Ok(answer) = timeout_at(asked_at + waited, question.clone()).await {
+                return answer;
+            }
+        }
+        let registry = image.repo().registry();
+        RegistryAnswer::Silent(format!("{registry} has not answered within {waited:?}"))
     }
 
     /// When the registry last said that `image` is `digest`, if it did so in the last day.

@@ -7,67 +7,87 @@ pub struct Distribution {
     pub preset: &'static str,
     /// What the preset cannot do for the operator.
     pub advice: &'static str,
+    pub mirror: MirrorSupport,
     is_shown_by: fn(&Node) -> bool,
 }
 
+/// Whether a distribution's runtime reads the files that make the proxy its mirror.
+#[derive(Clone, Copy)]
+pub enum MirrorSupport {
+    AsShipped,
+    /// It does once containerd has been told of their directory.
+    WithConfigPath,
+    None,
+}
+
 const BY_ITS_CONFIGURATION: &str =
-    "mirror mode needs a containerd that reads its certs.d, which a registries.yaml turns on";
+    "the mirror needs a containerd that reads its certs.d, which a registries.yaml turns on";
 
 /// The first that any node shows is taken, so Bottlerocket stands before EKS.
 static DISTRIBUTIONS: [Distribution; 10] = [
     Distribution {
         preset: "bottlerocket",
-        advice: "give the cache's ServiceAccount a role that may pull from ECR. Mirror mode \
+        advice: "give the cache's ServiceAccount a role that may pull from ECR. The mirror \
                  cannot be used",
+        mirror: MirrorSupport::None,
         is_shown_by: |node| node.info.os_image.starts_with("Bottlerocket"),
     },
     Distribution {
         preset: "eks",
         advice: "give the cache's ServiceAccount a role that may pull from ECR. Peers need \
                  discard_unpacked_layers = false",
+        mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("-eks-"),
     },
     Distribution {
         preset: "gke",
         advice: "give the cache's ServiceAccount the right to pull from Artifact Registry. Mirror \
                  mode cannot be used, and nodes keep no layers for peers",
+        mirror: MirrorSupport::None,
         is_shown_by: |node| node.info.kubelet_version.contains("-gke."),
     },
     Distribution {
         preset: "aks",
         advice: "give the cache's pod an identity that may pull from ACR",
+        mirror: MirrorSupport::AsShipped,
         is_shown_by: |node| node.labels.contains_key("kubernetes.azure.com/cluster"),
     },
     Distribution {
         preset: "k3s",
         advice: BY_ITS_CONFIGURATION,
+        mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("+k3s"),
     },
     Distribution {
         preset: "rke2",
         advice: BY_ITS_CONFIGURATION,
+        mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("+rke2"),
     },
     Distribution {
         preset: "k0s",
-        advice: "mirror mode needs config_path in a drop-in of containerd, and the eraser needs \
+        advice: "the mirror needs config_path in a drop-in of containerd, and the eraser needs \
                  manager.runtime.address",
+        mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("+k0s"),
     },
     Distribution {
         preset: "talos",
         advice: "peers need discard_unpacked_layers = false in the machine's configuration",
+        mirror: MirrorSupport::AsShipped,
         is_shown_by: |node| node.info.os_image.starts_with("Talos"),
     },
     Distribution {
         preset: "kind",
-        advice: "mirror mode needs config_path, and peers discard_unpacked_layers = false, in \
+        advice: "the mirror needs config_path, and peers discard_unpacked_layers = false, in \
                  containerdConfigPatches",
+        mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.provider_id.starts_with("kind://"),
     },
     Distribution {
         preset: "openshift",
-        advice: "mirror mode and peers cannot be used with CRI-O",
+        advice: "the mirror and peers cannot be used with CRI-O",
+        mirror: MirrorSupport::None,
         is_shown_by: |node| node.labels.contains_key("node.openshift.io/os_id"),
     },
 ];

@@ -2,34 +2,29 @@
 
 use std::collections::BTreeSet;
 
+use controller_kit::route::Settings;
 use kuik_core::text::some_of;
 
 use super::{
     check::{Check, Topic},
-    distribution::Distribution,
+    distribution::{Distribution, MirrorSupport},
+    names,
     survey::Survey,
 };
 use crate::controllers::Controller;
 
-/// The operator whose pods the cache never renames by default.
-const CLOUD_NATIVE_PG: &str = "postgresql.cnpg.io";
-/// The API groups of Kyverno, Gatekeeper and Sigstore's policy controller.
-const POLICY_ENGINES: [&str; 3] = [
-    "kyverno.io",
-    "templates.gatekeeper.sh",
-    "policy.sigstore.dev",
-];
-
-/// `own_registry` is where kuik's images will come from, if the caller has said so.
-pub fn judge(survey: &Survey, own_registry: Option<&str>) -> Vec<Check> {
+/// `own_registry` is where kuik's images will come from, if the caller has said so. `settings` are
+/// the cache's, or its defaults before it is installed.
+pub fn judge(survey: &Survey, settings: &Settings, own_registry: Option<&str>) -> Vec<Check> {
     let mut checks = vec![kubernetes(survey), preset(survey)];
     checks.extend(runtimes(survey));
+    checks.push(mirror(survey, settings));
     checks.extend(windows(survey));
     checks.push(network(survey));
     if !survey.is_installed(Controller::ImageCache) {
         checks.push(storage(survey));
     }
-    checks.extend(operators(survey));
+    checks.extend(names::judge(survey, settings));
     checks.push(own_images(survey, own_registry));
     checks
 }
@@ -89,7 +84,7 @@ fn runtimes(survey: &Survey) -> Vec<Check> {
                 format!(
                     "{runtime} has a list as its config_path by default, which it does not read"
                 ),
-                "for mirror mode only, set registry.config_path to one directory",
+                "for the mirror only, set registry.config_path to one directory",
             ),
             "containerd" => TOPIC.ok(runtime),
             "cri-o" if version >= (1, 35) => TOPIC.warning(
@@ -98,11 +93,41 @@ fn runtimes(survey: &Survey) -> Vec<Check> {
             ),
             _ => TOPIC.warning(
                 format!("{runtime} is not containerd"),
-                "use rewriting, and neither mirror mode nor peers",
+                "use rewriting, and neither the mirror nor peers",
             ),
         }
     };
     runtimes.into_iter().map(judge).collect()
+}
+
+/// Nothing in the API shows containerd's configuration, so this goes by the distribution. Once the
+/// mirror is on, a pull on each node proves it.
+fn mirror(survey: &Survey, settings: &Settings) -> Check {
+    const TOPIC: Topic = Topic("mirror");
+    const GAIN: &str = "imageCache.mirror=true starts even the first pod of an outage under its \
+                        own name, and caches images that only nodes can log in to";
+
+    if settings.has_mirror() {
+        return TOPIC.ok("it is on");
+    }
+    let mut runtimes = survey
+        .linux_nodes()
+        .map(|node| &node.info.container_runtime_version);
+    let has_containerd = runtimes.all(|runtime| runtime.starts_with("containerd://"));
+    let support = match Distribution::of(&survey.nodes) {
+        _ if !has_containerd => MirrorSupport::None,
+        Some(distribution) => distribution.mirror,
+        None => MirrorSupport::WithConfigPath,
+    };
+    TOPIC.ok(match support {
+        MirrorSupport::AsShipped => format!("it is off, and would work here: {GAIN}"),
+        MirrorSupport::WithConfigPath => {
+            format!("it is off, and would work where containerd has one config_path: {GAIN}")
+        }
+        MirrorSupport::None => {
+            "it cannot be used here, so pods are moved after a failed pull".into()
+        }
+    })
 }
 
 fn windows(survey: &Survey) -> Option<Check> {
@@ -147,45 +172,6 @@ fn storage(survey: &Survey) -> Check {
             "set imageCache.store.storageClass, or keep the store on S3",
         ),
     }
-}
-
-fn operators(survey: &Survey) -> Vec<Check> {
-    const TOPIC: Topic = Topic("operators");
-
-    let mut checks = Vec::new();
-    if survey.api_groups.contains(CLOUD_NATIVE_PG) {
-        checks.push(TOPIC.warning(
-            "CloudNativePG compares its pods' images, so those are never rewritten",
-            "use mirror mode, which protects them under their own names",
-        ));
-    }
-    let mut others: Vec<_> = survey.pods.custom_owners.iter().collect();
-    others.retain(|kind| !kind.ends_with(CLOUD_NATIVE_PG));
-    if !others.is_empty() {
-        checks.push(TOPIC.warning(
-            format!(
-                "these kinds make pods themselves, and may compare their images: {}",
-                some_of(others, 5)
-            ),
-            "if one keeps replacing its pods, add their label to --keep-names-label, or use \
-             mirror mode",
-        ));
-    }
-    let mut engines = POLICY_ENGINES.to_vec();
-    engines.retain(|group| survey.api_groups.contains(*group));
-    if !engines.is_empty() {
-        checks.push(TOPIC.warning(
-            format!(
-                "policies of {} would see rewritten image names",
-                some_of(engines, 3)
-            ),
-            "allow localhost:7439/* in those that match on names, or use mirror mode",
-        ));
-    }
-    if checks.is_empty() {
-        checks.push(TOPIC.ok("none was found that compares images"));
-    }
-    checks
 }
 
 fn own_images(survey: &Survey, named: Option<&str>) -> Check {
@@ -241,7 +227,7 @@ mod tests {
     fn findings(change: impl FnOnce(&mut Survey)) -> Vec<String> {
         let mut survey = sound();
         change(&mut survey);
-        let mut checks = judge(&survey, Some("own.example"));
+        let mut checks = judge(&survey, &Settings::default(), Some("own.example"));
         checks.retain(|check| check.outcome != Outcome::Ok);
         let line = |check: &Check| format!("{}: {}", check.topic, check.message);
         checks.iter().map(line).collect()
@@ -254,6 +240,26 @@ mod tests {
             found.len() == 1 && found[0].starts_with(expected),
             "{found:?}"
         );
+    }
+
+    #[test]
+    fn the_mirror_is_offered_only_where_it_can_work() {
+        let advice = |change: fn(&mut Node)| {
+            let mut survey = sound();
+            change(&mut survey.nodes[0]);
+            mirror(&survey, &Settings::default()).message
+        };
+        let on_aks = advice(|node| {
+            node.labels = [("kubernetes.azure.com/cluster".into(), "a".into())].into();
+        });
+        assert!(
+            on_aks.contains("would work here: imageCache.mirror=true"),
+            "{on_aks}"
+        );
+        assert!(advice(|_| {}).contains("where containerd has one config_path"));
+        let on_gke = advice(|node| node.info.kubelet_version = "v1.34.1-gke.1".into());
+        let on_cri_o = advice(|node| node.info.container_runtime_version = "cri-o://1.34.0".into());
+        assert!(on_gke.contains("cannot be used") && on_cri_o.contains("cannot be used"));
     }
 
     #[test]
@@ -279,9 +285,9 @@ mod tests {
         });
         assert_finds("storage:", |survey| survey.default_storage_class = None);
         assert_finds("operators: CloudNativePG", |survey| {
-            survey.api_groups.insert(CLOUD_NATIVE_PG.into());
+            survey.api_groups.insert("postgresql.cnpg.io".into());
             let owners = &mut survey.pods.custom_owners;
-            owners.insert(format!("Cluster.{CLOUD_NATIVE_PG}"));
+            owners.insert("Cluster.postgresql.cnpg.io".into());
         });
         assert_finds("operators: these kinds", |survey| {
             let owners = &mut survey.pods.custom_owners;

@@ -6,6 +6,7 @@
 mod check;
 mod distribution;
 mod fit;
+mod names;
 mod parts;
 mod pulls;
 mod survey;
@@ -31,17 +32,24 @@ struct Report {
 
 pub async fn run(cluster: &Cluster, flags: &DoctorFlags) -> anyhow::Result<Finding> {
     let survey = Survey::take(cluster).await?;
-    let mut checks = fit::judge(&survey, flags.image_registry.as_deref());
-    checks.extend(parts::controllers(&survey));
-
+    let mut installation = None;
     if survey.is_installed(Controller::ImageCache) {
-        let cache = CacheView::read(cluster).await?;
-        checks.extend(parts::cache(cluster, &survey, &cache.installation).await?);
-        if let Installation::Routing(routing) = &cache.installation
-            && routing.is_cache_ready()
-        {
-            checks.extend(pulls::prove(cluster, flags, &survey, &routing.settings).await?);
-        }
+        installation = Some(CacheView::read(cluster).await?.installation);
+    }
+    let routing = match &installation {
+        Some(Installation::Routing(routing)) => Some(routing),
+        _ => None,
+    };
+    let settings = routing.map(|routing| routing.settings.clone());
+    let settings = settings.unwrap_or_default();
+
+    let mut checks = fit::judge(&survey, &settings, flags.image_registry.as_deref());
+    checks.extend(parts::controllers(&survey));
+    if let Some(installation) = &installation {
+        checks.extend(parts::cache(cluster, &survey, installation).await?);
+    }
+    if routing.is_some_and(|routing| routing.is_cache_ready()) {
+        checks.extend(pulls::prove(cluster, flags, &survey, &settings).await?);
     }
 
     let report = Report {

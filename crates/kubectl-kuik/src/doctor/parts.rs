@@ -106,7 +106,7 @@ fn flaw(flaw: &Flaw, routing: Option<&Routing>) -> Option<Check> {
                 message,
                 format!(
                     "let the control plane reach port {port} of the cache's pods, through any \
-                     firewall and NetworkPolicy, or use mirror mode"
+                     firewall and NetworkPolicy, or use the mirror"
                 ),
             )
         }

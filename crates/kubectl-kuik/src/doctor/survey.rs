@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use controller_kit::{
-    images,
+    if_found, images,
     pods::Pod,
     route::{CACHE_PODS_SELECTOR, Labels},
     watch::{Watchable, list_pages},
@@ -14,7 +14,10 @@ use k8s_openapi::api::{
     core::v1::{self as core, NodeSystemInfo, PersistentVolume, PersistentVolumeClaim, Service},
     storage::v1::StorageClass,
 };
-use kube::{ResourceExt, api::ListParams};
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+};
 
 use crate::{
     cluster::Cluster,
@@ -41,6 +44,8 @@ pub struct Survey {
     /// The cache's own claim.
     pub claim: Option<PersistentVolumeClaim>,
     pub installed_preset: Option<String>,
+    /// Kyverno's policies that verify images, such as `ClusterPolicy signed`.
+    pub signature_policies: Vec<String>,
     pub pods: Pods,
 }
 
@@ -69,6 +74,8 @@ pub struct Pods {
     pub own_registries: BTreeSet<String>,
     /// The custom kinds that own pods directly, such as `Cluster.postgresql.cnpg.io`.
     pub custom_owners: BTreeSet<String>,
+    /// Whether Argo CD Image Updater runs.
+    pub has_image_updater: bool,
 }
 
 impl Survey {
@@ -108,6 +115,7 @@ impl Survey {
 
         let groups = client.list_api_groups().await?.groups;
         survey.api_groups = groups.into_iter().map(|group| group.name).collect();
+        survey.signature_policies = signature_policies(cluster).await?;
         for controller in Controller::all() {
             survey.controllers.push(ControllerState {
                 controller,
@@ -138,6 +146,26 @@ async fn each<K: Watchable>(
         let plural = K::plural(&());
         format!("cannot list {plural}, which takes the rights of a cluster's administrator")
     })
+}
+
+async fn signature_policies(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
+    let mut found = Vec::new();
+    for kind in ["ClusterPolicy", "Policy"] {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("kyverno.io", "v1", kind));
+        let api = Api::<DynamicObject>::all_with(cluster.client.clone(), &resource);
+        let listed = if_found(api.list(&ListParams::default()).await);
+        let listed = listed.with_context(|| format!("cannot list {}", resource.plural))?;
+        for policy in listed.into_iter().flatten() {
+            let mut rules = policy.data["spec"]["rules"]
+                .as_array()
+                .into_iter()
+                .flatten();
+            if rules.any(|rule| rule["verifyImages"].is_array()) {
+                found.push(format!("{kind} {}", policy.name_any()));
+            }
+        }
+    }
+    Ok(found)
 }
 
 fn is_free(volume: PersistentVolume) -> bool {
@@ -171,6 +199,8 @@ impl Pods {
         if !pod.is_live() {
             return;
         }
+        self.has_image_updater |=
+            pod.label("app.kubernetes.io/name") == Some("argocd-image-updater");
         let registries: BTreeSet<String> = images::named_by(pod)
             .filter_map(|named| Some(named.parse().ok()?.repo().registry().into()))
             .collect();

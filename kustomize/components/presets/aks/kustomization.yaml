@@ -13,7 +13,7 @@ patches:
   - target: {kind: Deployment, name: kuik-image-cache}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cloud-logins=azure}
-  - target: {kind: MutatingWebhookConfiguration, name: (zz-)?kuik-image-cache}
+  - target: {kind: MutatingWebhookConfiguration, name: "(zz-)?kuik-image-cache"}
     patch: |
       apiVersion: admissionregistration.k8s.io/v1
       kind: MutatingWebhookConfiguration

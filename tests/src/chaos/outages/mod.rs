@@ -98,6 +98,11 @@ impl<'a> Cluster<'a> {
             "--upstream-check-interval=30s",
             "--leader-elect=false",
         ]);
+        // Every pull is to come to the cache, and a refused login is one of the faults to ride out.
+        cache
+            .controller
+            .command
+            .args([cache::REWRITE_ALWAYS, "--serve-refused-logins"]);
 
         let mut bucket = None;
         if backend == Backend::S3 {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use kuik_core::{Digest, record::Attached};
 use serde_json::Value;
+use tokio::time::timeout;
 
 use super::ailments::Patient;
 use crate::{
@@ -19,6 +20,8 @@ use crate::{
 
 /// How long a runtime waits for a reply.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// How long a pull of a moved tag is given, so that a round does not wait for a registry that hangs.
+const MOVED_TAG_DEADLINE: Duration = Duration::from_secs(11);
 /// A request for a signature that is not cached waits for upstream, which is of no interest here.
 const GLANCE: Duration = Duration::from_secs(1);
 
@@ -66,6 +69,8 @@ pub struct Subject<'a> {
     path: String,
     /// All that its tag has stood for, the newest last.
     versions: Vec<Version>,
+    /// The index of the version that the last whole pull has got.
+    last_served: usize,
     http: reqwest::Client,
 }
 
@@ -93,6 +98,7 @@ impl<'a> Subject<'a> {
             registry,
             path,
             versions: Vec::new(),
+            last_served: 0,
             http: sandbox::http(),
         };
         subject.move_tag(local).await?;
@@ -137,7 +143,27 @@ impl<'a> Subject<'a> {
     }
 
     /// Fails unless the cache serves some whole version, with its attachments if it ever has.
+    ///
+    /// A registry that names a new version and then withholds it fails the pull, as it does without
+    /// kuik. The cache must then still hold a version for the rescue.
     pub async fn check_served(&mut self, cache: &ImageCache) -> Result<()> {
+        if self.last_served == self.versions.len() - 1 {
+            return self.pull_by_tag(cache).await;
+        }
+        if let Ok(Ok(())) = timeout(MOVED_TAG_DEADLINE, self.pull_by_tag(cache)).await {
+            return Ok(());
+        }
+        let mut failures = Vec::new();
+        for index in self.last_served..self.versions.len() {
+            match self.check_version(cache, index).await {
+                Ok(()) => return Ok(()),
+                Err(error) => failures.push(format!("version {index}: {error:#}")),
+            }
+        }
+        bail!("no version of {} is whole: {failures:?}", self.image)
+    }
+
+    async fn pull_by_tag(&mut self, cache: &ImageCache) -> Result<()> {
         let mut index = self.served_version(cache).await?;
         while let Err(error) = self.check_version(cache, index).await {
             // A version that was replaced during the pull may have made room already. A node starts
@@ -148,6 +174,7 @@ impl<'a> Subject<'a> {
             }
             index = now_served;
         }
+        self.last_served = index;
         Ok(())
     }
 
@@ -160,7 +187,7 @@ impl<'a> Subject<'a> {
             self.image
         );
         self.versions[newest].were_attachments_served = true;
-        self.check_served(cache).await
+        self.pull_by_tag(cache).await
     }
 
     async fn served_version(&self, cache: &ImageCache) -> Result<usize> {

@@ -47,6 +47,12 @@ pub fn inputs() -> PathBuf {
     crate::target().join("tools/vm")
 }
 
+/// Where the build leaves the programs that the guests run in the place of Debian's containerd. It is
+/// empty unless some were asked for.
+pub fn runtime_directory() -> PathBuf {
+    super::inputs().join("runtime")
+}
+
 /// A program of the tree `host`. That is a Debian of its own, so it runs with its own loader and
 /// libraries.
 pub fn host_program(path: &str) -> Command {
@@ -135,7 +141,7 @@ impl Machines for Vm {
         );
         let link = [sandbox.port()?, sandbox.port()?];
         let guest = |index: usize| {
-            let settings = settings::archive(&plane, NODES[index], &sandbox_image);
+            let settings = settings::archive(&plane, NODES[index], &sandbox_image)?;
             Guest::create(
                 sandbox,
                 NODES[index],
@@ -163,6 +169,12 @@ impl Machines for Vm {
             waiting
                 .await
                 .with_context(|| vm.guest(node).map(Guest::console).unwrap_or_default())?;
+            let in_effect = vm.shell(node, "containerd config dump").await?;
+            let setting = format!(
+                "discard_unpacked_layers = {}",
+                settings::discards_layers(node)
+            );
+            ensure!(in_effect.contains(&setting), "{node} lacks {setting}");
         }
         vm.add_volume().await?;
         Ok(vm)

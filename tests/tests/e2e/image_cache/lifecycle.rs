@@ -259,7 +259,8 @@ async fn tags_are_refreshed_and_a_failed_refresh_keeps_the_copy() -> Result<()> 
             object["status"]["lastUpdate"].is_string()
         })
         .await?;
-    assert_eq!(world.pull(&fixed).await?, first.digest.as_str());
+    let unfiltered = world.api.get("CachedImage", &fixed_name).await?;
+    assert_eq!(unfiltered["status"]["digest"], first.digest.hex());
     assert_eq!(
         world.force_update(&fixed_name).await?["status"]["digest"],
         third.digest.hex()
@@ -293,6 +294,7 @@ async fn tags_are_refreshed_and_a_failed_refresh_keeps_the_copy() -> Result<()> 
         world.api.get("CachedImage", &moving_name).await?["status"]["phase"],
         "Ready"
     );
+    world.upstream.stop();
     assert_eq!(world.pull(&moving).await?, second.digest.as_str());
     Ok(())
 }

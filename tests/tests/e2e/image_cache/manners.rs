@@ -60,11 +60,7 @@ async fn a_fill_costs_the_gets_that_a_runtime_makes_and_a_refresh_costs_none() -
 async fn a_scheduled_refresh_leaves_the_last_of_a_quota_alone_and_a_forced_one_does_not()
 -> Result<()> {
     let world = World::start(&["--update-interval=1s"]).await?;
-    let quota = &[
-        ("ratelimit-limit", "100;w=21600"),
-        ("ratelimit-remaining", "5;w=21600"),
-    ];
-    world.front.when(|_| Some(Fault::With(quota)));
+    world.front.when(|_| Fault::quota(100, 5));
     let [old, new] = ["old", "new"].map(Image::new);
     let image = world.publish("app:1", &old).await?;
     world.use_image("web", &image, "Ready").await?;

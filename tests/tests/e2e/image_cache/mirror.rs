@@ -12,6 +12,15 @@ use kuik_tests::{
 use super::World;
 use crate::assert_mentions;
 
+impl World {
+    /// Gives the proxies the role that a mirror needs.
+    pub(super) async fn allow_mirror(&self) -> Result<()> {
+        let mut objects = kustomize(&self.sandbox, "kustomize/overlays/image-cache/mirror").await?;
+        objects.retain(|object| object["metadata"]["name"] == "kuik-image-cache-mirror");
+        self.api.apply(&objects).await
+    }
+}
+
 #[tokio::test]
 async fn pods_stay_untouched_and_the_runtime_s_files_come_back_as_they_were() -> Result<()> {
     let mut world = World::prepare().await?;
@@ -109,9 +118,7 @@ async fn pods_stay_untouched_and_the_runtime_s_files_come_back_as_they_were() ->
 #[tokio::test]
 async fn a_proxy_that_the_runtime_goes_past_is_not_ready_and_says_what_to_set() -> Result<()> {
     let mut world = World::prepare().await?;
-    let mut objects = kustomize(&world.sandbox, "kustomize/overlays/image-cache/mirror").await?;
-    objects.retain(|object| object["metadata"]["name"] == "kuik-image-cache-mirror");
-    world.api.apply(&objects).await?;
+    world.allow_mirror().await?;
     let root = world.sandbox.path("certs.d");
     world.cache.controller.command.arg("--rewrite-images=false");
     world.cache.proxies[0]

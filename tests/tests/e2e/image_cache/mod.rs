@@ -4,6 +4,7 @@ mod admission;
 mod clouds;
 mod doctor;
 mod faults;
+mod good_day;
 mod lifecycle;
 mod manners;
 mod mirror;
@@ -154,8 +155,15 @@ impl World {
 
     /// Waits until the store has so many grants.
     async fn grants(&self, count: usize) -> Result<()> {
-        let stored =
-            async || Ok(std::fs::read_dir(self.cache.store.join("grants"))?.count() == count);
+        let stored = async || {
+            let mut logins = 0;
+            for entry in std::fs::read_dir(self.cache.store.join("grants"))? {
+                // A name with a third part records a digest that the login was shown.
+                let parts = entry?.file_name().to_string_lossy().split('-').count();
+                logins += usize::from(parts == 2);
+            }
+            Ok(logins == count)
+        };
         eventually(&format!("{count} grants"), stored)
             .await
             .map(drop)

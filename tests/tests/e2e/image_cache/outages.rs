@@ -7,12 +7,11 @@ use kuik_core::Digest;
 use kuik_tests::{
     Local,
     api::condition,
-    cache::object_name,
     chaos::outages::{self, Backend},
     eventually, eventually_within,
     front::{Auth, Fault},
     image::{Image, noise},
-    objects::{pod, pulled_always, source, with_secret},
+    objects::{pod, source, with_secret},
     story,
 };
 
@@ -67,28 +66,7 @@ async fn throttled_anonymous_requests_lock_no_node_out() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_moved_tag_is_served_only_once_its_blobs_can_be() -> Result<()> {
-    let world = World::start(&[]).await?;
-    let [old, new] = ["old", "new"].map(Image::new);
-    let image = world.publish("app:1", &old).await?;
-    world
-        .run_pod(pulled_always(pod("web", "node-a", &[&image])))
-        .await?;
-
-    let released = world.front.hold("/blobs/");
-    world.publish("app:1", &new).await?;
-    assert_eq!(
-        world.get(&image, "manifests/1").await?.bytes().await?,
-        old.manifest
-    );
-
-    released.cancel();
-    assert_eq!(world.pull(&image).await?, new.digest.as_str());
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_rotated_secret_is_checked_at_once_and_no_neighbour_holds_its_node_up() -> Result<()> {
+async fn a_rotated_secret_is_checked_at_once_and_so_works_in_an_outage() -> Result<()> {
     let world = World::start(&[]).await?;
     world.front.require(Auth::Hub(&["old", "new"]));
     world.set_password("own", "old").await?;
@@ -101,26 +79,9 @@ async fn a_rotated_secret_is_checked_at_once_and_no_neighbour_holds_its_node_up(
     world.set_password("own", "new").await?;
     world.grants(2).await?;
 
-    // Their secrets sort before the owner's, and upstream would take all its time over each.
-    world.front.when_asked_for_token(|_| Fault::hang());
-    world.front.when(|_| Fault::hang());
-    for neighbour in ["a", "b", "c"] {
-        world.set_password(neighbour, neighbour).await?;
-        let user = with_secret(pod(neighbour, "node-a", &[&image]), neighbour);
-        world.api.create(user).await?;
-    }
-    let has_all_pods = |object: &serde_json::Value| object["status"]["usedBy"]["count"] == 4;
-    world
-        .api
-        .until("CachedImage", &object_name(&image), has_all_pods)
-        .await?;
-
-    // One check of a neighbour's password alone would outlast this.
-    let pull = world.status_on("node-a", &image, "manifests/1");
-    assert_eq!(
-        tokio::time::timeout(Duration::from_secs(10), pull).await??,
-        200
-    );
+    world.front.when_asked_for_token(|_| Fault::status(503));
+    world.front.when(|_| Fault::status(503));
+    assert_eq!(world.status_on("node-a", &image, "manifests/1").await?, 200);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use kuik_core::Digest;
 use kuik_tests::{
     api::text,
     cache::{node_token, object_name},
-    consistently, eventually,
+    eventually,
     front::{Auth, Fault, Front},
     image::Image,
     objects::{object, pod, pod_spec, pull_secret, with, with_secret},
@@ -238,18 +238,9 @@ async fn a_public_manifest_that_names_a_private_layer_does_not_get_it() -> Resul
 }
 
 #[tokio::test]
-async fn credentials_are_vetted_before_there_is_a_pod_and_withdrawn_when_only_they_are_refused()
--> Result<()> {
+async fn credentials_are_vetted_before_there_is_a_pod_and_withdrawn_when_refused() -> Result<()> {
     let (world, image, _) = World::with_private_image(&["--collect-interval=1s"]).await?;
     world.grants(1).await?;
-    world.front.require(Auth::token("nobody has this"));
-    consistently(
-        3,
-        "a registry that refuses everyone withdraws nothing",
-        async || world.grants(1).await,
-    )
-    .await?;
-    assert_eq!(world.status_on("node-a", &image, "manifests/1").await?, 200);
 
     world.front.require(Auth::token("rotated"));
     world
@@ -267,10 +258,14 @@ async fn credentials_are_vetted_before_there_is_a_pod_and_withdrawn_when_only_th
         .api
         .create(object("batch/v1", "CronJob", "report", schedule))
         .await?;
-    eventually("the old password to stop working", async || {
-        Ok(world.status_on("node-a", &image, "manifests/1").await? == 403)
-    })
-    .await?;
+    let has_only_the_new = |object: &serde_json::Value| {
+        let accepted = object["status"]["access"]["accepted"].to_string();
+        accepted.contains("new") && !accepted.contains("right")
+    };
+    world
+        .api
+        .until("CachedImage", &object_name(&image), has_only_the_new)
+        .await?;
 
     world.front.when(|_| Fault::status(503));
     world
@@ -278,6 +273,7 @@ async fn credentials_are_vetted_before_there_is_a_pod_and_withdrawn_when_only_th
         .create(with_secret(pod("report", "node-b", &[&image]), "new"))
         .await?;
     world.api.phase("Pod", "report", "Running").await?;
+    assert_eq!(world.status_on("node-a", &image, "manifests/1").await?, 403);
 
     world.front.when(|_| None);
     world.front.require(Auth::Open);

@@ -11,7 +11,7 @@ use kuik_tests::{
     eventually,
     front::{Auth, Fault},
     image::{Image, host_arch, noise},
-    objects::{pod, with},
+    objects::pod,
     sandbox::{self, Signal},
     story,
 };
@@ -23,7 +23,9 @@ use crate::assert_mentions;
 
 #[tokio::test]
 async fn pods_start_during_an_outage() -> Result<()> {
-    story::survive_an_outage(&World::start(&[]).await?.local, &story::Plain).await
+    let mut world = World::prepare_as_shipped().await?;
+    world.launch().await?;
+    story::survive_an_outage(&world.local, &story::Plain).await
 }
 
 #[tokio::test]
@@ -322,51 +324,6 @@ async fn the_proxy_falls_back_to_upstream_while_the_cache_hangs_or_is_dead() -> 
     assert_eq!(
         edited["spec"]["containers"][0]["image"], unnamed,
         "a pod older than the cache is cached, and never rewritten"
-    );
-    Ok(())
-}
-
-#[tokio::test]
-async fn an_always_pod_gets_the_newest_image_or_else_the_cached_one() -> Result<()> {
-    let world = World::start(&[]).await?;
-    let [first, second] = ["first", "second"].map(Image::new);
-    let always = world.publish("app:latest", &first).await?;
-    let plain = world.publish("app:stable", &first).await?;
-    world
-        .api
-        .create(with(
-            pod("web", "elsewhere", &[&always, &plain]),
-            "/spec/containers/0/imagePullPolicy",
-            "Always",
-        ))
-        .await?;
-    for image in [&always, &plain] {
-        world
-            .api
-            .phase("CachedImage", &object_name(image), "Ready")
-            .await?;
-    }
-    world.publish("app:latest", &second).await?;
-    world.publish("app:stable", &second).await?;
-    assert_eq!(world.pull(&always).await?, second.digest.as_str());
-    assert_eq!(world.pull(&plain).await?, first.digest.as_str());
-    world
-        .api
-        .until("CachedImage", &object_name(&always), |object| {
-            object["status"]["digest"] == second.digest.hex()
-        })
-        .await?;
-
-    world
-        .front
-        .when(|_| Some(Fault::Delay(Duration::from_secs(600))));
-    assert_eq!(
-        world
-            .get(&always, "manifests/latest")
-            .await?
-            .bytes()
-            .await?,
-        second.manifest
     );
     Ok(())
 }

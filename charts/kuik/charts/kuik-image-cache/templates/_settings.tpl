@@ -27,7 +27,7 @@ openshift: {lacksMirror: true, lacksPeers: true}
 {{- $name := .Values.global.preset }}
 {{- $preset := get (include "kuik.cache.presets" . | fromYaml) $name | default dict }}
 {{- if and $preset.lacksMirror (include "kuik.cache.isMirror" .) }}
-{{- fail (printf "the preset %s has no mirror mode: set mirror to false, and mode to OnFailure or Always" $name) }}
+{{- fail (printf "the preset %s has no mirror: set mirror to false, and mode to OnFailure or Always" $name) }}
 {{- end }}
 {{- if and $preset.lacksPeers .Values.peers }}
 {{- fail (printf "the preset %s has no containerd, which peers need" $name) }}

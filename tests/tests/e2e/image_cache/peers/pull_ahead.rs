@@ -213,9 +213,11 @@ async fn a_policy_and_a_pre_flight_wait_until_the_nodes_have_the_image() -> Resu
     .await?;
     let tags = world.tags_on("node-b")?;
     assert!(
-        tags.contains(&private) && tags.contains(&public),
+        tags.contains(&world.cache.proxied(&private)) && tags.contains(&public),
         "{tags:?}"
     );
+    // Under its own name, any pod of the node would start it without a pull.
+    assert!(!tags.contains(&private), "{tags:?}");
     assert_eq!(
         world
             .status_on("node-a", &private, "manifests/1.0.0")

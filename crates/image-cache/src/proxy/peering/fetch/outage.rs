@@ -99,7 +99,8 @@ impl FromPeers {
         let pods = &self.upstream.source.pods;
         let has_failed_here = pods.contains(&Use::FailingOn(facts.image.clone()));
         let is_first_try = pull.is_mirrored && !has_failed_here;
-        if is_first_try && facts.access.is_some() && pull.login().is_none() {
+        let needs_login = facts.access.is_some() && !facts.is_unconfirmed;
+        if is_first_try && needs_login && pull.login().is_none() {
             return Err(Refusal::challenge().into());
         }
 
