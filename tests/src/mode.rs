@@ -19,6 +19,14 @@ pub enum Mode {
 }
 
 impl Mode {
+    /// Every mode.
+    pub const ALL: [Self; 4] = [
+        Self::OnFailure,
+        Self::Always,
+        Self::MirrorAndOnFailure,
+        Self::Mirror,
+    ];
+
     /// Whether runtimes ask their proxy first.
     pub fn has_mirror(self) -> bool {
         matches!(self, Self::MirrorAndOnFailure | Self::Mirror)

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     Power, eventually,
-    image::{Image, MANIFEST},
+    image::{INDEX, Image, MANIFEST},
     sandbox::{self, Process, Sandbox},
 };
 
@@ -111,13 +111,16 @@ impl Registry {
         Ok(())
     }
 
-    /// Points a tag at an image of one platform that `path` has.
+    /// Points a tag at an image that `path` has.
     pub async fn retag(&self, path: &str, digest: &Digest, tag: &str) -> Result<()> {
         let http = sandbox::http();
         let url = |reference: &str| format!("http://{}/v2/{path}/manifests/{reference}", self.host);
-        let stored = http.get(url(digest.as_str())).header("accept", MANIFEST);
-        let manifest = stored.send().await?.error_for_status()?.bytes().await?;
-        let tagging = http.put(url(tag)).header("content-type", MANIFEST);
+        let accepted = format!("{INDEX}, {MANIFEST}");
+        let asking = http.get(url(digest.as_str())).header("accept", accepted);
+        let stored = asking.send().await?.error_for_status()?;
+        let media_type = stored.headers()["content-type"].clone();
+        let manifest = stored.bytes().await?;
+        let tagging = http.put(url(tag)).header("content-type", media_type);
         tagging.body(manifest).send().await?.error_for_status()?;
         Ok(())
     }

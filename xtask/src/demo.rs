@@ -3,7 +3,8 @@
 use anyhow::Result;
 use kuik_core::rewrite::DEFAULT_PROXY_PORT;
 use kuik_tests::{
-    CONTROLLERS, Local,
+    CONTROLLERS, Local, Mode,
+    differential::{self, Case},
     story::{self, Narrator},
     together,
 };
@@ -41,6 +42,17 @@ pub async fn all_scenarios() -> Result<()> {
     let _processes = local.install(&CONTROLLERS, local.sandbox.port()?).await?;
     story::all(&local, &Progress::new()).await?;
     local.sandbox.silence();
+    Ok(())
+}
+
+/// Plays every case of the differential test on every day, in each mode.
+pub async fn compare_every_case() -> Result<()> {
+    tools::ensure()?;
+    cargo::build()?;
+    let progress = Progress::new();
+    for mode in Mode::ALL {
+        differential::simulate(mode, |_| Case::all(), &progress).await?;
+    }
     Ok(())
 }
 

@@ -37,8 +37,8 @@ pub struct Selection {
     /// On real nodes, run only the scenarios of the component peers
     #[arg(long)]
     peers: bool,
-    /// On real nodes, run only the comparisons with pods that opt out, by default and with the
-    /// mirror
+    /// Run only the comparisons with pods that opt out: on real nodes a selection, and with
+    /// --provider local every case in every mode
     #[arg(long)]
     differential: bool,
     /// On real nodes, instead upgrade from the first release, follow the first-run guide, and

@@ -23,6 +23,7 @@ mod up;
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
+use kuik_tests::real::scenarios::Extent;
 
 use crate::{controller::Controller, up::Provider};
 
@@ -147,6 +148,9 @@ async fn run(task: Task) -> anyhow::Result<()> {
             Provider::Vm => e2e::on_vm(selection.extent(), runtime_dir.as_deref()),
             _ if runtime_dir.is_some() => anyhow::bail!("--runtime-dir needs --provider vm"),
             Provider::Kind => e2e::on_kind(selection.extent()).await,
+            Provider::Local if selection.extent() == Extent::Differential => {
+                demo::compare_every_case().await
+            }
             Provider::Local => demo::all_scenarios().await,
         },
         Task::PlayOnVm { selection } => e2e::play_on_vm(selection.extent()).await,

@@ -3,16 +3,18 @@
 use anyhow::{Context, Result, bail, ensure};
 use kuik_core::{Digest, rewrite::POLICY_LABEL};
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::{
-    Access, Case, Outcome, Scene, Tag,
+    Access, Case, Outcome, POLL_INTERVAL, Scene, Tag,
     registry::{BY_NODE, BY_SECRET},
 };
 use crate::{
-    api::{items, text},
+    api::{Api, items, text},
     cache::object_name,
+    eventually_within,
     objects::{pod, pulled_always, retained, with, with_secret},
-    situations::{Breakable, Side},
+    situations::{Breakable, SETTLE, Side},
 };
 
 /// The names of the pull secrets.
@@ -102,7 +104,7 @@ impl Subject {
                     _ => items(&access["accepted"]).len() == logins.len(),
                 }
         };
-        api.until("CachedImage", &name, is_ready).await.map(drop)
+        until(api, "CachedImage", &name, is_ready).await
     }
 
     /// Runs the image in the owner's namespace, with a login that works.
@@ -120,7 +122,7 @@ impl Subject {
         let api = scene.cluster.api();
         api.create(pod).await?;
         let path = format!("{}/{name}", scene.owner);
-        api.phase("Pod", &path, "Running").await.map(drop)
+        until(api, "Pod", &path, |pod| pod["status"]["phase"] == "Running").await
     }
 
     /// Lets a pod fail with the revoked secret while the registry still answers. Its refusal must
@@ -133,8 +135,7 @@ impl Subject {
         let listed = json!(format!("Secret {}/{REVOKED}", scene.tenant));
         let is_refused =
             |object: &Value| items(&object["status"]["access"]["refused"]).contains(&listed);
-        api.until("CachedImage", &object_name(&self.image), is_refused)
-            .await?;
+        until(api, "CachedImage", &object_name(&self.image), is_refused).await?;
         api.delete("Pod", &format!("{}/{name}", scene.tenant)).await
     }
 
@@ -209,6 +210,17 @@ impl Subject {
     pub fn has_own_name(&self, pod: &Value) -> bool {
         pod["spec"]["containers"][0]["image"] == self.image
     }
+}
+
+/// Like [`Api::until`], with fewer requests, since dozens of subjects wait at once.
+async fn until(api: &Api, kind: &str, name: &str, holds: impl Fn(&Value) -> bool) -> Result<()> {
+    eventually_within(SETTLE, &format!("{kind} {name}"), async || {
+        sleep(POLL_INTERVAL).await;
+        let object = api.get(kind, name).await?;
+        ensure!(holds(&object), "its status is {}", object["status"]);
+        Ok(())
+    })
+    .await
 }
 
 fn opted_out(pod: Value) -> Value {

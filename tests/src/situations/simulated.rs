@@ -80,7 +80,9 @@ impl Cluster for Simulated {
     }
 
     async fn push_runnable(&self, name: &str) -> Result<(String, Digest)> {
-        self.local.push_runnable(name).await
+        // These scenarios push hundreds, and an index would double that work.
+        let image = Image::new(name);
+        Ok((self.push(name, &image).await?, image.digest))
     }
 
     async fn switch_upstream(&self, power: Power) -> Result<()> {

@@ -1,5 +1,7 @@
-//! Every case on every day beside its control, in each mode, on the simulated nodes. Real nodes
-//! play a selection of the same.
+//! Each case beside its control, on the simulated nodes.
+//!
+//! The whole product of cases, days and modes is `cargo xtask e2e --provider local --differential`.
+//! These tests play a quarter of it, which has every case in every mode, and every case on every day.
 
 use anyhow::Result;
 use kuik_tests::{
@@ -10,12 +12,12 @@ use kuik_tests::{
 };
 
 async fn play(mode: Mode) -> Result<()> {
-    // The simulated kubelet runs at ten times the speed, and this delay is sized for it.
-    let cluster = Simulated::in_mode(mode, &["--restore-delay=2s"]).await?;
-    for day in Day::ALL {
-        differential::play(&cluster, mode, day, &Case::all(), &Plain).await?;
-    }
-    Ok(())
+    let cases_of = |day: Day| {
+        let turn = (mode as usize + day as usize) % Mode::ALL.len();
+        let cases = Case::all().into_iter().skip(turn);
+        cases.step_by(Mode::ALL.len()).collect()
+    };
+    differential::simulate(mode, cases_of, &Plain).await
 }
 
 #[tokio::test]

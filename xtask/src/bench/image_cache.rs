@@ -4,15 +4,15 @@ use anyhow::Result;
 use bytes::Bytes;
 use kuik_tests::{
     Local,
-    cache::ImageCache,
+    cache::{ImageCache, REWRITE_ALWAYS},
     front::Front,
     image::{Image, noise},
 };
 
 use super::{api_server::retain, filling, manners, row::Row, serving, timing::race};
 
-/// The flags of the kustomize base.
-pub const SHIPPED_FLAGS: [&str; 1] = ["--store-limit=45Gi"];
+/// The flags of the kustomize base, and the one that sends every pull to the cache.
+pub const SHIPPED_FLAGS: [&str; 2] = ["--store-limit=45Gi", REWRITE_ALWAYS];
 
 pub async fn run(local: &Local) -> Result<Vec<Row>> {
     let front = Front::new(&local.sandbox, &local.upstream)?;

@@ -73,7 +73,8 @@ impl Load {
     /// The file's path below its repository.
     pub fn path(self, image: &Image) -> String {
         match self.file {
-            File::Manifest => "manifests/1".into(),
+            // containerd gets a manifest by its digest, once a HEAD has told it what the tag is.
+            File::Manifest => format!("manifests/{}", self.digest(image)),
             File::SmallBlob | File::LargeBlob => format!("blobs/{}", self.digest(image)),
         }
     }

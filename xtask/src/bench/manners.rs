@@ -1,5 +1,7 @@
 //! What the cache asks of a registry, and what a registry that hangs costs a cached pull.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use kuik_core::Digest;
 use kuik_tests::{
@@ -11,10 +13,10 @@ use kuik_tests::{
     sandbox,
 };
 
-use super::{api_server::retain, row::Row, timing::race};
+use super::{api_server::retain, row::Row};
 
-/// One run is so many pulls, one after another.
-const PULLS: u32 = 200;
+/// The time of a pull is the mean of so many, one after another.
+const PULLS: u32 = 5;
 
 /// The front's registry is left hanging.
 pub async fn run(local: &Local, cache: &ImageCache, front: &Front) -> Result<Vec<Row>> {
@@ -43,21 +45,16 @@ pub async fn run(local: &Local, cache: &ImageCache, front: &Front) -> Result<Vec
     }
 
     for (visibility, image) in images {
-        // A refresh is under way on both sides, so that the cache does meet the hang.
-        let pull_while = async |fault: fn() -> Option<Fault>| {
-            front.when(move |_| fault());
-            cache::request_refresh(&local.api, &object_name(&image)).await?;
-            pull_repeatedly(cache, &image, &content).await
-        };
-        let times = race(
-            async || pull_while(Fault::hang).await,
-            async || pull_while(|| None).await,
-        )
-        .await?;
-        let name = format!(
-            "proxy: {PULLS} {visibility} pulls while the registry hangs, beside while it is well"
-        );
-        rows.push(Row::at_most(&name, times.in_milliseconds(), "ms", 2.0));
+        front.when(|_| Fault::hang());
+        // The first pull waits for --tag-timeout. After it, the registry is known to be failing.
+        pull(cache, &image, &content).await?;
+        let started = Instant::now();
+        for _ in 0..PULLS {
+            pull(cache, &image, &content).await?;
+        }
+        let seconds = started.elapsed().as_secs_f64() / f64::from(PULLS);
+        let name = format!("proxy: a cached {visibility} pull while its registry is known to hang");
+        rows.push(Row::limit(&name, seconds, "s", 1.5));
     }
     Ok(rows)
 }
@@ -94,21 +91,15 @@ async fn metered_requests(local: &Local, front: &Front) -> Result<Vec<Row>> {
     ])
 }
 
-async fn pull_repeatedly(cache: &ImageCache, image: &str, content: &Image) -> Result<()> {
+async fn pull(cache: &ImageCache, image: &str, content: &Image) -> Result<()> {
     let mut urls = vec![cache.url(image, "manifests/1")];
     for blob in content.blobs() {
         urls.push(cache.url(image, &format!("blobs/{}", Digest::of(&blob))));
     }
     let http = sandbox::http();
-    for _ in 0..PULLS {
-        for url in &urls {
-            http.get(url)
-                .send()
-                .await?
-                .error_for_status()?
-                .bytes()
-                .await?;
-        }
+    for url in &urls {
+        let reply = http.get(url).send().await?.error_for_status()?;
+        reply.bytes().await?;
     }
     Ok(())
 }

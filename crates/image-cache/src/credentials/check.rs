@@ -123,15 +123,28 @@ impl Upstream {
             return Ok(Verdict::Public);
         }
 
-        let is_shown = answers
-            .iter()
-            .any(|(_, permission)| matches!(permission, Permission::Allowed));
+        let mut shown_to = None;
+        let mut is_any_hidden = false;
+        for (login, permission) in &answers {
+            match permission {
+                Permission::Allowed => shown_to = Some(login),
+                Permission::Hidden | Permission::Forbidden => is_any_hidden = true,
+                _ => {}
+            }
+        }
+        let is_shown = shown_to.is_some();
+        // The image may have been deleted between two of those answers.
+        let mut is_still_shown = false;
+        if let Some(login) = shown_to.filter(|_| is_any_hidden) {
+            let permission = self.permission_of(login, record).await;
+            is_still_shown = matches!(permission, Permission::Allowed);
+        }
         let mut doubt = None;
         for (login, permission) in answers {
             match permission {
                 // Alone, a 404 may be a deleted image and a 403 a firewall. Neither is if another
                 // login is shown the image.
-                Permission::Hidden | Permission::Forbidden if is_shown => {
+                Permission::Hidden | Permission::Forbidden if is_still_shown => {
                     grants.refuse(repo, &login).await;
                 }
                 Permission::Unknown(error) => doubt = Some(error),

@@ -104,6 +104,9 @@ impl PrivateImages {
         {
             return Ok(Action::await_change());
         }
+        if self.demand.pods.contains(&Use::FailingOn(image.clone())) {
+            Box::pin(self.publish_refusals(&stored)).await?;
+        }
         let health = self.credentials.registry.health(stored.origin().registry());
         let slots = if health.is_failing {
             &self.failing_slots
@@ -121,14 +124,7 @@ impl PrivateImages {
         }
 
         let audience = Box::pin(self.audience(&stored, verdict)).await?;
-        let previous = self
-            .audiences
-            .by_image
-            .lock()
-            .insert(image.clone(), audience.clone());
-        if previous != Some(audience) {
-            self.triggers.review_images_with(&Use::Image(image.clone()));
-        }
+        self.publish(image, audience);
         if !self.demand.serves_refused_logins(image.repo()) {
             for pod in self.demand.pods.find(&Use::FailingOn(image.clone())) {
                 Box::pin(self.tell_if_revoked(&pod, &stored)).await?;
@@ -139,6 +135,31 @@ impl PrivateImages {
             return Ok(Action::requeue(RETRY_WITHOUT_VERDICT));
         }
         Ok(Action::await_change())
+    }
+
+    /// A pull may just have cost a login its grant. Its pod is moved by what the status says, so that
+    /// does not wait for a check of all logins, which takes long on a slow registry.
+    async fn publish_refusals(&self, stored: &IndexedImage) -> anyhow::Result<()> {
+        let Some(previous) = self.audiences.get(&stored.image) else {
+            return Ok(());
+        };
+        let audience = self.audience(stored, None).await?;
+        let was_accepted = |name: &String| previous.accepted.contains(name);
+        if audience.refused.iter().any(was_accepted) {
+            self.publish(&stored.image, audience);
+        }
+        Ok(())
+    }
+
+    fn publish(&self, image: &ImageRef, audience: Access) {
+        let previous = self
+            .audiences
+            .by_image
+            .lock()
+            .insert(image.clone(), audience.clone());
+        if previous != Some(audience) {
+            self.triggers.review_images_with(&Use::Image(image.clone()));
+        }
     }
 
     /// Gives `None` unless every login has had a clear answer.

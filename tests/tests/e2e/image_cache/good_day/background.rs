@@ -1,8 +1,11 @@
 //! Filling what already runs uses only the quota and the bandwidth that pods leave.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::SeqCst},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -11,7 +14,7 @@ use kuik_tests::{
     Mode,
     api::condition,
     cache::object_name,
-    consistently, eventually,
+    consistently, eventually, eventually_within,
     front::Fault,
     image::{Image, noise},
     objects::pod,
@@ -56,7 +59,9 @@ async fn a_new_install_on_500_running_images_leaves_half_of_a_quota_of_100_to_po
     });
     world.launch().await?;
 
-    eventually("each image to be cached or put off", async || {
+    let is_settled = async || {
+        // A list of them all is a load of its own.
+        tokio::time::sleep(Duration::from_secs(2)).await;
         let objects = world.api.list("CachedImage").await?;
         let reasons = objects
             .iter()
@@ -65,8 +70,9 @@ async fn a_new_install_on_500_running_images_leaves_half_of_a_quota_of_100_to_po
             .filter(|reason| *reason == "Cached" || *reason == "QuotaLow")
             .count()
             == 500)
-    })
-    .await?;
+    };
+    let patience = Duration::from_secs(300);
+    eventually_within(patience, "each image to be cached or put off", is_settled).await?;
     assert_eq!(spent.load(SeqCst), QUOTA / 2);
 
     for (number, image) in new_images.iter().enumerate() {
