@@ -1,7 +1,7 @@
 //! The API server as an administrator, in plain JSON. A name is `name` in `default`, or
 //! `namespace/name`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use futures::{AsyncBufReadExt, StreamExt, stream::BoxStream};
@@ -14,9 +14,6 @@ use crate::{
     eventually,
     sandbox::{self, Output, Sandbox},
 };
-
-/// How long a watch may be silent before it counts as broken.
-const WATCH_DEADLINE: Duration = Duration::from_secs(120);
 
 /// One cluster's API.
 #[derive(Clone)]
@@ -37,8 +34,9 @@ pub struct Changes {
 impl Changes {
     /// Waits for an object that `holds`. A watch that ends or falls silent is an error.
     pub async fn until(&mut self, mut holds: impl FnMut(&Value) -> bool) -> Result<()> {
+        let longest_silence = 2 * crate::wait::usual_deadline();
         loop {
-            let next = tokio::time::timeout(WATCH_DEADLINE, self.objects.next()).await?;
+            let next = tokio::time::timeout(longest_silence, self.objects.next()).await?;
             let object = next.context("the watch ended")??;
             if holds(&object) {
                 return Ok(());

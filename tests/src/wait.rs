@@ -19,8 +19,12 @@ pub(crate) fn set_usual_deadline(limit: Duration) {
     DEADLINE_SECONDS.store(limit.as_secs(), Ordering::Relaxed);
 }
 
+pub(crate) fn usual_deadline() -> Duration {
+    Duration::from_secs(DEADLINE_SECONDS.load(Ordering::Relaxed))
+}
+
 fn poll_interval() -> Duration {
-    Duration::from_secs(DEADLINE_SECONDS.load(Ordering::Relaxed)) / POLLS_PER_DEADLINE
+    usual_deadline() / POLLS_PER_DEADLINE
 }
 
 /// What a check gives: a value or nothing when it holds, or just whether it holds.
@@ -66,12 +70,7 @@ pub async fn eventually<T: Verdict>(
     what: &str,
     check: impl AsyncFnMut() -> Result<T>,
 ) -> Result<T> {
-    eventually_within(
-        Duration::from_secs(DEADLINE_SECONDS.load(Ordering::Relaxed)),
-        what,
-        check,
-    )
-    .await
+    eventually_within(usual_deadline(), what, check).await
 }
 
 /// [`eventually`] with another deadline.

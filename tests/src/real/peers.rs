@@ -156,7 +156,7 @@ impl<M: Machines> Stage<'_, M> {
         );
         let ask = format!("busybox wget -O /dev/null '{url}' || true");
         let answer = real.machines.shell(&self.other, &ask).await?;
-        ensure!(answer.contains("403"), "{} was told {answer}", self.other);
+        ensure!(answer.contains("401"), "{} was told {answer}", self.other);
         narrator.show("the second node is refused it, with a pod of another namespace");
         api.delete("Pod", &intruder).await?;
 

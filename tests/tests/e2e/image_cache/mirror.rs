@@ -1,4 +1,4 @@
-//! Mirror mode.
+//! The proxy as the runtime's mirror.
 
 use std::fs;
 

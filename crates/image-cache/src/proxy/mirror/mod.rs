@@ -1,4 +1,4 @@
-//! Mirror mode, in which the proxy is containerd's first host for every registry while it runs.
+//! The runtime's mirror: the proxy is containerd's first host for every registry while it runs.
 //!
 //! [`node_runtime::hosts`] edits the files. This keeps them edited, and reports on readiness what
 //! stands in the way.
