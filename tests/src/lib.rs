@@ -33,6 +33,7 @@ pub mod together;
 pub mod tools;
 pub mod tunnel;
 mod wait;
+pub mod webhook;
 
 use std::path::{Path, PathBuf};
 

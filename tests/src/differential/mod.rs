@@ -80,8 +80,7 @@ pub async fn play<C: Breakable>(
     narrator: &impl Narrator,
 ) -> Result<()> {
     narrator.step(&format!(
-        "Compare {} pods with their controls, on Day::{day:?} in Mode::{mode:?}",
-        cases.len()
+        "Compare pods with their controls, on Day::{day:?} in Mode::{mode:?}"
     ));
     let scene = &Scene::set_up(cluster, mode, day).await?;
     let registry = cluster.scripted();
@@ -240,7 +239,9 @@ impl<'a, C: Breakable> Scene<'a, C> {
             faults.join("\n")
         );
         Ok(format!(
-            "{ours_running} of ours run and {controls_running} controls, each as it should"
+            "each is as it should be. Cases: {}, ours running: {ours_running}, \
+             controls running: {controls_running}",
+            subjects.len() / 2
         ))
     }
 }

@@ -105,7 +105,8 @@ fn runtimes(survey: &Survey) -> Vec<Check> {
 fn mirror(survey: &Survey, settings: &Settings) -> Check {
     const TOPIC: Topic = Topic("mirror");
     const GAIN: &str = "imageCache.mirror=true starts even the first pod of an outage under its \
-                        own name, and caches images that only nodes can log in to";
+                        own name, spares it minutes of waiting for a registry that hangs, and \
+                        caches images that only nodes can log in to";
 
     if settings.has_mirror() {
         return TOPIC.ok("it is on");

@@ -4,9 +4,9 @@ use anyhow::Result;
 use kuik_tests::{
     api::items,
     consistently, eventually,
-    front::{Fault, Front},
+    front::Fault,
     objects::{object, with},
-    pki::Authority,
+    webhook,
 };
 use serde_json::{Value, json};
 
@@ -237,45 +237,17 @@ async fn only_its_own_objects_are_pruned_and_drift_is_corrected() -> Result<()> 
 
 #[tokio::test]
 async fn kill_9_between_apply_and_inventory_orphans_nothing() -> Result<()> {
-    use base64::{Engine, prelude::BASE64_STANDARD};
     let mut world = World::start().await?;
-    let authority = Authority::new()?;
     // A webhook holds up the apply of one object, so the kill comes after its sibling's and before
     // the pass ends.
-    let slow = Front::start(
-        &world.sandbox,
-        None,
-        Some(authority.issue(&[])?.acceptor(None)?),
-    )?;
+    let slow = webhook::register(&world.east.api, "slow", "configmaps").await?;
     slow.when(|seen| {
         let review: Value = serde_json::from_slice(&seen.body).ok()?;
         if review["request"]["dryRun"] != true {
             return Fault::hang();
         }
-        let response = json!({"uid": review["request"]["uid"], "allowed": true});
-        Fault::reply(axum::Json(with(review, "/response", response)))
+        webhook::admit(review)
     });
-    let webhook = json!({
-        "name": "slow.example.com",
-        "admissionReviewVersions": ["v1"],
-        "sideEffects": "None",
-        "timeoutSeconds": 30,
-        "clientConfig": {"url": slow.url(), "caBundle": BASE64_STANDARD.encode(authority.pem())},
-        "objectSelector": {"matchLabels": {"slow": "yes"}},
-        "rules": [{
-            "apiGroups": [""],
-            "apiVersions": ["v1"],
-            "operations": ["CREATE"],
-            "resources": ["configmaps"],
-        }],
-    });
-    let configuration = json!({
-        "apiVersion": "admissionregistration.k8s.io/v1",
-        "kind": "MutatingWebhookConfiguration",
-        "metadata": {"name": "slow"},
-        "webhooks": [webhook],
-    });
-    world.east.api.create(configuration).await?;
     world
         .sync("app", secrets(&["east", "west"]), json!({"prune": true}))
         .await?;

@@ -10,6 +10,7 @@ use kuik_tests::{
     image::Image,
     node::Client,
     objects::{pod, with},
+    webhook,
 };
 use serde_json::{Value, json};
 
@@ -44,6 +45,27 @@ async fn the_very_next_pod_after_an_outage_keeps_its_name_also_when_a_router_adm
 
     world.front.when(|_| None);
     assert_eq!(world.admitted_name(&next).await?, image);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_webhook_that_sorts_after_the_caches_first_sees_the_original_name() -> Result<()> {
+    let world = World::start(&[]).await?;
+    let image = world.publish("app:1", &Image::new("app")).await?;
+    let other = webhook::register(&world.api, "vault", "pods").await?;
+    other.when(|seen| webhook::admit(serde_json::from_slice(&seen.body).ok()?));
+
+    let labelled = with(pod("any", "", &[&image]), "/metadata/labels/vault", "yes");
+    eventually("a rewrite that the other webhook has seen", async || {
+        let is_rewritten = world.admitted_name(&labelled).await? == world.cache.proxied(&image);
+        Ok(is_rewritten && !other.seen("").is_empty())
+    })
+    .await?;
+    for seen in other.seen("") {
+        let review: Value = serde_json::from_slice(&seen.body)?;
+        let shown = &review["request"]["object"]["spec"]["containers"][0]["image"];
+        assert_eq!(*shown, image);
+    }
     Ok(())
 }
 
