@@ -63,6 +63,13 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// The API server and the client both give up an idle connection after 90 s, so a request can cross
+/// its closing. The server has not read such a request.
+fn has_met_a_closing_connection(error: &kube::Error) -> bool {
+    let mut causes = anyhow::Chain::new(error).filter_map(|cause| cause.downcast_ref());
+    causes.any(hyper::Error::is_incomplete_message)
+}
+
 impl Api {
     /// Connects with a kubeconfig file.
     pub async fn connect(sandbox: &Arc<Sandbox>, kubeconfig: String) -> Result<Self> {
@@ -97,10 +104,11 @@ impl Api {
             .uri(path)
             .header(CONTENT_TYPE, content_type)
             .body(body)?;
-        self.client
-            .request(request)
-            .await
-            .map_err(|error| anyhow::anyhow!("{path}: {}", controller_kit::describe(&error)))
+        let mut answer = self.client.request(request.clone()).await;
+        if answer.as_ref().is_err_and(has_met_a_closing_connection) {
+            answer = self.client.request(request).await;
+        }
+        answer.map_err(|error| anyhow::anyhow!("{path}: {}", controller_kit::describe(&error)))
     }
 
     /// Creates an object, and gives it as admitted.

@@ -14,7 +14,7 @@
 //! # }
 //! ```
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use http::{Method, Response, StatusCode};
 use kube::client::Body;
@@ -44,6 +44,8 @@ pub struct Request {
 pub enum Reply {
     /// 200, with this object.
     Object(Value),
+    /// The same, after this long.
+    Late(Duration, Value),
     /// A failure with this HTTP status.
     Status(u16),
     /// No answer, ever.
@@ -88,6 +90,10 @@ impl Reply {
     async fn into_response(self) -> Response<Body> {
         let (code, object) = match self {
             Self::Object(object) => (200, object),
+            Self::Late(delay, object) => {
+                tokio::time::sleep(delay).await;
+                (200, object)
+            }
             Self::Status(code) => (code, failure(code)),
             Self::Hang => std::future::pending().await,
         };

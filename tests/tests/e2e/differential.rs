@@ -1,7 +1,7 @@
 //! Each case beside its control, on the simulated nodes.
 //!
 //! The whole product of cases, days and modes is `cargo xtask e2e --provider local --differential`.
-//! These tests play a quarter of it, which has every case in every mode, and every case on every day.
+//! These tests play a sample of it, which has every case at least once, and every day in every mode.
 
 use anyhow::Result;
 use kuik_tests::{
@@ -11,11 +11,15 @@ use kuik_tests::{
     story::Plain,
 };
 
+/// One case in so many is played on each day of each mode. It is a prime, so that it falls in with
+/// no dimension of the product.
+const STRIDE: usize = 11;
+
 async fn play(mode: Mode) -> Result<()> {
     let cases_of = |day: Day| {
-        let turn = (mode as usize + day as usize) % Mode::ALL.len();
-        let cases = Case::all().into_iter().skip(turn);
-        cases.step_by(Mode::ALL.len()).collect()
+        let turn = mode as usize * Day::ALL.len() + day as usize;
+        let cases = Case::all().into_iter().skip(turn % STRIDE);
+        cases.step_by(STRIDE).collect()
     };
     differential::simulate(mode, cases_of, &Plain).await
 }

@@ -28,7 +28,9 @@ use super::usage::has_started;
 
 /// How long the later requests of a pull go by one list.
 const REUSE: Duration = Duration::from_secs(2);
-const LIST_DEADLINE: Duration = Duration::from_secs(5);
+/// An outage that restarts many pods also slows the API server. This and `--tag-timeout` together
+/// stay within the 30 s that a runtime may give a reply.
+const LIST_DEADLINE: Duration = Duration::from_secs(15);
 const LISTS_AT_ONCE: usize = 8;
 
 /// One place of one pod that names the repository.
@@ -220,6 +222,8 @@ impl NodePods {
 
 #[cfg(test)]
 mod tests {
+    use controller_kit::testing::{self, Reply};
+    use futures::future::join_all;
     use serde_json::{Value, json};
 
     use super::*;
@@ -276,5 +280,29 @@ mod tests {
     #[test]
     fn a_pod_with_the_original_name_says_nothing_of_a_pull_through_the_proxy() {
         assert!(suspects(&[waiting("owner", "r.example/app:1")]).is_empty());
+    }
+
+    /// Lists the pods of one node for so many repositories at once.
+    async fn list_at_once(repos: usize, reply: fn() -> Reply) -> Vec<Result<(), String>> {
+        let process = testing::process(move |_| reply());
+        let node_pods = NodePods::new(process.client, Proxy::new(7439));
+        let list = async |number| {
+            let repo = format!("r.example/app-{number}").parse().unwrap();
+            let node = "node-a".into();
+            let pullers = node_pods.pullers(&node, &repo, Freshness::New).await;
+            pullers.map(drop)
+        };
+        join_all((0..repos).map(list)).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_api_server_is_waited_for_and_a_silent_one_is_not() {
+        let slow = || Reply::Late(Duration::from_secs(2), json!({"metadata": {}, "items": []}));
+        assert_eq!(list_at_once(50, slow).await, vec![Ok(()); 50]);
+
+        let started = Instant::now();
+        let silence = Err("the API server does not answer".into());
+        assert_eq!(list_at_once(1, || Reply::Hang).await, [silence]);
+        assert!(started.elapsed() < Duration::from_secs(20));
     }
 }
