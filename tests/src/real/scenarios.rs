@@ -151,8 +151,11 @@ async fn play_by_default<M: Machines>(
     )
     .await?;
     play(Outage::Cache, &[(Kind::Public, Cold), (Kind::Public, Warm)]).await?;
-    play(Outage::Proxy, &[(Kind::Public, Cold)]).await?;
-    play(Outage::Dns, &[(Kind::Public, Cold)]).await
+    if extent != Extent::Core {
+        play(Outage::Proxy, &[(Kind::Public, Cold)]).await?;
+        play(Outage::Dns, &[(Kind::Public, Cold)]).await?;
+    }
+    Ok(())
 }
 
 async fn play_in_other_modes<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Result<()> {

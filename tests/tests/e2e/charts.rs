@@ -168,6 +168,14 @@ async fn each_preset_is_the_same_as_a_value_and_as_a_component() -> Result<()> {
     assert_same(&sandbox, Some("image-cache"), values, &["presets/k3s"]).await
 }
 
+/// Helm takes `mode:` for null, and then drops the chart's own default too.
+#[tokio::test]
+async fn a_mode_that_is_left_empty_is_the_default() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let values = json!({"mode": null});
+    assert_same(&sandbox, Some("image-cache"), values, &[]).await
+}
+
 #[tokio::test]
 async fn a_value_that_cannot_work_is_refused_with_its_name() -> Result<()> {
     let sandbox = Sandbox::new()?;

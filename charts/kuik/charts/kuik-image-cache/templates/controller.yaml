@@ -23,7 +23,7 @@ args:
   {{- end }}
   {{- if eq $values.mode "Always" }}
   - --rewrite-policy=Always
-  {{- else if ne $values.mode "OnFailure" }}
+  {{- else if has $values.mode (list "Never" "Mirror") }}
   - --rewrite-images=false
   {{- if not (include "kuik.cache.isMirror" .) }}
   - --runtime-mirror=false
