@@ -1,5 +1,7 @@
 //! A mutating webhook that is not kuik's.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
@@ -13,7 +15,7 @@ use crate::{
 
 /// Registers a server for the creation of each of `resources` that has the label `<name>=yes`. The
 /// caller gives the server its answers.
-pub async fn register(api: &Api, name: &str, resources: &str) -> Result<Front> {
+pub async fn register(api: &Api, name: &str, resources: &str, timeout: Duration) -> Result<Front> {
     let authority = Authority::new()?;
     let tls = authority.issue(&[])?.acceptor(None)?;
     let server = Front::start(&api.sandbox, None, Some(tls))?;
@@ -21,7 +23,7 @@ pub async fn register(api: &Api, name: &str, resources: &str) -> Result<Front> {
         "name": format!("{name}.example.com"),
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
-        "timeoutSeconds": 30,
+        "timeoutSeconds": timeout.as_secs(),
         "clientConfig": {"url": server.url(), "caBundle": BASE64_STANDARD.encode(authority.pem())},
         "objectSelector": {"matchLabels": {name: "yes"}},
         "rules": [{

@@ -8,10 +8,11 @@ use kuik_tests::{
     api::text,
     cache::{ImageCache, object_name},
     consistently, eventually,
-    front::{Fault, Front},
+    front::Fault,
     image::Image,
     objects::{pod, with},
     pki::Authority,
+    webhook,
 };
 use serde_json::{Value, json};
 
@@ -147,15 +148,16 @@ async fn every_kind_of_container_is_rewritten_once_and_some_pods_not_at_all() ->
 #[tokio::test]
 async fn a_later_sidecar_is_rewritten_and_can_be_pulled_before_the_pod_exists() -> Result<()> {
     let world = World::start(&[]).await?;
-    let authority = Authority::new()?;
     let content = Image::new("sidecar");
     let main = world.publish("app:1", &Image::new("app")).await?;
     let sidecar = world.publish("sidecar:1", &content).await?;
-    let injector = Front::start(
-        &world.sandbox,
-        None,
-        Some(authority.issue(&[])?.acceptor(None)?),
-    )?;
+    let injector = webhook::register(
+        &world.api,
+        "z-runs-after-kuik",
+        "pods",
+        Duration::from_secs(10),
+    )
+    .await?;
     let patch = json!([{
         "op": "add",
         "path": "/spec/containers/-",
@@ -172,33 +174,17 @@ async fn a_later_sidecar_is_rewritten_and_can_be_pulled_before_the_pod_exists() 
         });
         Fault::reply(axum::Json(review))
     });
-    let webhook = json!({
-        "name": "sidecar.example.com",
-        "admissionReviewVersions": ["v1"],
-        "sideEffects": "None",
-        "clientConfig": {
-            "url": injector.url(),
-            "caBundle": BASE64_STANDARD.encode(authority.pem()),
-        },
-        "rules": [{
-            "apiGroups": [""],
-            "apiVersions": ["v1"],
-            "operations": ["CREATE"],
-            "resources": ["pods"],
-        }],
-    });
-    let metadata = json!({"name": "z-runs-after-kuik"});
-    let configuration = json!({
-        "apiVersion": "admissionregistration.k8s.io/v1",
-        "kind": CONFIGURATION,
-        "metadata": metadata,
-        "webhooks": [webhook],
-    });
-    world.api.create(configuration).await?;
+    let injected = |name, node| {
+        with(
+            pod(name, node, &[&main]),
+            "/metadata/labels/z-runs-after-kuik",
+            "yes",
+        )
+    };
 
     // Validation refuses this pod after the webhooks have seen it, so no watch will ever show it.
     let refused = with(
-        pod("refused", "elsewhere", &[&main]),
+        injected("refused", "elsewhere"),
         "/spec/restartPolicy",
         "Sometimes",
     );
@@ -208,7 +194,7 @@ async fn a_later_sidecar_is_rewritten_and_can_be_pulled_before_the_pod_exists() 
     })
     .await?;
     assert_eq!(world.pull(&sidecar).await?, content.digest.as_str());
-    let admitted = world.api.create(pod("web", "node-a", &[&main])).await?;
+    let admitted = world.api.create(injected("web", "node-a")).await?;
     assert_eq!(
         admitted["spec"]["containers"][1]["image"],
         world.cache.proxied(&sidecar)

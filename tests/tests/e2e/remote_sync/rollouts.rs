@@ -1,5 +1,7 @@
 //! Outages, waves, pruning, drift and deletion.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use kuik_tests::{
     api::items,
@@ -240,7 +242,13 @@ async fn kill_9_between_apply_and_inventory_orphans_nothing() -> Result<()> {
     let mut world = World::start().await?;
     // A webhook holds up the apply of one object, so the kill comes after its sibling's and before
     // the pass ends.
-    let slow = webhook::register(&world.east.api, "slow", "configmaps").await?;
+    let slow = webhook::register(
+        &world.east.api,
+        "slow",
+        "configmaps",
+        Duration::from_secs(30),
+    )
+    .await?;
     slow.when(|seen| {
         let review: Value = serde_json::from_slice(&seen.body).ok()?;
         if review["request"]["dryRun"] != true {

@@ -1,5 +1,7 @@
 //! Who sees a rewritten name, and when none is given.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use kuik_tests::{
     Mode,
@@ -52,7 +54,7 @@ async fn the_very_next_pod_after_an_outage_keeps_its_name_also_when_a_router_adm
 async fn a_webhook_that_sorts_after_the_caches_first_sees_the_original_name() -> Result<()> {
     let world = World::start(&[]).await?;
     let image = world.publish("app:1", &Image::new("app")).await?;
-    let other = webhook::register(&world.api, "vault", "pods").await?;
+    let other = webhook::register(&world.api, "vault", "pods", Duration::from_secs(30)).await?;
     other.when(|seen| webhook::admit(serde_json::from_slice(&seen.body).ok()?));
 
     let labelled = with(pod("any", "", &[&image]), "/metadata/labels/vault", "yes");
