@@ -54,8 +54,13 @@ async fn a_login_that_is_revoked_during_a_fill_gets_nothing_from_it() -> Result<
         let api = cluster.api();
         let released = cluster.scripted().hold(Digest::of(&content.layers[0]));
         api.create(using("a", "first", "elsewhere", &image)).await?;
-        api.phase("CachedImage", &object_name(&image), "Pulling")
-            .await?;
+        // A blob that is asked for after the revocation would be refused, and the fill would fail.
+        eventually("the config and the layer to be on their way", async || {
+            let mut requests = cluster.scripted().front.seen("/blobs/");
+            requests.retain(|request| !request.header("authorization").is_empty());
+            Ok(requests.len() == 2)
+        })
+        .await?;
 
         cluster.scripted().revoke(&format!("{VALID}a"));
         stay_refused(api, using("a", "during", "node-a", &image)).await?;
