@@ -168,12 +168,34 @@ async fn each_preset_is_the_same_as_a_value_and_as_a_component() -> Result<()> {
     assert_same(&sandbox, Some("image-cache"), values, &["presets/k3s"]).await
 }
 
-/// Helm takes `mode:` for null, and then drops the chart's own default too.
+/// Helm takes a key without a value for null, and then drops the chart's own default too. An upgrade
+/// would then delete the namespace, or turn off a protection, without a word.
 #[tokio::test]
-async fn a_mode_that_is_left_empty_is_the_default() -> Result<()> {
+async fn a_setting_that_is_left_empty_is_refused_unless_that_is_its_default() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    let values = json!({"mode": null});
-    assert_same(&sandbox, Some("image-cache"), values, &[]).await
+    let render_without = async |path: &str| {
+        let values = with(json!({}), &format!("/imageCache/{path}"), Value::Null);
+        helm::template(&sandbox, &chart(None), &in_registry(values)).await
+    };
+    for path in [
+        "mode",
+        "createNamespace",
+        "installCRDs",
+        "networkPolicy",
+        "proxy/port",
+        "store",
+        "store/size",
+    ] {
+        let refusal = render_without(path).await.err();
+        let refusal = refusal.with_context(|| format!("an empty {path} was taken"))?;
+        let name = path.rsplit('/').next().unwrap_or_default();
+        assert_mentions(refusal.root_cause(), &["missing property", name]);
+    }
+    let by_default = helm::template(&sandbox, &chart(None), &in_registry(json!({}))).await?;
+    for path in ["mirror", "expiryDelay", "store/limit", "ignoreImages"] {
+        assert!(render_without(path).await? == by_default, "{path}");
+    }
+    Ok(())
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, fmt::Write, fs};
 
 use anyhow::Result;
+use kuik_tests::api::items;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -51,6 +52,17 @@ impl Entry {
         schema
     }
 
+    /// Helm drops a value that is null, and a template then reads it as false or empty. That is how a
+    /// list or a map is cleared, but any other setting would change unseen.
+    fn is_required(&self) -> bool {
+        match &self.default {
+            Value::Bool(is_on) => *is_on,
+            Value::Number(_) => true,
+            Value::String(text) => !text.is_empty(),
+            Value::Array(_) | Value::Object(_) | Value::Null => false,
+        }
+    }
+
     fn description(&self) -> String {
         let mut allowed = self.allowed.clone().unwrap_or_default();
         allowed.retain(|word| !word.is_empty());
@@ -59,6 +71,14 @@ impl Entry {
         }
         format!("{} One of {}.", self.about, allowed.join(", "))
     }
+}
+
+fn require(schema: &mut Value, name: &str) {
+    let mut names = items(&schema["required"]).to_vec();
+    if !names.contains(&json!(name)) {
+        names.push(json!(name));
+    }
+    schema["required"] = json!(names);
 }
 
 impl Values {
@@ -128,6 +148,9 @@ impl Values {
             for name in entry.key.split('.') {
                 schema["type"] = json!("object");
                 schema["additionalProperties"] = json!(false);
+                if entry.is_required() {
+                    require(schema, name);
+                }
                 schema = &mut schema["properties"][name];
             }
             *schema = entry.schema();
