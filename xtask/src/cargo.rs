@@ -1,7 +1,7 @@
 //! Runs Cargo for the builds and the tests that xtask's commands need.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
 };
 
@@ -87,24 +87,22 @@ impl Profile {
 
     /// Where [`Self::build`] leaves its binaries.
     pub fn directory(self) -> PathBuf {
-        self.directory_in(&kuik_tests::target())
-    }
-
-    /// The same under another target directory.
-    pub fn directory_in(self, target: &Path) -> PathBuf {
-        target.join(triple()).join(self.name())
+        kuik_tests::target().join(triple()).join(self.name())
     }
 }
 
+/// The scenarios come last, so that the others fail early and a log ends with why a scenario failed.
 pub fn test(args: &[String]) -> Result<()> {
     build()?;
     let threads =
         (std::thread::available_parallelism()?.get() * TESTS_PER_CORE).min(MAX_TESTS_AT_ONCE);
-    let mut command = command();
-    if std::env::var_os("RUST_TEST_THREADS").is_none() {
-        command.env("RUST_TEST_THREADS", threads.to_string());
+    for targets in [&["--lib", "--bins"][..], &["--doc"], &["--test=*"]] {
+        let mut command = command();
+        if std::env::var_os("RUST_TEST_THREADS").is_none() {
+            command.env("RUST_TEST_THREADS", threads.to_string());
+        }
+        command.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
+        run(command.args(targets).arg("--").args(args))?;
     }
-    run(command
-        .args(["test", "--workspace", "--locked", "--no-fail-fast", "--"])
-        .args(args))
+    Ok(())
 }

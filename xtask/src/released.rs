@@ -35,17 +35,16 @@ pub fn build() -> Result<()> {
         tar::Archive::new(&archive.stdout[..]).unpack(&source)?;
     }
 
-    // Its crates have the names and the versions of today's, so they get a directory of their own.
-    let target = source.with_file_name("target");
+    // Its crates have another version than today's, so the two builds can share their dependencies.
     let mut build = Profile::E2e.build();
     build.args(PROFILE).current_dir(&source);
-    build.env("CARGO_TARGET_DIR", &target);
+    build.env("CARGO_TARGET_DIR", kuik_tests::target());
     for controller in Controller::all() {
         build.arg(format!("--bin={}", controller.binary()));
     }
     cargo::run(&mut build)?;
 
-    let binaries = Profile::E2e.directory_in(&target);
+    let binaries = Profile::E2e.directory();
     for controller in Controller::all() {
         let name = controller.binary();
         let layout = version.layout(controller.name());
