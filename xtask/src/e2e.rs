@@ -34,6 +34,9 @@ pub struct Selection {
     /// On real nodes, run only the scenarios that CI has time for
     #[arg(long)]
     core: bool,
+    /// On real nodes, run only the outages in each mode, and what the other controllers do
+    #[arg(long)]
+    outages: bool,
     /// On real nodes, run only the scenarios of the component peers
     #[arg(long)]
     peers: bool,
@@ -51,6 +54,8 @@ impl Selection {
     pub fn extent(&self) -> Extent {
         if self.core {
             Extent::Core
+        } else if self.outages {
+            Extent::Outages
         } else if self.peers {
             Extent::Peers
         } else if self.differential {
@@ -131,6 +136,7 @@ pub fn on_vm(extent: Extent, runtime: Option<&Path>) -> Result<()> {
     isolated.arg("play-on-vm");
     isolated.args(match extent {
         Extent::Core => Some("--core"),
+        Extent::Outages => Some("--outages"),
         Extent::Peers => Some("--peers"),
         Extent::Differential => Some("--differential"),
         Extent::Lifecycle => Some("--lifecycle"),

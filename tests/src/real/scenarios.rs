@@ -54,6 +54,8 @@ const OUTAGE_CASES: &[Case] = &[
 /// How much is played.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
+    /// The outages in each mode, and what the other controllers do.
+    Outages,
     /// Only those of the component `peers`.
     Peers,
     /// Those of [`super::lifecycle`], which need a cluster without kuik.
@@ -76,6 +78,10 @@ pub async fn play<M: Machines>(
         Extent::Core => {
             play_by_default(real, extent, narrator).await?;
             differential::play(real, Mode::OnFailure, Day::Well, CORE_CASES, narrator).await
+        }
+        Extent::Outages => {
+            play_by_default(real, extent, narrator).await?;
+            play_in_other_modes(real, narrator).await
         }
         Extent::Differential => compare_with_controls(real, narrator).await,
         Extent::Peers => play_with_peers(real, narrator).await,
