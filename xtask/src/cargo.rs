@@ -1,9 +1,6 @@
 //! Runs Cargo for the builds and the tests that xtask's commands need.
 
-use std::{
-    path::PathBuf,
-    process::Command,
-};
+use std::{path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 
