@@ -55,7 +55,7 @@ struct Running {
     progress: watch::Sender<DownloadProgress>,
     /// The image that the download was started for.
     started_for: Arc<IndexedImage>,
-    /// Whether a node waits for it. Otherwise it gives way to pods.
+    /// Whether a node waits for it, or for its image. Otherwise it gives way to pods.
     is_urgent: Arc<AtomicBool>,
 }
 
@@ -138,6 +138,14 @@ impl Downloads {
         };
         let (progress, started_for, origin) = {
             let mut all = self.running.lock();
+            if priority == Priority::Urgent {
+                // A node that asks for one layer of an image is about to ask for the others.
+                for other in all.values() {
+                    if other.started_for.root == image.root {
+                        other.is_urgent.store(true, Relaxed);
+                    }
+                }
+            }
             let (running, origin) = match all.entry(key.clone()) {
                 Entry::Occupied(entry) => (entry.into_mut(), Origin::Joined),
                 Entry::Vacant(entry) => {

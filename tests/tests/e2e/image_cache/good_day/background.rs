@@ -155,3 +155,25 @@ async fn background_downloads_stop_while_a_pod_pulls_and_go_on_from_there() -> R
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn the_other_layers_of_an_image_that_a_node_pulls_do_not_give_way_to_it() -> Result<()> {
+    let world = World::start(&["--background-bandwidth=1Mi"]).await?;
+    let content = Image::with_layers(["a", "b"].map(|seed| noise(seed, 8 << 20)).into());
+    let image = world.publish("app:1", &content).await?;
+    let [first, second] = [0, 1].map(|index| Digest::of(&content.layers[index]));
+    world.use_image("web", &image, "Pulling").await?;
+    eventually("the second layer to be on its way", async || {
+        Ok(world.front.seen(second.as_str()))
+    })
+    .await?;
+
+    let reply = world.get(&image, &format!("blobs/{first}")).await?;
+    assert!(reply.bytes().await? == content.layers[0]);
+    world
+        .api
+        .phase("CachedImage", &object_name(&image), "Ready")
+        .await?;
+    assert_eq!(world.front.seen(second.as_str()).len(), 1);
+    Ok(())
+}
