@@ -183,6 +183,13 @@ impl Jobs {
         }
     }
 
+    /// Raises the priority of an image's fill, if one is running.
+    pub fn raise_priority(&self, image: &ImageRef, least: Priority) {
+        if let Some(job) = self.tables.lock().running.get(image) {
+            job.raise_priority_to(least);
+        }
+    }
+
     /// The connection that a running fill uses for `repo`, which spares reading the pull secrets
     /// again.
     pub fn remote(&self, repo: &Repo) -> Option<Remote> {

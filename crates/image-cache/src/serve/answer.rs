@@ -286,6 +286,8 @@ impl Exchange<'_> {
                 upstream.remote
             }
         };
+        // The fill has yet to start some of the other layers, which the node will ask for next.
+        filler.jobs.raise_priority(&image.image, Priority::Urgent);
         let mut download = filler
             .downloads
             .join_or_start(image, &remote, digest, Priority::Urgent)

@@ -158,8 +158,11 @@ async fn background_downloads_stop_while_a_pod_pulls_and_go_on_from_there() -> R
 
 #[tokio::test]
 async fn the_other_layers_of_an_image_that_a_node_pulls_do_not_give_way_to_it() -> Result<()> {
-    let world = World::start(&["--background-bandwidth=1Mi"]).await?;
-    let content = Image::with_layers(["a", "b"].map(|seed| noise(seed, 8 << 20)).into());
+    // A fill starts four downloads. At this rate, the other eight would outlast the test.
+    let world = World::start(&["--background-bandwidth=256Ki"]).await?;
+    let mut layers: Vec<_> = (0..12).map(|n| noise(&n.to_string(), 4 << 20)).collect();
+    layers.sort_by_cached_key(|layer| Digest::of(&layer[..]));
+    let content = Image::with_layers(layers);
     let image = world.publish("app:1", &content).await?;
     let [first, second] = [0, 1].map(|index| Digest::of(&content.layers[index]));
     world.use_image("web", &image, "Pulling").await?;
