@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use controller_kit::route::Settings;
+use cache_client::route::Settings;
 use kuik_core::{
     Digest, ImageRef,
     api::cache::FORCE_UPDATE_ANNOTATION,
@@ -222,13 +222,10 @@ impl ImageCache {
         local.api.apply(&objects).await?;
 
         let host = local.sandbox.address()?;
-        let mut process = Controller::of(&local.plane, CACHE_NAME, "controller", "-router").await?;
-        process.command.args([
-            "--route-only",
-            "--lease-duration=4s",
-            "--webhook-addr",
-            &host,
-        ]);
+        let mut process = Controller::of(&local.plane, CACHE_NAME, "router", "-router").await?;
+        process
+            .command
+            .args(["--lease-duration=4s", "--webhook-addr", &host]);
         process
             .stand_in_as(&local.api, "router", "elsewhere")
             .await?;

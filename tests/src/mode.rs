@@ -1,7 +1,7 @@
 //! The ways in which the cache gets pods their images.
 
 use anyhow::Result;
-use controller_kit::route::{RewritePolicy, Settings};
+use cache_client::route::{RewritePolicy, Settings};
 
 use crate::{Local, cache::REWRITE_ALWAYS, node::Client};
 

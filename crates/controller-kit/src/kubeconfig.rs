@@ -19,7 +19,7 @@ pub fn client(config: Config, at_once: usize) -> kube::Result<kube::Client> {
 }
 
 /// Like [`client`], with a deadline for each request. It cannot stream anything but a watch.
-pub(crate) fn client_with_deadline(config: Config, at_once: usize) -> kube::Result<kube::Client> {
+pub fn client_with_deadline(config: Config, at_once: usize) -> kube::Result<kube::Client> {
     Ok(kube::client::ClientBuilder::try_from(config)?
         .with_layer(&tower::layer::layer_fn(|inner| WithDeadline { inner }))
         .with_layer(&tower::limit::ConcurrencyLimitLayer::new(at_once))

@@ -55,42 +55,29 @@
 //! ```
 
 mod admin;
-pub mod cache_link;
-pub mod cached;
 mod controller;
 mod deadline;
 mod error;
 pub mod events;
-pub mod failed_pull;
 pub mod flags;
 mod health;
-pub mod images;
 mod kubeconfig;
 pub mod lease;
 pub mod memo;
 pub mod metrics;
-pub mod nodes;
-pub mod peers;
-pub mod pods;
 mod process;
 pub mod queue;
-mod registry_metrics;
-pub mod resources;
-pub mod route;
 mod runtime;
 pub mod secrets;
 pub mod server;
 mod telemetry;
 pub mod testing;
-pub mod trust;
-pub mod uninstall;
 pub mod watch;
-pub mod workloads;
 pub mod write;
 
 pub use controller::{Controller, run_controller};
 pub use error::{describe, explain, has_code, if_found};
 pub use health::{Gate, Health};
-pub use kubeconfig::{client, config_of, load_config};
+pub use kubeconfig::{client, client_with_deadline, config_of, load_config};
 pub use process::Process;
 pub use runtime::{API_REQUESTS_AT_ONCE, exit_code, run};

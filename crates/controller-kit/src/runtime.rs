@@ -20,13 +20,14 @@ const MAX_BLOCKING_THREADS: usize = 32;
 /// Sets up telemetry, the API client and the admin server, and then runs `main`, which should
 /// return after shutdown.
 ///
+/// The caller must have installed a crypto provider for rustls.
+///
 /// The process is not ready before `main` first waits, so it should add its gates before that.
 pub fn run(
     name: &'static str,
     flags: &ProcessFlags,
     main: impl AsyncFnOnce(Process) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    oci_registry::install_crypto_provider();
     let _telemetry = telemetry::init(name, flags)?;
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -41,8 +41,14 @@ pub(crate) fn init(name: &'static str, flags: &ProcessFlags) -> anyhow::Result<T
         None
     };
     let traces = provider.as_ref().map(|provider| {
-        let ours = ["kuik", "controller_kit", "oci_registry", "oci_serve"]
-            .map(|target| (target, Level::INFO));
+        let ours = [
+            "kuik",
+            "cache_client",
+            "controller_kit",
+            "image_usage",
+            "oci_",
+        ]
+        .map(|target| (target, Level::INFO));
         tracing_opentelemetry::layer()
             .with_tracer(provider.tracer(name))
             .with_filter(Targets::new().with_targets(ours))

@@ -7,14 +7,16 @@ use std::{
     time::Duration,
 };
 
+use cache_client::route::{OPERATOR_LABELS, RewritePolicy, Settings};
 use clap::{Args, Parser};
 use controller_kit::{
-    flags::{self as kit, ProcessFlags, RegistryFlags, at_least_a_second},
-    route::{OPERATOR_LABELS, RewritePolicy, Settings},
+    flags as kit,
+    flags::{ProcessFlags, at_least_a_second},
 };
 use kuik_core::{
     Platform, duration, pattern::Pattern, rewrite::DEFAULT_PROXY_PORT, transfer::CACHE_NAME,
 };
+use registry_access::RegistryFlags;
 
 use crate::credentials::CloudName;
 
@@ -27,11 +29,13 @@ const DIRECTORY_SCRUB_RATE: u64 = 8 << 20;
 pub enum Command {
     /// Runs the reconcilers, the webhook and the pull API
     Controller(Box<ControllerFlags>),
+    /// Admits and repairs pods without a store, by the settings that the controller publishes
+    Router(Box<RouterFlags>),
     /// Serves one node's runtime from the cache, or from upstream while the cache is away
     Proxy(Box<ProxyFlags>),
     /// Gives pods their image names back, stops the controller and removes its finalizers, so that it
     /// can be deleted. The chart's hook runs this
-    Uninstall(controller_kit::uninstall::UninstallFlags),
+    Uninstall(uninstall::UninstallFlags),
 }
 
 #[derive(Args)]
@@ -77,8 +81,7 @@ pub struct ControllerFlags {
     /// 0 sets no limit. Either way, those downloads pause while pods pull
     #[arg(long, value_name = "BYTES", default_value = "0", value_parser = bytes)]
     pub background_bandwidth: u64,
-    /// Open no store, and only admit and repair pods, by the flags of the controller that has the
-    /// store
+    /// Run as the subcommand router does
     #[arg(long)]
     pub route_only: bool,
     /// Fill from nodes what upstream cannot supply, send the nodes of a rollout to each other, and
@@ -110,13 +113,8 @@ pub struct ControllerFlags {
     /// Where to serve the read-only pull API, with and without TLS
     #[arg(long, value_name = "ADDR", default_value = "[::]:5000")]
     pub pull_addr: SocketAddr,
-    /// Where to serve the admission webhook
-    #[arg(long, value_name = "ADDR", default_value = "[::]:9443")]
-    pub webhook_addr: SocketAddr,
-    /// A directory with tls.crt and tls.key for the webhook and the pull API [default: issue and
-    /// rotate our own]
-    #[arg(long, value_name = "DIR")]
-    pub webhook_cert_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub webhook: WebhookFlags,
     /// How long a certificate of our own is valid. It is replaced after two thirds of that
     #[arg(long, value_name = "DURATION", default_value = "2160h", value_parser = at_least_a_second)]
     pub webhook_cert_lifetime: Duration,
@@ -174,7 +172,31 @@ pub struct ControllerFlags {
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse)]
     pub restore_delay: Duration,
     #[command(flatten)]
+    pub registries: RegistryFlags,
+    #[command(flatten)]
     pub common: kit::ControllerFlags,
+}
+
+#[derive(Args)]
+pub struct RouterFlags {
+    #[command(flatten)]
+    pub webhook: WebhookFlags,
+    // A router reaches no registry. It takes these so that one patch can give them to every pod.
+    #[command(flatten)]
+    _registries: RegistryFlags,
+    #[command(flatten)]
+    pub common: kit::ControllerFlags,
+}
+
+#[derive(Args)]
+pub struct WebhookFlags {
+    /// Where to serve the admission webhook
+    #[arg(long, value_name = "ADDR", default_value = "[::]:9443")]
+    pub webhook_addr: SocketAddr,
+    /// A directory with tls.crt and tls.key for the webhook and the pull API [default: issue and
+    /// rotate our own]
+    #[arg(long, value_name = "DIR")]
+    pub webhook_cert_dir: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -269,12 +291,13 @@ impl ControllerFlags {
             (None, None) => DIRECTORY_SCRUB_RATE,
         }
     }
+
     /// The flags that routing depends on, for a cache that is installed in `namespace`.
     pub fn settings(&self, namespace: &str) -> Settings {
         Settings {
             namespace: namespace.into(),
             proxy_port: self.proxy_port,
-            webhook_port: self.webhook_addr.port(),
+            webhook_port: self.webhook.webhook_addr.port(),
             rewrite_images: self.rewrite_images,
             mirror: self.runtime_mirror,
             rewrite_policy: self.rewrite_policy,
@@ -287,7 +310,7 @@ impl ControllerFlags {
             protect_kube_system: self.protect_kube_system,
             peers: self.peers,
             serve_refused_logins: self.serve_refused_logins,
-            insecure_registries: self.common.registries.insecure_registries.clone(),
+            insecure_registries: self.registries.insecure_registries.clone(),
         }
     }
 }

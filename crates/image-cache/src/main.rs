@@ -8,15 +8,16 @@
 //! | [`store`] | images on a disk or in a bucket | the controller |
 //! | [`demand`] | who needs an image | all three |
 //! | [`credentials`] | whose logins may fetch it | the controller |
-//! | [`peers`] | how a node is asked for what it holds | the controller and the proxy |
+//! | [`certificate`] | the certificate of the webhook and the pull API | the controller and routers |
+//! | [`proxy`] | what a node's runtime dials | the proxy |
+//! | [`peers`] | nodes as a source, on both sides | the controller and the proxy |
 //! | [`fill`] | from upstream to the store | the controller |
 //! | [`serve`] | pulls, exports and imports | the controller |
 //! | [`reconcile`] | CachedImages and Repositories | the controller's leader |
-//! | [`webhook`] | the certificate of the webhook and the pull API | the controller and routers |
 //! | [`route`] | which name a pod pulls | the controller and routers |
-//! | [`proxy`] | what a node's runtime dials | the proxy |
 
 mod app;
+mod certificate;
 mod credentials;
 mod demand;
 mod fill;
@@ -26,23 +27,24 @@ mod metrics;
 mod peers;
 mod proxy;
 mod reconcile;
+mod registry_wait;
+mod resume;
 mod route;
 mod serve;
 mod store;
-mod webhook;
 
 use std::process::ExitCode;
 
-use controller_kit::run;
-use flags::Command;
+use controller_kit::{flags::ControllerFlags, run};
 use kuik_core::transfer::CACHE_NAME;
 
+use crate::flags::{Command, WebhookFlags};
+
 fn main() -> ExitCode {
+    oci_registry::install_crypto_provider();
     let outcome = match controller_kit::flags::parse() {
-        Command::Controller(flags) if flags.route_only => {
-            let start = async |process| app::router::run(process, &flags).await;
-            run(CACHE_NAME, &flags.common.process, start)
-        }
+        Command::Controller(flags) if flags.route_only => run_router(&flags.webhook, &flags.common),
+        Command::Router(flags) => run_router(&flags.webhook, &flags.common),
         Command::Controller(flags) => {
             let start = async |process| app::controller::run(process, &flags).await;
             run(CACHE_NAME, &flags.common.process, start)
@@ -51,7 +53,12 @@ fn main() -> ExitCode {
             let start = async |process| app::proxy::run(process, &flags).await;
             run("kuik-image-cache-proxy", &flags.process, start)
         }
-        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(CACHE_NAME, &flags),
+        Command::Uninstall(flags) => uninstall::run_hook(CACHE_NAME, &flags),
     };
     controller_kit::exit_code(outcome)
+}
+
+fn run_router(webhook: &WebhookFlags, common: &ControllerFlags) -> anyhow::Result<()> {
+    let start = async |process| app::router::run(process, webhook, &common.lease).await;
+    run(CACHE_NAME, &common.process, start)
 }

@@ -3,31 +3,33 @@
 use std::sync::Arc;
 
 use controller_kit::{
-    Controller, Process, nodes,
+    Controller, Process,
     queue::{Action, Passes, Queue},
     watch::{Cache, Key},
 };
+use image_usage::nodes;
 use kuik_core::{Digest, ImageRef, Repo};
 
 use crate::{
-    check::Checker,
-    fill::{Filler, Progress},
     flags::Flags,
-    ledger::Ledger,
-    metrics::SwitchCounter,
+    mirror::{Filler, Progress},
     owner::Owners,
-    pods::{Index, PodEntry, Pods},
-    probe::Prober,
-    report::Reports,
-    running::Running,
+    probe::{Prober, check::Checker},
     source::{Source, Sources},
-    status::StatusWriter,
-    switch::Switcher,
-    switch_back::SwitchBack,
-    templates::TemplateImages,
-    uses::Uses,
+    status::{StatusWriter, report::Reports, switch_log::Ledger},
+    switch::{
+        Switcher,
+        back::SwitchBack,
+        metrics::SwitchCounter,
+        running::Running,
+        workload::{SwitchedWorkloads, Templates},
+    },
+    usage::{
+        Uses,
+        pods::{Index, PodEntry, Pods},
+        templates::TemplateImages,
+    },
     work::{GATHER, Work},
-    workload::{SwitchedWorkloads, Templates},
 };
 
 /// Passes that wait for one dead registry all wait on one probe. So many are cheap, and they hold
@@ -58,10 +60,7 @@ impl Failover {
         let sources = Sources::default();
         let platforms = nodes::watch_platforms(&process);
         let workloads = SwitchedWorkloads::watch(&process);
-        let registry = flags
-            .common
-            .registries
-            .client_with_metrics(&process.metrics)?;
+        let registry = flags.registries.client_with_metrics(&process.metrics)?;
         let prober = Prober::new(&process, flags, registry.clone(), platforms.clone());
         let prober = Arc::new(prober);
         let owners = Arc::new(Owners::new(process.client.clone()));
@@ -72,7 +71,7 @@ impl Failover {
             process: process.clone(),
             counter: counter.clone(),
         };
-        crate::report::count_on_scrape(&process.metrics, reports.clone());
+        crate::status::report::count_on_scrape(&process.metrics, reports.clone());
 
         let switcher = Switcher {
             process: process.clone(),

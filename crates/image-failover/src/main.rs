@@ -1,37 +1,29 @@
 //! Moves pods that cannot pull their image to an equivalent repository.
 //!
-//! There is one queue, with four kinds of [`work`]:
+//! A part uses only those listed before it.
 //!
-//! - [`switch`] moves a pod that fails to pull.
-//! - [`check`] looks, before any outage, for images in use that have no working alternate.
-//! - [`switch_back`] gives a workload its original image again.
-//! - [`status`] sums up on each source what the other three have done.
+//! | part | job |
+//! |---|---|
+//! | [`source`] | the sources, with their specs parsed |
+//! | [`usage`] | which images are in use |
+//! | [`mirror`] | copies those to their alternates |
+//! | [`status`] | sums up on each source what the other parts have done |
+//! | [`probe`] | asks alternates, and looks before any outage for images that have none |
+//! | [`switch`] | moves a pod that fails to pull, and gives a workload its own image back |
 //!
-//! [`fill`] copies the images in use to their alternates. Copies take long, so they have a queue of
-//! their own.
+//! One queue holds every kind of [`work`] but the copies, which take long and have their own.
 
-mod backoff;
-mod check;
-mod content;
 mod controller;
-mod fill;
 mod flags;
 mod history;
-mod ledger;
-mod metrics;
+mod mirror;
 mod owner;
-mod pods;
 mod probe;
-mod report;
-mod running;
 mod source;
 mod status;
 mod switch;
-mod switch_back;
-mod templates;
-mod uses;
+mod usage;
 mod work;
-mod workload;
 
 use std::process::ExitCode;
 
@@ -47,16 +39,17 @@ enum Command {
     Controller(Box<flags::Flags>),
     /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
     /// runs this
-    Uninstall(controller_kit::uninstall::UninstallFlags),
+    Uninstall(uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
+    oci_registry::install_crypto_provider();
     let outcome = match controller_kit::flags::parse_with_controller_as_default() {
         Command::Controller(flags) => {
             let start = async |process| controller::Failover::start(process, &flags);
             controller_kit::run_controller(NAME, &flags.common, start)
         }
-        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
+        Command::Uninstall(flags) => uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use controller_kit::watch::Key;
 
-use crate::workload::WorkloadKey;
+use crate::switch::workload::WorkloadKey;
 
 /// Changes are gathered for this long before a status is written or a check is made.
 pub const GATHER: Duration = Duration::from_millis(300);

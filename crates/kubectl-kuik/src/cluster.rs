@@ -1,7 +1,8 @@
 //! The connection to the cluster, with the flags that every command shares.
 
 use anyhow::{Context, ensure};
-use controller_kit::{resources::Rules, watch::Watchable};
+use controller_kit::watch::Watchable;
+use image_usage::resources::Rules;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{NamespaceResourceScope, api::coordination::v1::Lease};
 use kube::{Api, Client, Config, api::ListParams};

@@ -3,11 +3,12 @@
 use std::{num::NonZeroU16, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use controller_kit::flags::{RegistryFlags, at_least_a_second};
+use controller_kit::flags::at_least_a_second;
 use kuik_core::{
     ImageRef, Repo,
     selector::{InvalidSelector, Selector},
 };
+use registry_access::RegistryFlags;
 
 use crate::controllers::Controller;
 
@@ -127,7 +128,7 @@ pub struct UninstallFlags {
     #[arg(long)]
     pub yes: bool,
     #[command(flatten)]
-    pub pods: controller_kit::uninstall::UninstallFlags,
+    pub pods: uninstall::UninstallFlags,
 }
 
 #[derive(Subcommand)]

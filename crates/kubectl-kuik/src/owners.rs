@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use controller_kit::{pods::Pod, workloads::Template};
+use image_usage::{pods::Pod, workloads::Template};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ObjectMeta;
 

@@ -25,17 +25,18 @@ enum Command {
     Agent(agent::Flags),
     /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
     /// runs this
-    Uninstall(controller_kit::uninstall::UninstallFlags),
+    Uninstall(uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
+    oci_registry::install_crypto_provider();
     let outcome = match controller_kit::flags::parse() {
         Command::Controller(flags) => {
             let start = async |process| controller::Eraser::start(process, &flags).await;
             controller_kit::run_controller(NAME, &flags.common, start)
         }
         Command::Agent(flags) => agent::main(&flags),
-        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
+        Command::Uninstall(flags) => uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

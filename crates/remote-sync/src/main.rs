@@ -30,10 +30,11 @@ enum Command {
     Diff(diff::Flags),
     /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
     /// runs this
-    Uninstall(controller_kit::uninstall::UninstallFlags),
+    Uninstall(uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
+    oci_registry::install_crypto_provider();
     let outcome = match controller_kit::flags::parse() {
         Command::Controller(flags) => {
             let start = async |process| controller::RemoteSync::start(process, &flags);
@@ -41,7 +42,7 @@ fn main() -> ExitCode {
         }
         Command::Render(flags) => render::run(&flags),
         Command::Diff(flags) => return diff::run(&flags),
-        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
+        Command::Uninstall(flags) => uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

@@ -22,17 +22,18 @@ enum Command {
     Eval(eval::Flags),
     /// Stops the controller and removes its finalizers, so that it can be deleted. The chart's hook
     /// runs this
-    Uninstall(controller_kit::uninstall::UninstallFlags),
+    Uninstall(uninstall::UninstallFlags),
 }
 
 fn main() -> ExitCode {
+    oci_registry::install_crypto_provider();
     let outcome = match controller_kit::flags::parse_with_controller_as_default() {
         Command::Controller(flags) => {
             let start = async |process| controller::TagPolicy::start(process, &flags);
             controller_kit::run_controller(flags.process_name(), &flags.common, start)
         }
         Command::Eval(flags) => eval::run(&flags),
-        Command::Uninstall(flags) => controller_kit::uninstall::run_hook(NAME, &flags),
+        Command::Uninstall(flags) => uninstall::run_hook(NAME, &flags),
     };
     controller_kit::exit_code(outcome)
 }

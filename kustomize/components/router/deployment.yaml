@@ -43,7 +43,7 @@ spec:
         - name: controller
           image: kuik-image-cache
           # Routing flags belong on the controller, which publishes them to the routers.
-          args: [controller, --route-only]
+          args: [router]
           ports:
             - {name: admin, containerPort: 8080}
             - {name: webhook, containerPort: 9443}

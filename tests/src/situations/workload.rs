@@ -2,7 +2,8 @@
 //! another has pulled.
 
 use anyhow::{Context, Result, ensure};
-use controller_kit::{pods::Pod, route::Moves};
+use cache_client::route::Moves;
+use image_usage::pods::Pod;
 use kuik_core::{ImageRef, rewrite::POLICY_LABEL};
 use serde_json::{Value, json};
 

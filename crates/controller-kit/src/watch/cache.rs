@@ -200,7 +200,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         self.set(&key, version, Some(keep(object)), Condition::IfHeldAndOlder);
     }
 
-    /// Adds values, and then counts as synced. This is for a test, whose cache no watch feeds.
+    /// Adds values, and then counts as synced. This is for a cache that is fed from one list.
     pub fn preload(&self, values: impl IntoIterator<Item = (Key, V)>) {
         for (key, value) in values {
             self.set(&key, 0, Some(value), Condition::Always);
@@ -235,15 +235,18 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         }
     }
 
-    pub(crate) fn insert(&self, key: &Key, value: V) {
+    /// Sets a value, in a cache that the caller feeds itself.
+    pub fn insert(&self, key: &Key, value: V) {
         self.set(key, 0, Some(value), Condition::Always);
     }
 
-    pub(crate) fn remove(&self, key: &Key) {
+    /// Removes a value.
+    pub fn remove(&self, key: &Key) {
         self.set(key, 0, None, Condition::Always);
     }
 
-    pub(crate) fn mark_synced(&self) {
+    /// Says that the first list is complete.
+    pub fn mark_synced(&self) {
         self.shared.is_synced.send_replace(true);
     }
 
@@ -253,7 +256,8 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         }
     }
 
-    pub(crate) async fn relist_requested(&self) {
+    /// Waits for a call of [`Self::relist`], which whoever feeds the cache must answer.
+    pub async fn relist_requested(&self) {
         self.shared.relist_requested.notified().await;
     }
 }

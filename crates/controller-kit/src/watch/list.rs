@@ -11,16 +11,7 @@ use crate::if_found;
 const PAGE_SIZE: u32 = 500;
 
 /// Passes every object to `each`, with one page in memory at a time.
-pub async fn list_pages<K: Watchable>(
-    api: &Api<K>,
-    params: &ListParams,
-    each: impl FnMut(K),
-) -> kube::Result<()> {
-    list_pages_of_any_kind(api, params, each).await
-}
-
-/// Like [`list_pages`], also for a kind that is known only at run time.
-pub(crate) async fn list_pages_of_any_kind<K: Resource + Clone + Debug + DeserializeOwned>(
+pub async fn list_pages<K: Resource + Clone + Debug + DeserializeOwned>(
     api: &Api<K>,
     params: &ListParams,
     mut each: impl FnMut(K),

@@ -5,7 +5,8 @@
 //! [list again](Cache::relist) when that function would judge objects otherwise.
 //!
 //! ```
-//! use controller_kit::{pods::Pod, watch::Cache};
+//! use controller_kit::watch::Cache;
+//! use k8s_openapi::api::core::v1::Pod;
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() {
@@ -13,7 +14,7 @@
 //! // Of each pod, keep the name of its node, and find pods by that.
 //! let nodes = Cache::indexed(|node: &String| vec![node.clone()]);
 //! nodes.on_change(|key, _old, new| println!("{key} is on {new:?}"));
-//! nodes.watch(&process, |pod: Pod| pod.spec.node_name);
+//! nodes.watch(&process, |pod: Pod| pod.spec?.node_name);
 //!
 //! assert_eq!(nodes.count(&"node-a".into()), 0);
 //! # }
@@ -35,7 +36,6 @@ use std::fmt::Debug;
 use kube::{Resource, core::ObjectMeta, runtime::watcher};
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::list::list_pages_of_any_kind;
 pub use self::{
     cache::Cache,
     key::Key,

@@ -4,29 +4,32 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use controller_kit::{Process, lease, nodes, server};
+use controller_kit::{Process, lease, server};
+use image_usage::nodes;
 use oci_registry::logins::CredentialProviders;
 use oci_serve::Server;
 use tokio::{sync::Notify, time::sleep};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    certificate_source,
     gauges::{self, Gauges},
     open_store::open_store,
 };
 use crate::{
+    certificate::{self, CertificateSource},
     credentials::{Clouds, Credentials, Grants, PullSecrets},
     demand::{CachedImageEntry, Demand},
     fill::{Background, Capacity, Equivalences, Filler, NodeAccess, Planner},
     flags::ControllerFlags,
     metrics::{Counters, PullTimes},
-    peers::{Directory, tls::ClientIdentity},
-    reconcile::{self, Cleanup, Reconciler, StrandedNodes},
+    peers::{
+        cache::{Directory, StrandedNodes},
+        tls::ClientIdentity,
+    },
+    reconcile::{self, Cleanup, Reconciler},
     route::{Observer, Publisher, Router, admission},
     serve::{self, Callers, LoginJudge, PullApi, Questions, transfer::Transfers},
     store::{Store, scrub::Scrubber},
-    webhook,
 };
 
 /// The least time between two listings that the leader's statuses cause.
@@ -54,7 +57,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     };
     let store =
         opened.with_context(|| format!("cannot open the store at {}", flags.store.display()))?;
-    let tls = webhook::keep_current(&process, certificate_source(flags))?;
+    let tls = certificate::keep_current(&process, certificate_source(flags))?;
     let shared = Shared::new(&process, flags, Arc::new(store), tls.as_client)?;
     let demand = &shared.demand;
     let reconciler = shared.reconciler(flags);
@@ -79,7 +82,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     gauges::export_protection(&process, demand.clone(), router.clone());
     let routes = admission::routes(router.clone()).merge(shared.transfers().routes());
     process
-        .serve(flags.webhook_addr, routes, Some(tls.acceptor))
+        .serve(flags.webhook.webhook_addr, routes, Some(tls.acceptor))
         .context("cannot listen on --webhook-addr")?;
 
     let publisher = Publisher::new(&process, router.clone());
@@ -108,6 +111,15 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         router.repair(&flags.common.lease)
     );
     Ok(())
+}
+
+fn certificate_source(flags: &ControllerFlags) -> CertificateSource {
+    match &flags.webhook.webhook_cert_dir {
+        Some(directory) => CertificateSource::Files(directory.clone()),
+        None => CertificateSource::SelfIssued {
+            lifetime: flags.webhook_cert_lifetime,
+        },
+    }
 }
 
 fn credential_providers(flags: &ControllerFlags) -> anyhow::Result<CredentialProviders> {
@@ -139,10 +151,7 @@ impl Shared {
             secrets: PullSecrets::new(process.client.clone()),
             providers: credential_providers(flags)?,
             clouds: Clouds::new(flags.cloud_logins.clone()),
-            registry: flags
-                .common
-                .registries
-                .client_with_metrics(&process.metrics)?,
+            registry: flags.registries.client_with_metrics(&process.metrics)?,
             demand: demand.clone(),
             grants: Grants::new(store.clone()),
         });

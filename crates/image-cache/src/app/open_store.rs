@@ -36,7 +36,7 @@ async fn open_bucket(
     flags: &ControllerFlags,
     gate: &Gate,
 ) -> anyhow::Result<Bucket> {
-    let authorities = flags.common.registries.config()?.tls.authorities;
+    let authorities = flags.registries.config()?.tls.authorities;
     let lease_duration = flags.common.lease.lease_duration * BUCKET_LEASE_FACTOR;
     let bucket = Bucket::new(
         AmazonS3Builder::from_env(),

@@ -7,13 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use controller_kit::{Process, route::Settings, server};
+use cache_client::route::Settings;
+use controller_kit::{Process, server};
 use kuik_core::names;
 use node_runtime::hosts::Directories;
 use oci_serve::{Chain, Relay, Server, Source};
 use tokio::net::TcpListener;
 
-use super::peering::{self, Basics};
+use super::proxy_peers::{self, Basics};
 use crate::{
     flags::ProxyFlags,
     proxy::{CacheDial, Counted, Origins, Requests, UpstreamSource, mirror},
@@ -57,7 +58,7 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     let requests = Arc::new(Requests::new(&process.metrics));
     let port = flags.listen_port.unwrap_or(flags.proxy_port);
     if let (Some(socket), Some(node_ip)) = (&flags.containerd_socket, flags.node_ip) {
-        let sources = peering::start(&process, flags, socket, node_ip, basics)?;
+        let sources = proxy_peers::start(&process, flags, socket, node_ip, basics)?;
         serve(&process, Server::new(sources, address), port, &requests)?;
     } else {
         let sources = Chain {

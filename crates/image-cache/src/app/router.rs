@@ -1,25 +1,30 @@
-//! `kuik-image-cache controller --route-only`. A router admits and repairs pods, and has no store.
+//! `kuik-image-cache router`. A router admits and repairs pods, and has no store.
 
 use std::sync::Arc;
 
 use anyhow::Context;
+use cache_client::route::Settings;
 use controller_kit::{
-    Process, nodes,
-    route::Settings,
+    Process,
+    lease::LeaseFlags,
     watch::{Cache, Key},
 };
+use image_usage::nodes;
 use tokio::sync::watch;
 
-use super::certificate_source;
 use crate::{
+    certificate::{self, CertificateSource},
     demand::{self, Namespaces, Rules, Usage},
-    flags::ControllerFlags,
-    peers::PeerEntry,
+    flags::WebhookFlags,
+    peers::cache::PeerEntry,
     route::{Observer, Router, admission, forward},
-    webhook,
 };
 
-pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()> {
+pub async fn run(
+    process: Process,
+    webhook: &WebhookFlags,
+    lease: &LeaseFlags,
+) -> anyhow::Result<()> {
     let namespaces = Namespaces::default();
     let pods = Cache::indexed(Usage::keys);
     let pods_to_relist = pods.clone();
@@ -41,12 +46,16 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     let has_settings = follow_settings(&process, &router);
     watch_pods(&process, &router, has_settings);
 
-    let tls = webhook::keep_current(&process, certificate_source(flags))?;
+    let source = match &webhook.webhook_cert_dir {
+        Some(directory) => CertificateSource::Files(directory.clone()),
+        None => CertificateSource::Controller,
+    };
+    let tls = certificate::keep_current(&process, source)?;
     let routes = admission::routes(router.clone()).merge(forward::routes(router.clone()));
     process
-        .serve(flags.webhook_addr, routes, Some(tls.acceptor))
+        .serve(webhook.webhook_addr, routes, Some(tls.acceptor))
         .context("cannot listen on --webhook-addr")?;
-    router.repair(&flags.common.lease).await;
+    router.repair(lease).await;
     Ok(())
 }
 

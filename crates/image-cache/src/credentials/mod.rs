@@ -17,9 +17,9 @@ use std::{
     sync::Arc,
 };
 
-use controller_kit::secrets::PullIdentity;
 use kuik_core::{ImageRef, Repo};
 use oci_registry::{Credential, Remote, logins::CredentialProviders};
+use registry_access::pull_secrets::PullIdentity;
 
 pub use self::{
     check::{CHECK_DEADLINE, Recheck, Verdict},

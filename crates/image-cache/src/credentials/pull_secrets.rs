@@ -13,12 +13,12 @@ use std::{
 use controller_kit::{
     Process,
     memo::Memo,
-    secrets::{self, Found, PullIdentity},
     watch::{Cache, Key},
 };
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kuik_core::{Repo, expiring::ExpiringMap};
 use parking_lot::Mutex;
+use registry_access::pull_secrets::{self, Found, PullIdentity};
 
 /// Even a watched Secret is read again after this long, in case the watch has been refused since.
 const WATCHED_REUSE: Duration = Duration::from_secs(600);
@@ -103,7 +103,7 @@ impl PullSecrets {
         hasher.finish()
     }
 
-    /// The credentials that `identity` has for `repo`. As with [`secrets::all_credentials`], they
+    /// The credentials that `identity` has for `repo`. As with [`pull_secrets::all_credentials`], they
     /// are an error if there may be more.
     pub async fn credentials(&self, identity: &PullIdentity, repo: &Repo) -> Result<Found, Found> {
         let identity = self.with_accounts_secrets(identity);
@@ -118,7 +118,7 @@ impl PullSecrets {
             Some(_) if is_watched => WATCHED_REUSE,
             Some(_) | None => UNWATCHED_REUSE,
         };
-        let read = async |last: Option<Reading>| match Box::pin(secrets::all_credentials(
+        let read = async |last: Option<Reading>| match Box::pin(pull_secrets::all_credentials(
             &self.client,
             &identity,
             repo,

@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use controller_kit::secrets::PullIdentity;
 use kuik_core::expiring::ExpiringMap;
 use parking_lot::Mutex;
+use registry_access::pull_secrets::PullIdentity;
 
 use super::{Usage, Use};
 

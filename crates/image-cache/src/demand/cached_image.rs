@@ -1,10 +1,11 @@
 //! What is kept of each CachedImage.
 
-use controller_kit::{secrets::PullIdentity, watch};
+use controller_kit::watch;
 use kuik_core::{
     ImageRef, InvalidReference,
     api::cache::{CachedImage, Request, phase},
 };
+use registry_access::pull_secrets::PullIdentity;
 
 use super::Use;
 

@@ -17,13 +17,13 @@ mod usage;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use cache_client::route::Settings;
 use controller_kit::{
     Process,
-    nodes::Platforms,
-    route::Settings,
     watch::{Cache, Key},
 };
 use futures::FutureExt;
+use image_usage::nodes::Platforms;
 use kuik_core::{Digest, ImageRef, Platform, Repo, api::cache::Repository};
 use tokio::sync::{Notify, futures::Notified};
 
@@ -31,7 +31,7 @@ pub use self::{
     admitted::Admitted,
     cached_image::{CachedImageEntry, identity_of},
     provenance::{Provenance, WorkloadId},
-    pullers::{Freshness, NodePods, Pullers},
+    pullers::{Freshness, NodePods, Pullers, name_of},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},
     templates::{Template, Templates},

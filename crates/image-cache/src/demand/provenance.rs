@@ -2,7 +2,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use controller_kit::{pods::Pod, route::Labels};
+use cache_client::route::Labels;
+use image_usage::pods::Pod;
 use jiff::Timestamp;
 use kube::ResourceExt;
 

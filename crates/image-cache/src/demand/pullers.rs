@@ -8,17 +8,20 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use cache_client::route::Name;
 use controller_kit::{
     describe,
-    images::{self, Place, Slot},
     memo::Memo,
-    pods::{Pod, PullPolicy},
-    route::Name,
-    secrets::PullIdentity,
     watch::{Key, list_pages},
+};
+use image_usage::{
+    images::{self, Place, Slot},
+    pods::{Pod, PullPolicy},
 };
 use kube::{Api, ResourceExt, api::ListParams};
 use kuik_core::{ImageRef, Reference, Repo, rewrite::Proxy};
+use oci_serve::Pull;
+use registry_access::pull_secrets::PullIdentity;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
@@ -162,6 +165,15 @@ impl Pullers {
     /// Whether the node reports a failed pull under this name.
     pub fn has_any_failed(&self, name: Name) -> bool {
         self.under(name).any(|puller| puller.has_failed)
+    }
+}
+
+/// The name under which a node makes this pull.
+pub fn name_of(pull: &Pull) -> Name {
+    if pull.is_mirrored {
+        Name::Original
+    } else {
+        Name::Proxy
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use controller_kit::secrets::PullIdentity;
 use kuik_core::{
     InvalidReference, Repo,
     api::cache::{Repository, RepositorySpec},
     duration::{self, InvalidDuration},
     pattern::{InvalidPattern, Pattern},
 };
+use registry_access::pull_secrets::PullIdentity;
 
 use super::CachedImageEntry;
 

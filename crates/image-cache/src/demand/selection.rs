@@ -1,11 +1,13 @@
 //! Which images of a pod the cache takes on.
 
+use cache_client::route::{Labels, Scope, Settings};
 use controller_kit::{
     Process,
+    watch::{Cache, Key},
+};
+use image_usage::{
     images::{self, Slot},
     pods::Pod,
-    route::{Labels, Scope, Settings},
-    watch::{Cache, Key},
 };
 use k8s_openapi::api::core::v1::Namespace;
 use kuik_core::{

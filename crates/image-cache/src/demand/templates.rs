@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use controller_kit::{
-    Process, resources,
+    Process,
     watch::{Cache, Watchable},
+};
+use image_usage::{
+    resources,
     workloads::{self, CronJob, DaemonSet, Deployment, Job, ReplicaSet, StatefulSet, Workload},
 };
 use kuik_core::ImageRef;

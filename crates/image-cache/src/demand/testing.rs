@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use controller_kit::{
-    pods::Pod,
-    route::Settings,
-    watch::{Cache, Key},
-};
+use cache_client::route::Settings;
+use controller_kit::watch::{Cache, Key};
+use image_usage::pods::Pod;
 use kuik_core::api::cache::CachedImage;
 use serde_json::{Value, json};
 

@@ -2,16 +2,16 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use controller_kit::{
+use cache_client::route::{Moves, Scope};
+use controller_kit::watch::Cache;
+use image_usage::{
     failed_pull::{Before, Confirmed, FailedPull},
     images::{self, Place, Slot},
     pods::{Pod, PullPolicy},
-    route::{Moves, Scope},
-    secrets::PullIdentity,
-    watch::Cache,
 };
 use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, Repo};
+use registry_access::pull_secrets::PullIdentity;
 
 use super::{Provenance, Rules, Selected};
 

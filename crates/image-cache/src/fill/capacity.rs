@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::{
     FillError,
-    accounts::{Accounts, Totals},
+    store_usage::{Accounts, Totals},
 };
 use crate::{
     demand::Demand,

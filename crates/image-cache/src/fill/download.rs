@@ -25,8 +25,11 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::sleep};
 use tracing::Instrument;
 
-use super::{Background, FillError, Priority, resume};
-use crate::store::{IndexedImage, Store, Trust};
+use super::{Background, FillError, Priority};
+use crate::{
+    resume,
+    store::{IndexedImage, Store, Trust},
+};
 
 /// How often a paused download looks whether it may go on.
 const PAUSE_POLL: Duration = Duration::from_millis(50);

@@ -8,7 +8,6 @@
 //!
 //! Nodes are served from the end of the first stage, by following the downloads as they run.
 
-mod accounts;
 mod attached;
 mod background;
 mod capacity;
@@ -17,11 +16,10 @@ mod equivalences;
 mod error;
 mod jobs;
 mod manifests;
-mod node_plan;
 mod order;
 mod resolve;
-pub mod resume;
 mod steps;
+mod store_usage;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]

@@ -8,14 +8,17 @@ use std::{
 
 use kuik_core::{Digest, ImageRef, Platform};
 
-use super::{
-    equivalences::{Equivalences, Equivalent},
-    node_plan::{self, Candidate, Known},
-};
+use super::equivalences::{Equivalences, Equivalent};
 use crate::{
     credentials::{self, Login, PullSecrets},
     demand::{Demand, Use},
-    peers::{Directory, tls::ClientIdentity},
+    peers::{
+        cache::{
+            Directory,
+            fill_plan::{self, Candidate, Known},
+        },
+        tls::ClientIdentity,
+    },
     store::Store,
 };
 
@@ -125,7 +128,7 @@ impl Planner {
 
         let peers = access.directory.holders_of(&known.names(image));
         let holders = peers.iter().filter_map(|peer| peer.holder.as_ref());
-        let candidates = node_plan::candidates(holders.collect(), &running_on);
+        let candidates = fill_plan::candidates(holders.collect(), &running_on);
         if candidates.is_empty() && stored.is_none() {
             return None;
         }

@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use controller_kit::{route::Settings, testing::Reply};
+use cache_client::route::Settings;
+use controller_kit::testing::Reply;
 use kuik_core::ImageRef;
 use oci_serve::testing::{Sample, Served};
 use serde_json::json;

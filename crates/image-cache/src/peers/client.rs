@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use controller_kit::peers::Contact;
+use cache_client::peers::Contact;
 use kuik_core::{Digest, Reference, Repo};
 use oci_registry::{MAX_MANIFEST_BYTES, Manifest};
 use oci_serve::{Answer, Dial, Pull, Relay, Security, Source, Wire};

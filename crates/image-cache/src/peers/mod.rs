@@ -1,24 +1,27 @@
-//! Nodes as a source of images: what the cache and the proxies both need to ask a node.
+//! Nodes as a source of images.
+//!
+//! | part | job | runs in |
+//! |---|---|---|
+//! | [`cache`] | follows every node, schedules a rollout's downloads, and orders pulls ahead | the controller |
+//! | [`node`] | offers what the node holds, and fetches from other nodes | the proxy |
+//! | the files here | how a node is asked, and the [`protocol`] between those two | both |
 //!
 //! A node is trusted with nothing. Every manifest and blob that it sends is checked against a
-//! digest, every request has a deadline, and a slow one is overtaken by the next.
-//!
-//! The cache follows every node in a [`Directory`]. A proxy follows none, and asks the API server
-//! when it needs to.
+//! digest, every request has a deadline, and a slow node is overtaken by the next.
 
+pub mod cache;
 mod client;
 mod describe;
-mod directory;
 mod hedge;
+pub mod node;
 mod pace;
-pub mod taint;
+pub mod protocol;
+mod taint;
 pub mod tls;
-pub mod turn;
 
 pub use self::{
     client::Peer,
     describe::{Described, describe, manifest_from_any},
-    directory::{Directory, NodeEntry, PeerEntry},
     hedge::first_success,
     pace::{Pace, Paced},
 };

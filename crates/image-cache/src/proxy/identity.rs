@@ -25,7 +25,7 @@ use rustls::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::webhook::configuration;
+use crate::certificate::configuration;
 
 /// The kubelet replaces the file minutes before the token in it ends.
 const TOKEN_REUSE: Duration = Duration::from_secs(10);

@@ -2,14 +2,13 @@
 //!
 //! It is an [`oci_serve::Server`] over a chain of two sources. The first relays each request to the
 //! cache, which it reaches by [`CacheDial`]. The second, [`UpstreamSource`], stands in while the
-//! cache is away. With [`peering`], other nodes help both. The proxy stores nothing.
+//! cache is away. With [peers](crate::peers::node), other nodes help both. The proxy stores nothing.
 
 mod address;
 mod cache;
 mod identity;
 pub mod mirror;
 mod origins;
-pub mod peering;
 mod requests;
 mod upstream;
 

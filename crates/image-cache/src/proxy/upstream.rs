@@ -5,9 +5,9 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use cache_client::{cached_images, route::Settings};
 use controller_kit::{
-    Process, cached,
-    route::Settings,
+    Process,
     watch::{self, Cache},
 };
 use futures::{StreamExt, TryStreamExt};
@@ -82,7 +82,7 @@ impl UpstreamSource {
                 continue;
             }
             // While the API server does not answer, only this node's pods can name an image.
-            let listing = cached::of_repository(&self.client, repo);
+            let listing = cached_images::of_repository(&self.client, repo);
             let Ok(Ok(Some(objects))) = timeout(API_DEADLINE, listing).await else {
                 continue;
             };
@@ -177,8 +177,8 @@ impl Source for UpstreamSource {
 
 #[cfg(test)]
 mod tests {
-    use controller_kit::watch::Key;
-    use controller_kit::{pods::Pod, testing::offline_process};
+    use controller_kit::{testing::offline_process, watch::Key};
+    use image_usage::pods::Pod;
     use oci_serve::testing::{Sample, Served};
     use serde_json::json;
 

@@ -1,6 +1,7 @@
 //! Creates the CachedImage of an image in use, and the Repository of a CachedImage.
 
-use controller_kit::{Process, cached, queue::Action};
+use cache_client::cached_images;
+use controller_kit::{Process, queue::Action};
 use kube::Api;
 use kuik_core::{
     ImageRef, Repo,
@@ -15,7 +16,7 @@ pub async fn reconcile(
     image: &ImageRef,
 ) -> anyhow::Result<Action> {
     if let Some(spec) = missing_cached_image(demand, image) {
-        cached::create(&process.client, process.name, &spec).await?;
+        cached_images::create(&process.client, process.name, &spec).await?;
     }
     Ok(Action::await_change())
 }
@@ -48,7 +49,7 @@ pub async fn create_repository(process: &Process, repo: &Repo) -> anyhow::Result
     let make = |name: &str| Repository::new(name, spec.clone());
     let is_for_repo = |existing: &Repository| existing.spec.name.parse().as_ref() == Ok(repo);
     let api = Api::all(process.client.clone());
-    cached::create_named(&api, process.name, repo.as_str(), make, is_for_repo).await
+    cached_images::create_named(&api, process.name, repo.as_str(), make, is_for_repo).await
 }
 
 #[cfg(test)]

@@ -7,32 +7,32 @@ mod adopt;
 mod cached_image;
 mod cleanup;
 mod private_image;
-mod pull_ahead;
 mod repository;
-mod stranded_nodes;
 mod triggers;
 mod upstream_check;
 mod work;
 
 use std::{sync::Arc, time::Duration};
 
-use controller_kit::{
-    Process,
-    queue::{Action, Passes},
-};
-
+pub use self::cleanup::Cleanup;
 use self::{
     cached_image::CachedImages,
     private_image::{Audiences, PrivateImages},
-    pull_ahead::PullAheads,
     triggers::Triggers,
     upstream_check::UpstreamChecks,
     work::Work,
 };
-pub use self::{cleanup::Cleanup, stranded_nodes::StrandedNodes};
 use crate::{
-    credentials::Credentials, demand::Demand, fill::Filler, metrics::Counters, peers::Directory,
+    credentials::Credentials,
+    demand::{Demand, Use},
+    fill::Filler,
+    metrics::Counters,
+    peers::cache::{Directory, pull_ahead::PullAheads},
     store::Store,
+};
+use controller_kit::{
+    Process,
+    queue::{Action, Passes},
 };
 
 const PASSES: Passes = Passes {
@@ -82,7 +82,11 @@ impl Reconciler {
         if let Some(directory) = &parts.directory {
             triggers.listen_to_nodes(directory);
         }
-        let pull_aheads = Arc::new(PullAheads::new(&parts, triggers.clone()));
+        let pull_aheads = Arc::new(PullAheads {
+            process: parts.process.clone(),
+            demand: parts.demand.clone(),
+            directory: parts.directory.clone(),
+        });
         Arc::new(Self {
             cached_images: CachedImages::new(
                 &parts,
@@ -123,7 +127,11 @@ impl Reconciler {
                 self.upstream_checks.request_if_awaited(&image);
                 Ok(Action::await_change())
             }
-            Work::PullAhead => self.pull_aheads.reconcile().await,
+            Work::PullAhead => {
+                let outcome = self.pull_aheads.reconcile().await;
+                self.triggers.review_images_with(&Use::PulledAhead);
+                outcome
+            }
             Work::HoldersChanged => {
                 self.triggers.review_failed_images();
                 Ok(Action::await_change())

@@ -9,12 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use controller_kit::{
-    Process, events::Event, pods, queue::Action, secrets::PullIdentity, watch::Key,
-};
+use controller_kit::{Process, events::Event, queue::Action, watch::Key};
+use image_usage::pods;
 use kube::ResourceExt;
 use kuik_core::{ImageRef, api::cache::Access, expiring::ExpiringMap, record::Visibility};
 use parking_lot::Mutex;
+use registry_access::pull_secrets::PullIdentity;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{Parts, triggers::Triggers};

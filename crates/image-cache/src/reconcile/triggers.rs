@@ -11,7 +11,7 @@ use crate::{
     credentials::Recheck,
     demand::{CachedImageEntry, Demand, RepositoryEntry, Template, Usage, Use},
     fill::{Filler, Progress},
-    peers::Directory,
+    peers::cache::Directory,
     store::Store,
 };
 

@@ -13,12 +13,10 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
-use controller_kit::{
-    pods::Pod,
-    route::{Decision, Occasion, RewritePolicy, is_ci_job},
-};
+use cache_client::route::{Decision, Occasion, RewritePolicy, is_ci_job};
 use futures::future::join_all;
 use http::StatusCode;
+use image_usage::pods::Pod;
 use kube::core::admission::{AdmissionResponse, AdmissionReview};
 use kuik_core::{ImageRef, Repo};
 use tokio::time::timeout;
@@ -29,7 +27,8 @@ use super::{
 };
 use crate::{
     demand::{Selected, Usage},
-    serve::{LoginJudge, WAIT_WHILE_FAILING},
+    registry_wait::WAIT_WHILE_FAILING,
+    serve::LoginJudge,
 };
 
 const FIRST_PATH: &str = "/mutate";

@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use controller_kit::{
-    images,
-    pods::Pod,
-    route::{Cover, EXPLAIN_ANNOTATION, Explanation},
-};
+use cache_client::route::{Cover, EXPLAIN_ANNOTATION, Explanation};
+use image_usage::{images, pods::Pod};
 use serde_json::{Value, json};
 
 use super::{Observer, mutate::entry_path};

@@ -2,17 +2,20 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use controller_kit::{
-    Process,
-    nodes::Platforms,
+use cache_client::{
     peers,
-    pods::{Pod, PullPolicy},
     route::{
         CACHE_PODS_SELECTOR, Decision, Exclusion, Facts, ImageFacts, NodeOnly, Occasion, Outlook,
         Part, Proxies, RegistryKey, RewritePolicy, Scope, Settings, WebhookSelectors, decide,
     },
-    secrets::PullIdentity,
+};
+use controller_kit::{
+    Process,
     watch::{self, Cache, Key},
+};
+use image_usage::{
+    nodes::Platforms,
+    pods::{Pod, PullPolicy},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
@@ -22,11 +25,12 @@ use kuik_core::{
     transfer::{CACHE_NAME, LAST_WEBHOOK_NAME},
 };
 use parking_lot::RwLock;
+use registry_access::pull_secrets::PullIdentity;
 
 use crate::{
+    certificate::configuration,
     demand::{Admitted, Pods, Rules, Selected, Use},
-    peers::PeerEntry,
-    webhook::configuration,
+    peers::cache::PeerEntry,
 };
 
 /// A registry counts as failing for this long after a pod had to be rescued from it.

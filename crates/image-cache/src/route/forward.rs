@@ -11,7 +11,7 @@ use axum::{
     response::Response,
     routing::any,
 };
-use controller_kit::route::Part;
+use cache_client::route::Part;
 use http::StatusCode;
 use kuik_core::{
     text::root_cause,
@@ -20,7 +20,7 @@ use kuik_core::{
 use reqwest::Certificate;
 
 use super::{Router, facts::PartKey};
-use crate::webhook::configuration;
+use crate::certificate::configuration;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -1,15 +1,15 @@
 //! Which name a pod pulls: admission, and repair after a failed pull.
 //!
 //! This part holds no data, and reads all that it knows from the Kubernetes API. So it runs in
-//! every replica of the controller, and also alone as a router (`controller --route-only`), which
+//! every replica of the controller, and also alone as a router, which
 //! keeps working while the store's pod is away. Every replica admits pods. One of them, by a Lease
 //! of its own, repairs them.
 //!
-//! The decision itself is [`controller_kit::route::decide`], which the plugin shares. This module
+//! The decision itself is [`cache_client::route::decide`], which the plugin shares. This module
 //! gathers its facts.
 
 pub mod admission;
-mod census;
+mod coverage;
 mod explain;
 mod facts;
 pub mod forward;
@@ -19,16 +19,16 @@ mod repair;
 
 use std::sync::Arc;
 
+use cache_client::route::ROUTER_LEASE;
 use controller_kit::{
     Process,
     lease::{self, LeaseFlags},
     metrics::{Counter, Labelled},
     queue::{Passes, Queue},
-    route::ROUTER_LEASE,
     watch::Key,
 };
 
-pub use self::{census::Census, facts::Observer, publish::Publisher};
+pub use self::{coverage::Census, facts::Observer, publish::Publisher};
 use crate::{demand::Use, serve::LoginJudge};
 
 /// A pass makes two requests and waits for nothing else, so many can run at once.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use controller_kit::{
+use cache_client::route::{Decision, Name, Scope};
+use image_usage::{
     images::{self, Slot},
     pods::Pod,
-    route::{Decision, Name, Scope},
 };
 use kuik_core::{
     ImageRef, Repo,

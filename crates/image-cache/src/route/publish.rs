@@ -6,11 +6,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use controller_kit::{
-    Process, describe,
-    route::{SETTINGS_ANNOTATION, Settings},
-    write,
-};
+use cache_client::route::{SETTINGS_ANNOTATION, Settings};
+use controller_kit::{Process, describe, write};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::{Api, api::Patch};
 use kuik_core::transfer::CACHE_NAME;

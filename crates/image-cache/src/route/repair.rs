@@ -2,14 +2,9 @@
 
 use std::time::Duration;
 
-use controller_kit::{
-    events::Event,
-    pods::{self, Pod},
-    queue::Action,
-    route::{Decision, Failure, Move, Moves, Name, Obstacle, Occasion, Outlook},
-    watch::Key,
-    write,
-};
+use cache_client::route::{Decision, Failure, Move, Moves, Name, Obstacle, Occasion, Outlook};
+use controller_kit::{events::Event, queue::Action, watch::Key, write};
+use image_usage::pods::{self, Pod};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Api, ResourceExt, api::Patch};
@@ -231,7 +226,7 @@ fn event(pod: &Pod, step: &Step) -> Event {
 
 #[cfg(test)]
 mod tests {
-    use controller_kit::route::Settings;
+    use cache_client::route::Settings;
 
     use super::*;
     use crate::demand::{Namespaces, Rules};

@@ -11,10 +11,11 @@ use kuik_core::{
 use oci_serve::{Body, ErrorCode, Part, Pull, Refusal, Reply, Wanted};
 use tokio::time::{Instant, timeout_at};
 
-use super::{PullApi, fan_out::TurnRequest, logins::Subject};
+use super::{PullApi, logins::Subject};
 use crate::{
     credentials::Login,
     fill::{FillError, Origin, Priority},
+    peers::cache::scheduler::TurnRequest,
     store::{Content, IndexedImage, Role},
 };
 

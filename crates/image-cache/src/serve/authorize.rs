@@ -13,12 +13,13 @@
 
 use std::{collections::BTreeSet, fmt::Display, sync::Arc};
 
-use controller_kit::{route::Name, secrets::PullIdentity};
+use cache_client::route::Name;
 use futures::future::join_all;
 use http::StatusCode;
 use kuik_core::{Digest, ImageRef, Repo, record::Visibility};
 use oci_registry::Credential;
 use oci_serve::{ErrorCode, Pull, Refusal};
+use registry_access::pull_secrets::PullIdentity;
 
 use super::{
     Callers,
@@ -28,9 +29,9 @@ use super::{
 };
 use crate::{
     credentials::Login,
-    demand::{Demand, Freshness, NodePods, Pullers, Use},
+    demand::{Demand, Freshness, NodePods, Pullers, Use, name_of},
     metrics::Counters,
-    peers::Directory,
+    peers::cache::Directory,
 };
 
 /// Checks pulls.
@@ -298,15 +299,6 @@ impl Authorizer {
         }
         self.counters.denials.inc();
         denial(subject.stored.image.repo(), why)
-    }
-}
-
-/// The name under which a node makes this pull.
-pub fn name_of(pull: &Pull) -> Name {
-    if pull.is_mirrored {
-        Name::Original
-    } else {
-        Name::Proxy
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use controller_kit::secrets::PullIdentity;
 use futures::StreamExt;
 use kuik_core::{Digest, ImageRef, Reference, Repo, record::Visibility};
 use oci_registry::Credential;
+use registry_access::pull_secrets::PullIdentity;
 use tokio::time::timeout;
 
 use super::{

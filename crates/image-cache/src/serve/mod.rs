@@ -6,12 +6,11 @@
 //! 2. [`authorize`] asks the registry what the name stands for, and whether this pull may have it.
 //! 3. [`names`] and [`answer`] reply from the store, or start a fill and follow it.
 //!
-//! A node that shares its layers first asks [`fan_out`] where to get each.
+//! A node that shares its layers first asks the [`FanOut`] where to get each.
 
 mod answer;
 mod authorize;
 mod callers;
-mod fan_out;
 mod logins;
 mod lookup;
 mod names;
@@ -25,32 +24,28 @@ mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
-use controller_kit::Process;
-use kuik_core::{Digest, Reference};
-use oci_serve::{Answer, Pull, Refusal, Reply, Source};
-use tokio::time::{Instant, sleep};
-
 use self::{
     answer::{Exchange, UpstreamUse},
     authorize::Authorizer,
     stale::StaleNotices,
 };
-pub use self::{
-    authorize::name_of,
-    callers::Callers,
-    fan_out::FanOut,
-    logins::LoginJudge,
-    questions::{Questions, WAIT_WHILE_FAILING, wait_for_registry},
-};
+pub use self::{callers::Callers, logins::LoginJudge, questions::Questions};
 use crate::{
     credentials::Credentials,
     demand::{Demand, NodePods},
     fill::Filler,
     headers,
     metrics::Counters,
-    peers::{Directory, turn::TURN_PARAM},
+    peers::{
+        cache::{Directory, scheduler::FanOut},
+        protocol::TURN_PARAM,
+    },
     store::Store,
 };
+use controller_kit::Process;
+use kuik_core::{Digest, Reference};
+use oci_serve::{Answer, Pull, Refusal, Reply, Source};
+use tokio::time::{Instant, sleep};
 
 /// How long a request waits for a fill's manifests. Runtimes give up on a reply's headers at 30
 /// seconds, and the proxy needs some of those to ask the registry itself.

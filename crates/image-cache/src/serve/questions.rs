@@ -13,30 +13,18 @@ use futures::{
 };
 use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, expiring::ExpiringMap};
-use oci_registry::{Credential, Finding, RegistryHealth, Remote, Retry};
+use oci_registry::{Credential, Finding, Remote, Retry};
 use parking_lot::Mutex;
 use tokio::time::timeout_at;
 
 use super::verdict::RegistryAnswer;
-use crate::credentials::Credentials;
+use crate::{credentials::Credentials, registry_wait::wait_for_registry};
 
 /// A pull joins a question that is still open and at most this old. An older one may be answered
 /// with what the tag was before a push, and whoever has pushed expects the new content.
 const SHARING_WINDOW: Duration = Duration::from_millis(250);
-/// How long a registry that is known to be failing is waited for. That is enough for one that is
-/// back, so that even the first pull after an outage gets what the tag is now.
-pub const WAIT_WHILE_FAILING: Duration = Duration::from_secs(1);
 /// A CachedImage's status remembers for longer, but less exactly.
 const SIGHTING_MEMORY: Duration = Duration::from_secs(24 * 3600);
-
-/// How long a pull waits for a registry that has `timeout` to answer while it is well.
-pub fn wait_for_registry(health: &RegistryHealth, timeout: Duration) -> Duration {
-    if health.is_failing {
-        WAIT_WHILE_FAILING.min(timeout)
-    } else {
-        timeout
-    }
-}
 
 /// With whose credentials a question is asked.
 #[derive(Clone, PartialEq, Eq, Hash)]

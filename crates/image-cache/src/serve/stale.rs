@@ -5,15 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use controller_kit::{Process, events::Event, pods};
+use controller_kit::{Process, events::Event};
+use image_usage::pods;
 use jiff::{SignedDuration, Timestamp};
 use kuik_core::{ImageRef, expiring::ExpiringMap};
 use oci_serve::Pull;
 use parking_lot::Mutex;
 
-use super::{Callers, authorize::name_of, questions::Questions};
+use super::{Callers, questions::Questions};
 use crate::{
-    demand::{Demand, Freshness, NodePods},
+    demand::{Demand, Freshness, NodePods, name_of},
     store::IndexedImage,
 };
 

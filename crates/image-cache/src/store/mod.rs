@@ -34,13 +34,13 @@
 mod backend;
 mod bucket;
 mod bucket_lease;
+pub mod byte_counts;
 mod collect;
 mod disk;
 mod grants;
 mod incoming;
 mod index;
 mod layout;
-pub mod ledger;
 mod open_files;
 mod scan;
 pub mod scrub;

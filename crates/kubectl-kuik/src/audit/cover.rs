@@ -5,17 +5,17 @@
 
 use std::collections::HashMap;
 
-use controller_kit::{
-    images::{self, Place},
-    pods::Pod,
-    route::{
-        Cover, Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, RewritePolicy,
-        Scope, decide,
-    },
-    secrets::PullIdentity,
+use cache_client::route::{
+    Cover, Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, RewritePolicy, Scope,
+    decide,
 };
 use futures::{StreamExt, stream};
+use image_usage::{
+    images::{self, Place},
+    pods::Pod,
+};
 use kuik_core::{rewrite::MANAGED_LABEL, text::some_of};
+use registry_access::pull_secrets::PullIdentity;
 
 use super::uses::{Details, Use, Uses};
 use crate::{

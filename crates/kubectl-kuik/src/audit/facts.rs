@@ -1,6 +1,6 @@
 //! Gathers the facts about one image of one workload, from what was read and what was asked.
 
-use controller_kit::route::Cover;
+use cache_client::route::Cover;
 use kuik_core::ImageRef;
 
 use super::{

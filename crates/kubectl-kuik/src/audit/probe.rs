@@ -7,13 +7,11 @@ use std::{
     time::Duration,
 };
 
-use controller_kit::{
-    memo::Memo,
-    secrets::{self, Found, PullIdentity},
-};
+use controller_kit::memo::Memo;
 use futures::{StreamExt, stream};
 use kuik_core::{Digest, ImageRef, Repo, is_loopback_host};
 use oci_registry::{Credential, Error, Retry};
+use registry_access::pull_secrets::{self, Found, PullIdentity};
 
 use crate::{cluster::Cluster, flags::AuditFlags, output};
 
@@ -110,7 +108,7 @@ impl Prober<'_> {
 
     async fn logins(&self, question: &Question) -> Result<Found, Found> {
         let repo = question.image.repo();
-        let read = |_last| secrets::all_credentials(self.client, &question.identity, repo);
+        let read = |_last| pull_secrets::all_credentials(self.client, &question.identity, repo);
         let key = (repo.clone(), question.identity.clone());
         self.logins.get(key, |_| FOREVER, read).await
     }

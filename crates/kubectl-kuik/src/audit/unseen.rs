@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use controller_kit::{
-    has_code,
+use controller_kit::has_code;
+use image_usage::{
     resources::{self, RULES_NAME, RULES_NAMESPACE, Rules},
     workloads::Template,
 };

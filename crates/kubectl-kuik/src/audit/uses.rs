@@ -6,15 +6,15 @@ use std::{
 };
 
 use anyhow::Context;
-use controller_kit::{
+use controller_kit::watch::list_pages;
+use image_usage::{
     images::{self, NamedImage, Place, Slot},
     pods::Pod,
-    secrets::PullIdentity,
-    watch::list_pages,
     workloads,
 };
 use kube::{api::ListParams, core::ObjectMeta};
 use kuik_core::{Digest, ImageRef};
+use registry_access::pull_secrets::PullIdentity;
 
 use super::unseen::{self, Unseen};
 use crate::{

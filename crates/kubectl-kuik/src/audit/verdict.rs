@@ -1,6 +1,6 @@
 //! Judges what would become of one image of one workload in an outage. Nothing here does I/O.
 
-use controller_kit::route::Cover;
+use cache_client::route::Cover;
 use kuik_core::{Digest, ImageRef, api::cache::upstream_state};
 use oci_registry::Error;
 use serde::Serialize;
@@ -224,7 +224,7 @@ fn no_working_alternate(answers: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use controller_kit::pods::PodSpec;
+    use image_usage::pods::PodSpec;
 
     use super::*;
     use crate::routing::dry_run::Origin;

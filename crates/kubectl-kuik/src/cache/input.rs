@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs::File, io, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use controller_kit::{images::named_by, resources::Rules};
+use image_usage::{images::named_by, resources::Rules};
 use kuik_core::{ImageRef, bounded::Limit, text, yaml};
 
 use crate::{

@@ -1,7 +1,7 @@
 //! Finds the CachedImages of an image, whatever they are called, and creates or patches them.
 
 use anyhow::Context;
-use controller_kit::cached::{self, Summary};
+use cache_client::cached_images::{self, Summary};
 use kube::{
     ResourceExt,
     api::{ListParams, Patch, PatchParams},
@@ -30,7 +30,7 @@ pub enum Retention {
 
 impl<'a> CachedImages<'a> {
     pub async fn list(cluster: &'a Cluster, params: &ListParams) -> anyhow::Result<Self> {
-        let listed = cached::list(&cluster.client, params)
+        let listed = cached_images::list(&cluster.client, params)
             .await
             .context("cannot list CachedImages")?
             .context("the image cache is not installed in this cluster")?;
@@ -69,7 +69,8 @@ impl<'a> CachedImages<'a> {
                     ..Default::default()
                 };
                 // Someone else may have created it since the list, with another spec.
-                let object = cached::create(&self.cluster.client, crate::NAME, &spec).await?;
+                let object =
+                    cached_images::create(&self.cluster.client, crate::NAME, &spec).await?;
                 if object.spec.retain == retain {
                     return Ok(object.name_any());
                 }

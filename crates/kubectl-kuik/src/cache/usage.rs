@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use controller_kit::{images::named_by, pods::Pod, resources, watch::list_pages, workloads};
+use controller_kit::watch::list_pages;
+use image_usage::{images::named_by, pods::Pod, resources, workloads};
 use kube::api::ListParams;
 use kuik_core::ImageRef;
 

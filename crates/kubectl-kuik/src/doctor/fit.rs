@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use controller_kit::route::Settings;
+use cache_client::route::Settings;
 use kuik_core::text::some_of;
 
 use super::{

@@ -1,6 +1,6 @@
 //! Judges what in a cluster would mind a rewritten image name. Nothing here does I/O.
 
-use controller_kit::route::{RewritePolicy, Settings};
+use cache_client::route::{RewritePolicy, Settings};
 use kuik_core::text::some_of;
 
 use super::{

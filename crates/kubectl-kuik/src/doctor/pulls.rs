@@ -6,12 +6,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use controller_kit::{
-    describe, if_found,
-    pods::{ContainerStatus, Pod},
-    route::Settings,
-};
+use cache_client::route::Settings;
+use controller_kit::{describe, if_found};
 use futures::{StreamExt, stream};
+use image_usage::pods::{ContainerStatus, Pod};
 use k8s_openapi::api::core::v1 as core;
 use kube::{
     Api, ResourceExt,

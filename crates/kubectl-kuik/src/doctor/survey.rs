@@ -3,15 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
+use cache_client::route::{CACHE_PODS_SELECTOR, Labels};
 use controller_kit::{
-    if_found, images,
-    pods::Pod,
-    route::{CACHE_PODS_SELECTOR, Labels},
+    if_found,
     watch::{Watchable, list_pages},
 };
+use image_usage::{images, pods::Pod};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
-    core::v1::{self as core, NodeSystemInfo, PersistentVolume, PersistentVolumeClaim, Service},
+    core::{
+        v1 as core,
+        v1::{NodeSystemInfo, PersistentVolume, PersistentVolumeClaim, Service},
+    },
     storage::v1::StorageClass,
 };
 use kube::{

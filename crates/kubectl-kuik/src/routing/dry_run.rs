@@ -1,10 +1,8 @@
 //! Asks the API server what admission would make of a new pod. Nothing is created.
 
-use controller_kit::{
-    describe, images,
-    pods::Pod,
-    route::{Cover, EXPLAIN_ANNOTATION, Explanation, Labels, Scope, Settings},
-};
+use cache_client::route::{Cover, EXPLAIN_ANNOTATION, Explanation, Labels, Scope, Settings};
+use controller_kit::describe;
+use image_usage::{images, pods::Pod};
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind, PostParams},

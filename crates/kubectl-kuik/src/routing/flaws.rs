@@ -2,10 +2,8 @@
 
 use std::fmt;
 
-use controller_kit::{
-    pods::Pod,
-    route::{Exclusion, Explanation, Scope},
-};
+use cache_client::route::{Exclusion, Explanation, Scope};
+use image_usage::pods::Pod;
 use kuik_core::text::some_of;
 
 use super::{Installation, Routing, dry_run};

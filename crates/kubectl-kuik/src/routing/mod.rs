@@ -10,17 +10,18 @@ mod nodes;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Context;
-use controller_kit::{
-    describe, has_code,
-    images::Slot,
+use cache_client::{
     peers::{self, Holder},
-    pods::Pod,
     route::{
         CACHE_PODS_SELECTOR, Facts, ImageFacts, Labels, NodeOnly, Obstacle, Part, Proxies,
         ROUTER_LEASE, RegistryKey, Scope, Settings, WebhookSelectors,
     },
+};
+use controller_kit::{
+    describe, has_code,
     watch::{list_if_installed, list_pages},
 };
+use image_usage::{images::Slot, pods::Pod};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Namespace,
 };

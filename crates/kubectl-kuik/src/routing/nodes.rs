@@ -1,8 +1,12 @@
 //! Which nodes a pod may get. Affinity is not read, so a pod is judged on more nodes than it may
 //! really get.
 
-use controller_kit::{pods::Pod, route::Labels};
-use k8s_openapi::api::core::v1::{self as core, Taint, Toleration};
+use cache_client::route::Labels;
+use image_usage::pods::Pod;
+use k8s_openapi::api::core::{
+    v1 as core,
+    v1::{Taint, Toleration},
+};
 use kuik_core::Platform;
 
 /// A Linux node.
@@ -17,8 +21,8 @@ pub struct Node {
 impl Node {
     pub fn of(node: core::Node) -> Option<Self> {
         let labels = node.metadata.labels.unwrap_or_default();
-        let platform = controller_kit::nodes::platform_of(&labels)
-            .filter(|platform| platform.os() == "linux")?;
+        let platform =
+            image_usage::nodes::platform_of(&labels).filter(|platform| platform.os() == "linux")?;
         let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
         taints.retain(|taint| taint.effect != "PreferNoSchedule");
         Some(Self {

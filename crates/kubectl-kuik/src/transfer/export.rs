@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io::Write};
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use controller_kit::cache_link::Link;
+use cache_client::transfer::Link;
 use indicatif::ProgressBar;
 use kuik_core::{
     Digest, ImageRef,

@@ -4,7 +4,7 @@ use std::future::ready;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use controller_kit::cache_link::Link;
+use cache_client::transfer::Link;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use kube::api::ListParams;

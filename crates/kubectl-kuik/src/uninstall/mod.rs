@@ -1,14 +1,14 @@
 //! `kubectl kuik uninstall`: removes controllers that were installed with kustomize.
 //!
-//! [`controller_kit::uninstall`] sees to the pods and the finalizers, as it does for Helm. This then
+//! [`uninstall`] sees to the pods and the finalizers, as it does for Helm. This then
 //! deletes the controller's own [`objects`].
 
 mod objects;
 
 use anyhow::{Context, ensure};
-use controller_kit::uninstall::{Uninstall, find_stranded};
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{ResourceExt, api::ListParams};
+use uninstall::{Uninstall, find_stranded};
 
 use crate::{
     cluster::Cluster,

@@ -1,6 +1,6 @@
 //! What to try next for one container's image. Nothing here does I/O.
 
-use controller_kit::route::{Cover, Exclusion, NodeOnly, Obstacle};
+use cache_client::route::{Cover, Exclusion, NodeOnly, Obstacle};
 use kuik_core::{
     api::cache::CachedImage,
     conditions::{self, READY},

@@ -5,7 +5,7 @@ mod story;
 mod target;
 
 use anyhow::Context;
-use controller_kit::{
+use image_usage::{
     images::{self, NamedImage},
     pods::Pod,
 };

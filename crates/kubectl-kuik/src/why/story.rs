@@ -1,9 +1,9 @@
 //! What has happened to one container's image. Nothing here does I/O.
 
-use controller_kit::{
+use cache_client::route::{Cover, Exclusion, Moves, RewritePolicy};
+use image_usage::{
     images::{NamedImage, Place, Slot},
     pods::Pod,
-    route::{Cover, Exclusion, Moves, RewritePolicy},
 };
 use kube::ResourceExt;
 use kuik_core::{

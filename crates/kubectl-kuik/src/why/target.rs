@@ -1,7 +1,8 @@
 //! Finds the pod that `why` is asked about.
 
 use anyhow::{Context, bail, ensure};
-use controller_kit::{pods::Pod, watch::list_pages, workloads};
+use controller_kit::watch::list_pages;
+use image_usage::{pods::Pod, workloads};
 use kube::api::ListParams;
 use kuik_core::names::is_object_name;
 

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use controller_kit::{describe, has_code, images, pods::Pod, watch};
+use controller_kit::{describe, has_code, watch};
 use futures::{FutureExt, StreamExt, stream::BoxStream};
+use image_usage::{images, pods::Pod};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, Client, ResourceExt,

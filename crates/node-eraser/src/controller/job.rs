@@ -23,11 +23,11 @@ use super::{
     config::Config,
     config_file::ConfigFile,
     launch::{Launch, Launcher},
-    ledger::{self, is_finished},
     metrics::Counters,
     outcome::{AgentPod, PodObject, Progress, node_deleted, node_report},
     placement::Nodes,
     pod,
+    results::{self, is_finished},
     template::{Template, Templates},
 };
 
@@ -160,10 +160,10 @@ impl Pass<'_> {
 
     async fn advance(&mut self) -> anyhow::Result<Advance> {
         let settings = &self.config.manager.image_job;
-        let is_new = !ledger::has_started(self.job);
+        let is_new = !results::has_started(self.job);
         if is_new {
             let nodes = self.reconciler.nodes.values();
-            self.status = ledger::start(nodes.iter().map(|node| node.id()).collect(), self.now);
+            self.status = results::start(nodes.iter().map(|node| node.id()).collect(), self.now);
         }
         self.collect_results().await?;
 
@@ -178,13 +178,13 @@ impl Pass<'_> {
                         self.settle(&id, node_report("NoTemplate", &why));
                     }
                     if is_new {
-                        ledger::abandon(&mut self.status, &why, settings, self.now);
+                        results::abandon(&mut self.status, &why, settings, self.now);
                         return Ok(Advance::Done);
                     }
                 }
             }
         }
-        ledger::conclude(&mut self.status, settings, self.now);
+        results::conclude(&mut self.status, settings, self.now);
         Ok(Advance::Done)
     }
 
@@ -196,7 +196,7 @@ impl Pass<'_> {
     fn settle(&mut self, id: &str, report: NodeReport) {
         let node = self.reconciler.nodes.find(&id.into()).pop();
         let name = node.as_ref().map_or(id, |node| &node.name);
-        ledger::settle(&mut self.status, name, report);
+        results::settle(&mut self.status, name, report);
     }
 
     fn watched_pod(&self, id: &str) -> Option<Arc<AgentPod>> {

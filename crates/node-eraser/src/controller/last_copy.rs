@@ -6,19 +6,20 @@ use std::{
     time::Duration,
 };
 
-use controller_kit::{
-    cached, images, nodes,
+use cache_client::cached_images;
+use controller_kit::watch::list_pages;
+use futures::StreamExt;
+use image_usage::{
+    images, nodes,
     pods::Pod,
     resources::{self, Rules},
-    secrets::{self, PullIdentity},
-    watch::list_pages,
     workloads,
 };
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
 use kuik_core::{ImageRef, Platform};
 use oci_registry::{Credential, Finding, Retry};
+use registry_access::pull_secrets::{self, PullIdentity};
 use tokio::time::{Instant, timeout_at};
 
 use crate::task;
@@ -48,7 +49,7 @@ impl LastCopies {
             return Ok(vec![EVERYTHING.into()]);
         }
         let mut named = self.named_images(&rules).await?;
-        let cached = cached::list(&self.client, &ListParams::default()).await?;
+        let cached = cached_images::list(&self.client, &ListParams::default()).await?;
         for summary in cached.unwrap_or_default() {
             // A copy that only a node has vouched for is served to few pods.
             if summary.is_ready && !summary.is_unconfirmed {
@@ -135,7 +136,7 @@ impl LastCopies {
         }
         let mut credentials = Vec::new();
         for identity in identities.iter().take(MAX_IDENTITIES) {
-            let found = secrets::credentials(&self.client, identity, image.repo()).await;
+            let found = pull_secrets::credentials(&self.client, identity, image.repo()).await;
             credentials.extend(found.credentials);
         }
         !credentials.is_empty() && matches!(ask(credentials).await, Finding::Present(()))

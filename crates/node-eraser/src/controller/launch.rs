@@ -16,10 +16,10 @@ use serde_json::Value;
 
 use super::{
     config::Config,
-    ledger::{self, FILTERED},
     outcome::{node_deleted, node_report},
     placement::{Access, Node, Nodes},
     pod,
+    results::{self, FILTERED},
     room::{self, Demand, Requested},
 };
 
@@ -151,7 +151,7 @@ impl Launcher {
 
     /// What other pods have requested. Each new job lists that anew.
     async fn requested(&self, job: &ImageJob) -> kube::Result<Arc<Requested>> {
-        if ledger::has_started(job)
+        if results::has_started(job)
             && let Some(listing) = &*self.last_listing.lock()
             && listing.made_at.elapsed() < REQUESTED_REUSE
         {

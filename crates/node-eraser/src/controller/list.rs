@@ -18,7 +18,7 @@ use kuik_core::{
     conditions::{self, Conditions, READY},
 };
 
-use super::{cause, ledger::is_finished};
+use super::{cause, results::is_finished};
 use crate::{names::Names, task};
 
 const MAX_LIST_BYTES: usize = 100 << 10;

@@ -10,13 +10,13 @@ mod config_versions;
 mod job;
 mod last_copy;
 mod launch;
-mod ledger;
 mod list;
 mod metrics;
 mod outcome;
 mod placement;
 mod pod;
 mod quantity;
+mod results;
 mod room;
 mod schedule;
 mod template;
@@ -28,23 +28,24 @@ use clap::Args;
 use controller_kit::{
     Controller, Process,
     flags::ControllerFlags,
-    pods::Pod,
     queue::{Passes, Queue},
     secrets,
     watch::{Cache, Key, is_edited},
 };
+use image_usage::pods::Pod;
 use kube::{Api, runtime::watcher};
+use registry_access::RegistryFlags;
 
 use self::{
     config_file::ConfigFile,
     job::JobReconciler,
     last_copy::LastCopies,
     launch::Launcher,
-    ledger::is_finished,
     list::ListReconciler,
     metrics::Counters,
     outcome::AgentPod,
     placement::Node,
+    results::is_finished,
     schedule::Scheduler,
     template::{Images, Templates},
 };
@@ -73,6 +74,8 @@ pub struct Flags {
         default_value = "ghcr.io/aquasecurity/trivy:0.70.0"
     )]
     trivy_image: String,
+    #[command(flatten)]
+    pub registries: RegistryFlags,
     #[command(flatten)]
     pub common: ControllerFlags,
 }
@@ -103,10 +106,7 @@ impl Eraser {
             lists: lists.clone(),
             last_copies: LastCopies {
                 client: process.client.clone(),
-                registry: flags
-                    .common
-                    .registries
-                    .client_with_metrics(&process.metrics)?,
+                registry: flags.registries.client_with_metrics(&process.metrics)?,
             },
         };
 

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, api::PostParams};
 use kuik_core::api::eraser::ImageJob;
 
-use super::{cause, config_file::ConfigFile, ledger::is_finished};
+use super::{cause, config_file::ConfigFile, results::is_finished};
 
 /// The ConfigMap that remembers the last scheduled run, for the next leader too.
 const RECORD_NAME: &str = "kuik-node-eraser-schedule";

@@ -5,7 +5,8 @@
 //! same name.
 
 use anyhow::ensure;
-use controller_kit::{Process, describe, has_code, route::Settings, watch::Cache};
+use cache_client::route::Settings;
+use controller_kit::{Process, describe, has_code, watch::Cache};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, core::v1::PodTemplate,
 };
@@ -21,9 +22,9 @@ use super::{
     cause,
     config::{Component, Config, Manager},
     last_copy::LastCopies,
-    ledger,
     pod::{SCANNER_INIT, push},
     quantity::Quantity,
+    results,
 };
 use crate::task::{ScannerConfig, Task};
 
@@ -65,7 +66,7 @@ impl Templates {
             });
         }
 
-        let task = if ledger::has_started(job) {
+        let task = if results::has_started(job) {
             None
         } else {
             Box::pin(self.task(job, config)).await?

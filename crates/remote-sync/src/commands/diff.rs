@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, convert::identity, path::PathBuf, process::Exit
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use clap::Args;
-use controller_kit::{API_REQUESTS_AT_ONCE, flags::RegistryFlags, watch::Key};
+use controller_kit::{API_REQUESTS_AT_ONCE, watch::Key};
 use futures::{FutureExt, future::BoxFuture};
 use kube::{Api, Client};
 use kuik_core::{
@@ -15,6 +15,7 @@ use kuik_core::{
     api::sync::{ClusterRef, RemoteRootSyncSet, SyncSpec},
     text::some_of,
 };
+use registry_access::RegistryFlags;
 use serde_json::Value;
 
 use super::{

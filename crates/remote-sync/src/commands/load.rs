@@ -6,9 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use controller_kit::flags::RegistryFlags;
 use kuik_core::{bounded::Limit, is_loopback_host};
 use oci_registry::{Client, Keyring};
+use registry_access::RegistryFlags;
 
 use crate::package::{self, Files, Package};
 

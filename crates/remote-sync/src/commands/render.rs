@@ -4,8 +4,9 @@ use std::{fs::File, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Error, Result, ensure};
 use clap::{Args, ValueEnum};
-use controller_kit::{flags::RegistryFlags, resources::Rules};
+use image_usage::resources::Rules;
 use kuik_core::{Digest, yaml};
+use registry_access::RegistryFlags;
 use serde_json::{Value, json};
 
 use super::{block_on, load, print};

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     preflight::Checks,
     resolution::{SpecVersion, Timing},
-    standing::Standing,
+    target_state::Standing,
 };
 use crate::{
     cluster::{Terms, Unhealthy},

@@ -21,9 +21,9 @@ mod preflight;
 mod resolution;
 mod rollout;
 mod source;
-mod standing;
 mod status;
 mod sync;
+mod target_state;
 mod wants;
 mod work;
 
@@ -39,6 +39,7 @@ use controller_kit::{
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, core::PartialObjectMeta, runtime::watcher};
 use kuik_core::api::sync::RemoteRootSyncSet;
+use registry_access::RegistryFlags;
 
 use self::{
     assignments::Assignments,
@@ -71,6 +72,8 @@ pub struct Flags {
     #[command(flatten)]
     permissions: Permissions,
     #[command(flatten)]
+    pub registries: RegistryFlags,
+    #[command(flatten)]
     pub common: ControllerFlags,
 }
 
@@ -87,10 +90,7 @@ pub struct RemoteSync {
 
 impl RemoteSync {
     pub fn start(process: Process, flags: &Flags) -> anyhow::Result<Arc<Self>> {
-        let registry = flags
-            .common
-            .registries
-            .client_with_metrics(&process.metrics)?;
+        let registry = flags.registries.client_with_metrics(&process.metrics)?;
         let connector = Arc::new(Connector::new(
             process.client.clone(),
             process.config.clone(),

@@ -6,16 +6,10 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::bail;
-use controller_kit::{
-    Process,
-    cached::{self, Readiness, Summary},
-    describe, explain, has_code,
-    memo::Memo,
-    resources::Rules,
-    secrets::{self, PullIdentity},
-    watch::Key,
-};
+use cache_client::cached_images::{self, Readiness, Summary};
+use controller_kit::{Process, describe, explain, has_code, memo::Memo, watch::Key};
 use futures::{StreamExt, stream};
+use image_usage::resources::Rules;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
@@ -27,10 +21,10 @@ use kuik_core::{
     },
     text::some_of,
 };
-
 use oci_registry::Finding;
+use registry_access::pull_secrets::{self, PullIdentity};
 
-use super::standing::Standing;
+use super::target_state::Standing;
 use crate::{
     cluster::{Cluster, reference::ClusterKind},
     inputs::with_secret_problems,
@@ -172,7 +166,7 @@ impl Preflight {
 
     async fn ask_registry(&self, lookup: &Lookup) -> Result<(), NotShown> {
         let Lookup { image, identity } = lookup;
-        let found = secrets::credentials(&self.process.client, identity, image.repo()).await;
+        let found = pull_secrets::credentials(&self.process.client, identity, image.repo()).await;
         let remote = self.registry.remote(image.repo(), found.credentials);
         let explain = |error| {
             let causes = with_secret_problems(&error, &found.problems);
@@ -232,7 +226,7 @@ impl Preflight {
                 ..pull.request
             };
             let requested =
-                cached::request(client, self.process.name, &image, &requester, &request);
+                cached_images::request(client, self.process.name, &image, &requester, &request);
             let cached_image = match requested.await {
                 Ok(cached_image) => cached_image,
                 Err(error)

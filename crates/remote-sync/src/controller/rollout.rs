@@ -16,8 +16,8 @@ use super::{
     dependencies::{self, Resources},
     preflight,
     resolution::{Resolution, SpecVersion, Timing},
-    standing::Standing,
     status::{Report, TargetReport, target_status},
+    target_state::Standing,
     wants::managed_targets,
     work::Work,
 };

@@ -13,7 +13,7 @@ use kuik_core::{
     text::{shorten, some_of},
 };
 
-use super::standing::{APPLIED, IN_PROGRESS, Standing, WAITING_FOR_READY};
+use super::target_state::{APPLIED, IN_PROGRESS, Standing, WAITING_FOR_READY};
 use crate::{inputs::targets::label, package::Revision};
 
 const SUSPENDED: &str = "Suspended";

@@ -18,8 +18,8 @@ use super::{
     assignments::{ApplyOrder, Assignment, Assignments, Order, Progress, Pruning},
     metrics::TargetPasses,
     preflight::Preflight,
-    standing::Standing,
     status::MAX_TARGET_MESSAGE_LEN,
+    target_state::Standing,
     wants::Wants,
     work::{GATHER_DELAY, Work},
 };

@@ -15,7 +15,7 @@ use super::{
     assignments::Assignments,
     dependencies::Resources,
     resolution::{Resolution, Resolutions, SpecVersion},
-    standing::Standing,
+    target_state::Standing,
 };
 use crate::{
     cluster::{

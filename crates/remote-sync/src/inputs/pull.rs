@@ -5,10 +5,6 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use controller_kit::{
-    secrets::{self, Found, PullIdentity},
-    trust,
-};
 use kuik_core::{
     Digest, ImageRef, Reference, Repo,
     api::sync::{Oci, SyncSpec},
@@ -20,6 +16,10 @@ use oci_registry::{
     signatures::PublicKey,
 };
 use parking_lot::Mutex;
+use registry_access::{
+    pull_secrets::{self, Found, PullIdentity},
+    trust,
+};
 
 use crate::package::{self, Package};
 
@@ -124,7 +124,7 @@ impl Puller {
             service_account: None,
             secrets: names.map(|secret| secret.name.as_str().into()).collect(),
         };
-        Ok(secrets::credentials(&self.client, &identity, repo).await)
+        Ok(pull_secrets::credentials(&self.client, &identity, repo).await)
     }
 
     async fn download_once(

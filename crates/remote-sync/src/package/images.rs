@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use controller_kit::{images, pods::PodSpec, resources::Rules};
+use image_usage::{images, pods::PodSpec, resources::Rules};
 use kuik_core::{ImageRef, api::cache::Request, text::shorten};
 
 use super::{object::Object, release::Release};

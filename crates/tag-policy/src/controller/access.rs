@@ -3,10 +3,7 @@
 use std::{collections::HashMap, net::Ipv4Addr};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use controller_kit::{
-    secrets::{self, PullIdentity},
-    watch::Key,
-};
+use controller_kit::{secrets, watch::Key};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kuik_core::{Repo, api::flux::ImageRepository, failure::Failure, is_loopback_host};
@@ -15,6 +12,7 @@ use oci_registry::{
     logins::{Cloud, CloudRegistry},
 };
 use parking_lot::Mutex;
+use registry_access::pull_secrets::{self, PullIdentity};
 
 use super::cloud::CloudAccess;
 
@@ -102,7 +100,7 @@ impl Connector {
                 .map(|secret| secret.name.as_str().into())
                 .collect(),
         };
-        let found = secrets::credentials(&self.api, &identity, repo).await;
+        let found = pull_secrets::credentials(&self.api, &identity, repo).await;
         ensure!(found.problems.is_empty(), found.problems.join("; "));
         Ok(found.credentials)
     }

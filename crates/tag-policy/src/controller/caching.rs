@@ -3,10 +3,9 @@
 //! The two controllers meet only in the CachedImage, whose `spec.requests` has an entry for each
 //! policy that wants it.
 
+use cache_client::cached_images::{self, Readiness, Summary};
 use controller_kit::{
-    Process,
-    cached::{self, Readiness, Summary},
-    explain, if_found,
+    Process, explain, if_found,
     watch::{Cache, Key},
 };
 use kube::{Api, ResourceExt, api::Patch};
@@ -106,7 +105,8 @@ impl CacheLink {
         moved_to: Option<&str>,
     ) -> anyhow::Result<Option<Summary>> {
         let Process { client, name, .. } = &self.process;
-        let object = cached::request(client, name, image, &requester(policy), request).await?;
+        let object =
+            cached_images::request(client, name, image, &requester(policy), request).await?;
         let served = object.known_digest().map(|digest| digest.to_string());
         if moved_to.is_some() && object.is_ready() && served.as_deref() != moved_to {
             let patch = json!({"metadata": {"annotations": {FORCE_UPDATE_ANNOTATION: "true"}}});
@@ -131,7 +131,8 @@ impl CacheLink {
                 && !kept.contains(&summary.image)
             {
                 if_found(
-                    cached::set_request(client, name, key.name(), &requester(policy), None).await,
+                    cached_images::set_request(client, name, key.name(), &requester(policy), None)
+                        .await,
                 )?;
             }
         }

@@ -9,6 +9,7 @@ use kuik_core::{
     names::{self, MAX_LABEL_LEN},
     selector::{InvalidSelector, Selector},
 };
+use registry_access::RegistryFlags;
 
 pub const ACCOUNT_IDENTITY_GATE: &str = "ObjectLevelWorkloadIdentity";
 
@@ -57,6 +58,8 @@ pub struct Flags {
     pub(super) per_object_metrics: bool,
     #[command(flatten)]
     without_effect: WithoutEffect,
+    #[command(flatten)]
+    pub registries: RegistryFlags,
     #[command(flatten)]
     pub common: ControllerFlags,
     #[command(flatten)]

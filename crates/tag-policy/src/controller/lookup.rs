@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 
-use controller_kit::trust;
 use kube::ResourceExt;
 use kuik_core::{
     Digest, Platform, Reference,
@@ -13,6 +12,7 @@ use oci_registry::{
     Error, Finding, Remote,
     signatures::{PublicKey, Unverified},
 };
+use registry_access::trust;
 use tokio::{sync::OnceCell, time::timeout};
 
 use super::{

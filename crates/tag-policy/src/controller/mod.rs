@@ -70,11 +70,8 @@ impl TagPolicy {
         let connector = Arc::new(Connector::new(
             process.client.clone(),
             CloudAccess::new(process.client.clone(), flags)?,
-            flags.common.registries.config()?,
-            flags
-                .common
-                .registries
-                .client_with_metrics(&process.metrics)?,
+            flags.registries.config()?,
+            flags.registries.client_with_metrics(&process.metrics)?,
         ));
         let notifier = Arc::new(Notifier::new(
             process.clone(),

@@ -55,7 +55,7 @@ impl World {
             pod["status"]["containerStatuses"][0]["state"]["waiting"]["message"].is_string()
         };
         let failing = self.api.until("Pod", pod, is_failing).await?;
-        let failing: controller_kit::pods::Pod = serde_json::from_value(failing)?;
+        let failing: image_usage::pods::Pod = serde_json::from_value(failing)?;
         for (kind, _, container) in failing.spec.containers() {
             assert_eq!(
                 self.status_on("node-b", &failing.original(kind, container), "manifests/1")

@@ -6,8 +6,7 @@ resources: {{- toYaml .Values.routers.resources | nindent 2 }}
 # Routing flags belong on the controller, which publishes them to the routers.
 extraArgs: []
 args:
-  - controller
-  - --route-only
+  - router
   {{- include "kuik.cache.webhookArgs" . | nindent 2 }}
 ports:
   - {name: admin, containerPort: 8080}

@@ -12,13 +12,11 @@ use tokio::time::timeout;
 
 use super::{Fetched, Fill};
 use crate::{
-    fill::{
-        FillError,
-        node_plan::{self, Vote},
-        order::NodeOrder,
-        resolve::Resolved,
+    fill::{FillError, order::NodeOrder, resolve::Resolved},
+    peers::{
+        self, Described, Pace, Paced, Peer,
+        cache::fill_plan::{self, Vote},
     },
-    peers::{self, Described, Pace, Paced, Peer},
     store::PinnedImage,
 };
 
@@ -151,7 +149,7 @@ impl Fill<'_> {
                 voters.push((peer, manifest));
             }
         }
-        let winner = node_plan::elect(&votes, stored.map(|stored| &stored.root))?;
+        let winner = fill_plan::elect(&votes, stored.map(|stored| &stored.root))?;
         voters.retain(|(_, manifest)| manifest.digest == winner);
         let (peers, mut manifests): (Vec<_>, Vec<_>) = voters.into_iter().unzip();
         let root = match manifests.pop() {

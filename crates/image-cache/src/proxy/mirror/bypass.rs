@@ -11,10 +11,10 @@ use std::{
 };
 
 use controller_kit::{
-    Process, describe, images,
-    pods::Pod,
+    Process, describe,
     watch::{self, Cache, Key},
 };
+use image_usage::{images, pods::Pod};
 use k8s_openapi::api::core::v1::Event;
 use kube::{Api, ResourceExt, api::ListParams};
 use kuik_core::rewrite::Proxy;

@@ -20,14 +20,12 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use self::{decide::Plan, observed::Observed};
-use super::{
-    Parts, Timing, adopt, private_image::Audiences, pull_ahead::PullAheads,
-    upstream_check::UpstreamChecks,
-};
+use super::{Parts, Timing, adopt, private_image::Audiences, upstream_check::UpstreamChecks};
 use crate::{
     demand::{CachedImageEntry, Demand, RepositoryEntry, Use},
     fill::{Filler, Priority},
     metrics::Counters,
+    peers::cache::pull_ahead::PullAheads,
     store::Store,
 };
 

@@ -1,0 +1,7 @@
+//! What the other controllers and the plugin may know of the image cache, without depending on it.
+//! The cache uses the same code, so that they all agree.
+
+pub mod cached_images;
+pub mod peers;
+pub mod route;
+pub mod transfer;

@@ -1,0 +1,132 @@
+//! The parts of a proxy that has `--containerd-socket`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    sync::Arc,
+};
+
+use controller_kit::{Process, server};
+use kuik_core::rewrite::Proxy;
+use oci_serve::{Chain, Relay, Server, Source};
+
+use crate::{
+    flags::ProxyFlags,
+    peers::{
+        node::{
+            Catalog, LocalNode,
+            fetch::{Fetcher, FromPeers, InTurns, Standings},
+            offer::{Gate, Holdings, NodeContent, Reporter, Scanner},
+            pull_ahead::Puller,
+            startup,
+        },
+        tls::NodeIdentity,
+    },
+    proxy::{CacheDial, Counted, Origins, UpstreamSource},
+};
+
+/// What a proxy has with or without peers.
+pub struct Basics {
+    pub dial: Arc<CacheDial>,
+    pub cache: Counted<Arc<Relay<Arc<CacheDial>>>>,
+    pub upstream: Counted<UpstreamSource>,
+    pub origins: Origins,
+    pub proxy: Proxy,
+}
+
+/// Starts to offer the node's images, and gives the source that its runtime is served from.
+pub fn start(
+    process: &Process,
+    flags: &ProxyFlags,
+    socket: &Path,
+    node_ip: IpAddr,
+    basics: Basics,
+) -> anyhow::Result<impl Source + use<>> {
+    let identity = NodeIdentity::generate()?;
+    let local = LocalNode::watch(process, &flags.node_name, socket.into());
+    let holdings = Arc::new(Holdings::new(flags.containerd_content_dir.clone()));
+    let catalog = Arc::new(Catalog::new(process.client.clone()));
+    let pods = &basics.upstream.source.pods;
+    let this = local.clone();
+    pods.on_change(move |_, old, new| {
+        if old.map(|old| &old.images) != new.map(|new| &new.images) {
+            this.images_changed.notify_one();
+        }
+    });
+
+    let content = NodeContent {
+        holdings: holdings.clone(),
+        sent_bytes: process.metrics.add(
+            "kuik_image_cache_peer_sent_bytes",
+            "Bytes of blobs that this node has sent to other nodes and to the cache",
+        ),
+    };
+    let gate = Gate::new(
+        content,
+        catalog.clone(),
+        basics.dial.clone(),
+        basics.upstream.source.rules.clone(),
+        process.client.clone(),
+    );
+    let server = Server::new(gate, basics.proxy.clone()).with_tls(identity.acceptor()?);
+    let reporter = Reporter {
+        process: process.clone(),
+        local: local.clone(),
+        holdings: holdings.clone(),
+        origins: basics.origins.clone(),
+        address: listen(process, SocketAddr::new(node_ip, flags.peer_port), server),
+        certificate: identity.pem.clone(),
+    };
+    let scanner = Scanner {
+        local: local.clone(),
+        holdings: holdings.clone(),
+        proxy: basics.proxy.clone(),
+    };
+    process.spawn("scans of the runtime", scanner.run());
+    process.spawn("the ImagePeer", reporter.run());
+    let puller = Puller::new(local.clone(), basics.proxy);
+    process.spawn("pulling ahead", puller.run());
+    let lifting = startup::keep_taint_lifted(
+        process.clone(),
+        local.clone(),
+        basics.cache.source.clone(),
+        flags.startup_taint_deadline,
+    );
+    process.spawn("the start-up taint", lifting);
+
+    let fetcher = Arc::new(Fetcher {
+        process: process.clone(),
+        local,
+        identity: identity.as_client(),
+        standings: Standings::new(&process.metrics),
+        origins: basics.origins,
+        scratch: flags.scratch_dir.clone(),
+    });
+    Ok(Chain {
+        first: InTurns::new(fetcher.clone(), holdings, basics.dial, basics.cache),
+        next: FromPeers::new(
+            fetcher,
+            catalog,
+            basics.upstream,
+            flags.tag_timeout.duration,
+        ),
+    })
+}
+
+/// A port that is taken must not cost the node its proxy, so the error is only reported.
+fn listen(
+    process: &Process,
+    address: SocketAddr,
+    server: Server<Gate>,
+) -> Result<SocketAddr, String> {
+    let listener = server::bind(address).map_err(|error| {
+        let why = format!("cannot listen on --peer-port: {error}");
+        tracing::warn!("{why}");
+        why
+    })?;
+    let server = Arc::new(server);
+    process.accept(listener, move |stream, stop| {
+        server.clone().serve_connection(stream, stop)
+    });
+    Ok(address)
+}

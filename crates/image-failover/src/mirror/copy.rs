@@ -1,0 +1,263 @@
+//! Brings one copy up to date.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use kuik_core::{Digest, api::failover::ImageCopy, record::Attached};
+use oci_registry::{Credential, Error, Finding, Manifest, Remote};
+use registry_access::pull_secrets;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{
+    attached,
+    destination::{Mirror, Tagged},
+    error::FillError,
+    origin::{CachedImage, Origin},
+    ownership,
+    shared::Shared,
+    wants::Want,
+};
+
+/// The pull secrets of so many different users are tried on the image's own registry.
+const MAX_IDENTITIES: usize = 8;
+/// How often a copy is gone through whole, although no HEAD shows a change. That finds a layer which
+/// the mirror has lost, and a signature which only a list of referrers shows.
+const WHOLE_PASS_INTERVAL: Duration = Duration::from_secs(24 * 3600);
+
+/// What the image's registry showed when the copy was last gone through whole.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seen {
+    at: Instant,
+    digest: Digest,
+    /// The tags that are attached to `digest` itself.
+    attached: BTreeMap<String, Digest>,
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    /// The copy is what the image's registry has.
+    Current(Seen),
+    /// The mirror has a copy, and the image's registry does not say whether that is current.
+    Unsettled,
+    Failed(FillError),
+}
+
+pub struct Copier<'a> {
+    pub shared: &'a Shared,
+    pub mirror: &'a Mirror<'a>,
+    pub want: &'a Want,
+}
+
+impl Copier<'_> {
+    pub async fn run(&self, earlier: Option<&Seen>) -> Outcome {
+        self.try_run(earlier).await.unwrap_or_else(Outcome::Failed)
+    }
+
+    async fn try_run(&self, earlier: Option<&Seen>) -> Result<Outcome, FillError> {
+        let found = self.mirror.look_up(&self.want.target.reference()).await?;
+        let upstream = self.upstream().await;
+        let impatient = upstream.clone().with_patience(self.shared.resolve_timeout);
+        let digest = match impatient.find(&self.want.origin.reference()).await {
+            Finding::Present(digest) => digest,
+            Finding::Absent(error) | Finding::Unknown(error) => {
+                return match found {
+                    Some(found) => self.judge_without_upstream(&found, error),
+                    None => self.copy_from_cache(error).await,
+                };
+            }
+        };
+
+        let is_in_place = found.as_ref() == Some(&digest);
+        if let Some(seen) = earlier.filter(|seen| is_in_place && seen.is_recent_of(&digest)) {
+            match attached::tags_of(&upstream, &digest).await {
+                Ok(tags) if tags != seen.attached => {}
+                Ok(_) => {
+                    let target = &self.want.target;
+                    self.mirror.confirm(target, &digest, &self.record()).await?;
+                    return Ok(Outcome::Current(seen.clone()));
+                }
+                Err(_) => return Ok(Outcome::Unsettled),
+            }
+        }
+
+        self.mirror
+            .check_writable(&self.want.target, found.as_ref(), &digest)?;
+        let mut earlier_copy = None;
+        if is_in_place {
+            earlier_copy = Some(Box::new(self.mirror.remote().await?.clone()));
+        }
+        let origin = Origin::Registry {
+            remote: upstream,
+            earlier_copy,
+        };
+        match self.copy_from_registry(&origin, digest).await {
+            Err(FillError::Read(error)) if found.is_none() => self.copy_from_cache(error).await,
+            outcome => outcome,
+        }
+    }
+
+    /// The image's own repository, with the pull secrets of those who use it.
+    async fn upstream(&self) -> Remote {
+        let client = &self.shared.process.client;
+        let repo = self.want.origin.repo();
+        let mut credentials = Vec::new();
+        let identities: Vec<_> = self.want.identities.iter().flatten().collect();
+        for identity in identities.into_iter().take(MAX_IDENTITIES) {
+            for credential in pull_secrets::credentials(client, identity, repo)
+                .await
+                .credentials
+            {
+                if !credentials.contains(&credential) {
+                    credentials.push(credential);
+                }
+            }
+        }
+        credentials.push(Credential::Anonymous);
+        let registry = self.shared.registry_for(self.mirror.source);
+        registry.remote(repo, credentials)
+    }
+
+    /// What the record of a whole copy says.
+    ///
+    /// What the pods run was read before the tag was resolved, so it cannot be newer than the copy.
+    fn record(&self) -> ImageCopy {
+        ImageCopy {
+            from: self.want.origin.repo().to_string(),
+            stands_for: self.want.running.iter().map(ToString::to_string).collect(),
+            ..ImageCopy::default()
+        }
+    }
+
+    /// A tag that is there is never replaced on the word of the cache, which may be older.
+    fn judge_without_upstream(&self, found: &Digest, error: Error) -> Result<Outcome, FillError> {
+        let record = self.mirror.records.get(&self.want.target);
+        let is_ours = ownership::is_ours(record.as_ref(), found);
+        let is_in_use =
+            self.want.running.contains(found) || self.want.origin.digest() == Some(found);
+        if is_ours && record.is_some_and(|record| record.partial) {
+            Err(FillError::Partial(error))
+        } else if is_ours || is_in_use {
+            Ok(Outcome::Unsettled)
+        } else {
+            Err(FillError::Read(error))
+        }
+    }
+
+    async fn copy_from_registry(
+        &self,
+        origin: &Origin,
+        digest: Digest,
+    ) -> Result<Outcome, FillError> {
+        let root = origin.manifest(&digest).await.map_err(FillError::Read)?;
+        let mut attached = self.push(origin, &root, &self.record()).await?.tags;
+        attached.retain(|tag, _| Attached::subject(tag).as_ref() == Some(&digest));
+        Ok(Outcome::Current(Seen {
+            at: Instant::now(),
+            digest,
+            attached,
+        }))
+    }
+
+    /// `registry` is what the image's own registry has answered.
+    async fn copy_from_cache(&self, registry: Error) -> Result<Outcome, FillError> {
+        let no_origin = |cache: String| FillError::NoOrigin {
+            registry: registry.clone(),
+            cache,
+        };
+        let cached = CachedImage::open(self.shared, self.want)
+            .await
+            .map_err(no_origin)?;
+        let held = cached.record.clone();
+        let origin = Origin::Cache(cached);
+        let mut root = origin
+            .manifest(&held.root)
+            .await
+            .map_err(|error| no_origin(error.to_string()))?;
+
+        // The cache's copy may be older than what the pods run, so it stands for none of that.
+        let mut record = ImageCopy {
+            stands_for: Default::default(),
+            ..self.record()
+        };
+        if !held.skipped.is_empty() {
+            if self.want.origin.digest().is_some() {
+                return Err(no_origin(
+                    "it lacks some platforms, so the digest would change".into(),
+                ));
+            }
+            root = without_children(&root, |child| held.skipped.contains_key(child))?;
+            record.partial = true;
+            record.stands_for.insert(held.root.to_string());
+        }
+        match self.push(&origin, &root, &record).await {
+            Err(FillError::Read(error)) => Err(no_origin(error.to_string())),
+            Err(error) => Err(error),
+            Ok(_) if record.partial => Err(FillError::Partial(registry)),
+            Ok(_) => Ok(Outcome::Unsettled),
+        }
+    }
+
+    /// Pushes the content, then the signatures, and then the tag. Gives what is attached.
+    async fn push(
+        &self,
+        origin: &Origin,
+        root: &Manifest,
+        record: &ImageCopy,
+    ) -> Result<Attached, FillError> {
+        let manifests = self.mirror.push_content(origin, root).await?;
+        // An image without its signatures is still better than none, so the tag is written anyway.
+        let attached = Box::pin(self.push_attached(origin, root, &manifests)).await;
+        if self
+            .mirror
+            .write_tag(&self.want.target, root, record)
+            .await?
+            == Tagged::Now
+        {
+            self.shared.counters.count_copy(match origin {
+                Origin::Registry { .. } => "registry",
+                Origin::Cache(_) => "cache",
+            });
+        }
+        attached.map_err(|error| FillError::Signatures(Box::new(error)))
+    }
+
+    async fn push_attached(
+        &self,
+        origin: &Origin,
+        root: &Manifest,
+        manifests: &[Digest],
+    ) -> Result<Attached, FillError> {
+        let attached = attached::find(origin, manifests).await?;
+        if attached != Attached::default() {
+            // Some registries take a signature only for a manifest that they have.
+            self.mirror.push_by_digest(root).await?;
+            let record = ImageCopy {
+                from: self.want.origin.repo().to_string(),
+                attached_to: Some(root.digest.to_string()),
+                ..ImageCopy::default()
+            };
+            attached::copy(self.mirror, origin, attached.clone(), &record).await?;
+        }
+        Ok(attached)
+    }
+}
+
+impl Seen {
+    fn is_recent_of(&self, digest: &Digest) -> bool {
+        self.digest == *digest && self.at.elapsed() < WHOLE_PASS_INTERVAL
+    }
+}
+
+/// An index with fewer entries. A registry takes none that lists a manifest which it lacks.
+fn without_children(
+    index: &Manifest,
+    is_missing: impl Fn(&Digest) -> bool,
+) -> Result<Manifest, FillError> {
+    let mut json: Value = serde_json::from_slice(&index.bytes).unwrap_or_default();
+    if let Some(Value::Array(children)) = json.get_mut("manifests") {
+        children.retain(|child| Attached::digest(child).is_some_and(|digest| !is_missing(&digest)));
+    }
+    let bytes = json.to_string();
+    Manifest::parse(Digest::of(&bytes), Some(index.media_type), bytes.into())
+        .map_err(FillError::Read)
+}

@@ -1,0 +1,321 @@
+//! The repository that is written to.
+//!
+//! Content goes from the bottom up: blobs, then manifests, then indexes. The tag comes last, so it
+//! never stands for half an image, wherever a copy is cut.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kuik_core::{Digest, ImageRef, Reference, api::failover::ImageCopy, record::Record};
+use oci_registry::{Child, Content, Finding, Manifest, Pushed, Remote, gather};
+use registry_access::pull_secrets::{self, PullIdentity};
+use tokio::sync::OnceCell;
+
+use super::{
+    error::FillError,
+    origin::Origin,
+    ownership,
+    records::Records,
+    shared::{BlobKey, Shared},
+};
+use crate::source::Source;
+
+const BLOBS_AT_ONCE: usize = 3;
+
+pub struct Mirror<'a> {
+    pub shared: &'a Shared,
+    pub source: &'a Source,
+    pub records: &'a Records<'a>,
+    /// The Secret is read only if a request is to be sent.
+    remote: OnceCell<Remote>,
+    has_written: AtomicBool,
+}
+
+/// What [`Mirror::write_tag`] had to do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tagged {
+    Before,
+    Now,
+}
+
+impl<'a> Mirror<'a> {
+    pub fn new(shared: &'a Shared, source: &'a Source, records: &'a Records<'a>) -> Self {
+        Self {
+            shared,
+            source,
+            records,
+            remote: OnceCell::new(),
+            has_written: AtomicBool::new(false),
+        }
+    }
+
+    pub async fn remote(&self) -> Result<&Remote, FillError> {
+        self.remote.get_or_try_init(|| self.log_in()).await
+    }
+
+    async fn log_in(&self) -> Result<Remote, FillError> {
+        let process = &self.shared.process;
+        let repo = self.records.repo;
+        let mut credentials = Vec::new();
+        if let Some(secret) = self
+            .source
+            .fill
+            .as_ref()
+            .and_then(|fill| fill.secret.as_deref())
+        {
+            let namespace = match self.source.key.namespace() {
+                "" => &process.namespace,
+                own => own,
+            };
+            let identity = PullIdentity {
+                namespace: namespace.into(),
+                service_account: None,
+                secrets: vec![secret.into()],
+            };
+            let mut found = pull_secrets::credentials(&process.client, &identity, repo).await;
+            if found.credentials.is_empty() {
+                let no_login = || format!("Secret {namespace}/{secret} has no login for {repo}");
+                return Err(FillError::Secret(
+                    found.problems.pop().unwrap_or_else(no_login),
+                ));
+            }
+            credentials = found.credentials;
+        }
+        let registry = self.shared.registry_for(self.source);
+        Ok(registry.remote(repo, credentials).for_pushing())
+    }
+
+    pub fn named(&self, tag: &str) -> ImageRef {
+        self.records.repo.image(Reference::Tag(tag.into()))
+    }
+
+    /// Whether anything was changed since this was last asked.
+    pub fn take_has_written(&self) -> bool {
+        self.has_written.swap(false, Ordering::Relaxed)
+    }
+
+    fn note_write(&self) {
+        self.has_written.store(true, Ordering::Relaxed);
+    }
+
+    /// What a name stands for. An answer that settles nothing is an error.
+    pub async fn look_up(&self, reference: &Reference) -> Result<Option<Digest>, FillError> {
+        match self.remote().await?.find(reference).await {
+            Finding::Present(digest) => Ok(Some(digest)),
+            Finding::Absent(_) => Ok(None),
+            Finding::Unknown(error) => Err(FillError::Write(error)),
+        }
+    }
+
+    /// Fails if `name` stands for something that must not be replaced by `digest`.
+    pub fn check_writable(
+        &self,
+        name: &ImageRef,
+        found: Option<&Digest>,
+        digest: &Digest,
+    ) -> Result<(), FillError> {
+        let record = self.records.get(name);
+        match found {
+            Some(found) if found != digest && !ownership::is_ours(record.as_ref(), found) => {
+                Err(FillError::TagTaken {
+                    name: name.clone(),
+                    found: found.clone(),
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Pushes all that `root` refers to, but not itself. Gives the digest of each manifest, its own
+    /// first.
+    pub async fn push_content(
+        &self,
+        origin: &Origin,
+        root: &Manifest,
+    ) -> Result<Vec<Digest>, FillError> {
+        let name = self
+            .records
+            .repo
+            .image(Reference::Digest(root.digest.clone()));
+        let mut record = Record::new(name, root.digest.clone(), Timestamp::now());
+        let every_child = |children| (children, Vec::new());
+        let fetch =
+            |child: Child| async move { origin.manifest(&child.descriptor.digest).await.map(Some) };
+        let gathered = gather(&mut record, root.clone(), every_child, fetch).await?;
+
+        let pushes: Vec<_> = record
+            .blobs
+            .iter()
+            .map(|(digest, size)| Box::pin(self.push_blob(origin, digest, *size)))
+            .collect();
+        stream::iter(pushes)
+            .buffer_unordered(BLOBS_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+
+        let mut below = Vec::new();
+        for (digest, bytes) in gathered.iter().skip(1).rev() {
+            let media_type = record.manifests.get(digest).map(|entry| &*entry.media_type);
+            let manifest = Manifest::parse(digest.clone(), media_type, bytes.clone());
+            below.push(manifest.map_err(FillError::Read)?);
+        }
+        below.sort_by_key(|manifest| matches!(manifest.content, Content::Index(_)));
+        for manifest in &below {
+            self.push_by_digest(manifest).await?;
+        }
+        Ok(gathered.into_iter().map(|(digest, _)| digest).collect())
+    }
+
+    async fn push_blob(
+        &self,
+        origin: &Origin,
+        digest: &Digest,
+        size: u64,
+    ) -> Result<(), FillError> {
+        let remote = self.remote().await?;
+        let repo = remote.repo();
+        let key = BlobKey {
+            source: self.source.key.clone(),
+            registry: repo.registry().into(),
+            digest: digest.clone(),
+        };
+        let beside = origin
+            .repo()
+            .filter(|other| other.registry() == repo.registry());
+        let mut outcome = Ok(Pushed::AlreadyThere);
+        let slot = &mut outcome;
+        let push = |last: Option<Option<_>>| async move {
+            let holder = last.flatten().filter(|holder| holder != repo);
+            let open = || origin.blob(digest, size).boxed();
+            *slot = remote
+                .push_blob(digest, size, holder.as_ref().or(beside), open)
+                .await;
+            if slot.is_ok() {
+                Some(repo.clone())
+            } else {
+                holder
+            }
+        };
+        self.shared.holders.get(key, |_| Duration::ZERO, push).await;
+
+        match outcome? {
+            Pushed::AlreadyThere => return Ok(()),
+            Pushed::Mounted => {}
+            Pushed::Uploaded => {
+                self.shared.counters.uploaded_bytes.inc_by(size);
+            }
+        }
+        self.note_write();
+        Ok(())
+    }
+
+    pub async fn push_by_digest(&self, manifest: &Manifest) -> Result<(), FillError> {
+        let reference = Reference::Digest(manifest.digest.clone());
+        if self.look_up(&reference).await?.is_none() {
+            self.push_manifest(&reference, manifest).await?;
+        }
+        Ok(())
+    }
+
+    async fn push_manifest(
+        &self,
+        reference: &Reference,
+        manifest: &Manifest,
+    ) -> Result<(), FillError> {
+        self.note_write();
+        let pushing = self.remote().await?.push_manifest(reference, manifest);
+        pushing.await.map_err(FillError::Write)
+    }
+
+    /// Points `name` at a manifest whose content is there, unless someone else has written that tag.
+    /// `next` is what its record is to say.
+    pub async fn write_tag(
+        &self,
+        name: &ImageRef,
+        manifest: &Manifest,
+        next: &ImageCopy,
+    ) -> Result<Tagged, FillError> {
+        // The content may have taken long, so the tag is looked at just before it is written.
+        let found = self.look_up(&name.reference()).await?;
+        let digest = &manifest.digest;
+        self.check_writable(name, found.as_ref(), digest)?;
+        if found.as_ref() == Some(digest) {
+            self.confirm(name, digest, next).await?;
+            return Ok(Tagged::Before);
+        }
+
+        let earlier = self.records.get(name);
+        let claim = ownership::before_writing(earlier.as_ref(), next, found.as_ref(), digest);
+        self.records.set(name, &claim).await?;
+        self.push_manifest(&name.reference(), manifest).await?;
+        self.record_write(name, &claim, digest, next).await?;
+        Ok(Tagged::Now)
+    }
+
+    /// Brings the record of a tag that stands for `digest` up to date. A tag that someone else has
+    /// written stays theirs, even if it has the right content.
+    pub async fn confirm(
+        &self,
+        name: &ImageRef,
+        digest: &Digest,
+        next: &ImageCopy,
+    ) -> Result<(), FillError> {
+        let Some(earlier) = self.records.get(name) else {
+            return Ok(());
+        };
+        if !ownership::is_ours(Some(&earlier), digest) {
+            return self.records.forget(name).await;
+        }
+        self.record_write(name, &earlier, digest, next).await
+    }
+
+    async fn record_write(
+        &self,
+        name: &ImageRef,
+        earlier: &ImageCopy,
+        digest: &Digest,
+        next: &ImageCopy,
+    ) -> Result<(), FillError> {
+        let record = ownership::after_writing(Some(earlier), next, digest);
+        if record == *earlier {
+            return Ok(());
+        }
+        self.keep_for_clean_up(earlier, digest).await?;
+        self.records.set(name, &record).await?;
+        self.note_write();
+        Ok(())
+    }
+
+    /// What a tag stood for before stays in the registry, under its digest alone.
+    async fn keep_for_clean_up(&self, earlier: &ImageCopy, now: &Digest) -> Result<(), FillError> {
+        let has_clean_up = self
+            .source
+            .fill
+            .as_ref()
+            .is_some_and(|fill| fill.retention.is_some());
+        let replaced = earlier
+            .digest
+            .as_deref()
+            .and_then(|digest| digest.parse().ok());
+        let Some(replaced) = replaced.filter(|replaced| has_clean_up && replaced != now) else {
+            return Ok(());
+        };
+        let record = ImageCopy {
+            from: earlier.from.clone(),
+            digest: earlier.digest.clone(),
+            unused_since: Some(Time(Timestamp::now())),
+            ..ImageCopy::default()
+        };
+        let name = self.records.repo.image(Reference::Digest(replaced));
+        match self.records.set(&name, &record).await {
+            // It is then never deleted, which is better than not following the tag.
+            Err(FillError::Limit(_)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Copies the images in use to the alternates that a source has chosen.
+//!
+//! A source's pass works out what it [`wants`]. Each repository that it writes to then has passes of
+//! its own, so that no two writes to one tag can cross.
+//!
+//! | module | job |
+//! |---|---|
+//! | [`copy`] | brings one name up to date, from its [`origin`] |
+//! | [`attached`] | finds an image's signatures and attestations |
+//! | [`mirror`] | pushes content, and then the tag |
+//! | [`records`] | keeps in the source's status which tags are its own, by the rules of [`ownership`] |
+//! | [`clean_up`] | deletes those that nothing has used for long |
+//! | [`progress`] | remembers how each copy went, for the status and for the next pass |
+
+mod attached;
+mod clean_up;
+mod copy;
+mod destination;
+mod error;
+mod origin;
+mod ownership;
+mod progress;
+mod records;
+mod shared;
+mod wants;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use controller_kit::{
+    Process,
+    queue::{Action, Passes, Queue},
+    watch::Key,
+};
+use futures::{StreamExt, stream};
+use kuik_core::{Repo, text::shorten};
+use tokio::time::Instant;
+
+pub use self::progress::{Progress, Summary};
+use self::{
+    copy::Copier, destination::Mirror, error::FillError, progress::Attempt, records::Records,
+    shared::Shared, wants::Want,
+};
+use crate::{flags::Flags, source::FillSettings, usage::Uses, work::GATHER};
+
+/// A pass that waits for its turn at a registry is cheap, and must hold up no other registry's.
+const PASSES_AT_ONCE: usize = 1024;
+/// How many images of one repository are copied at once.
+const IMAGES_AT_ONCE: usize = 4;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum FillWork {
+    Plan(Key),
+    Repository(Key, Repo),
+}
+
+impl fmt::Display for FillWork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plan(source) => write!(f, "source {source}"),
+            Self::Repository(source, repo) => write!(f, "{repo} of source {source}"),
+        }
+    }
+}
+
+type WriteListener = Box<dyn Fn(&Key, &Repo) + Send + Sync>;
+
+pub struct Filler {
+    shared: Shared,
+    queue: Queue<FillWork>,
+    uses: Uses,
+    progress: Arc<Progress>,
+    on_write: WriteListener,
+}
+
+impl Filler {
+    /// `on_write` is called when a source has changed one of its repositories.
+    pub fn new(
+        process: &Process,
+        flags: &Flags,
+        registry: oci_registry::Client,
+        uses: Uses,
+        progress: Arc<Progress>,
+        on_write: impl Fn(&Key, &Repo) + Send + Sync + 'static,
+    ) -> anyhow::Result<Self> {
+        progress.count_on_scrape(&process.metrics, uses.sources.clone());
+        Ok(Self {
+            shared: Shared::new(process, flags, registry)?,
+            queue: Queue::default(),
+            uses,
+            progress,
+            on_write: Box::new(on_write),
+        })
+    }
+
+    pub fn plan_soon(&self, source: Key) {
+        self.queue.push_after(FillWork::Plan(source), GATHER);
+    }
+
+    pub async fn lead(self: &Arc<Self>) {
+        let _term = self.progress.for_one_term();
+        let passes = Passes {
+            queue: "image-failover-fill",
+            at_once: PASSES_AT_ONCE,
+        };
+        let initial = || self.uses.sources.keys().into_iter().map(FillWork::Plan);
+        let pass = |work| self.clone().pass(work);
+        self.queue
+            .work(&self.shared.process, passes, initial, pass)
+            .await;
+    }
+
+    async fn pass(self: Arc<Self>, work: FillWork) -> anyhow::Result<Action> {
+        match work {
+            FillWork::Plan(key) => {
+                self.plan(&key);
+                Ok(Action::await_change())
+            }
+            FillWork::Repository(key, repo) => Box::pin(self.tend(&key, &repo)).await,
+        }
+    }
+
+    fn plan(&self, key: &Key) {
+        let source = self.uses.sources.get(key);
+        let Some(source) = source.filter(|source| source.fill.is_some()) else {
+            return self.progress.forget(key);
+        };
+        let wants = wants::of(&source, self.uses.decided_by(&source));
+        let mut repos = records::repositories_of(&source);
+        repos.extend(wants.keys().cloned());
+        self.progress.set_wants(&source, wants);
+        for repo in repos {
+            self.queue.push(FillWork::Repository(key.clone(), repo));
+        }
+    }
+
+    /// Makes the copies that are due in one repository, and then cleans it up. With nothing due,
+    /// it sends no request.
+    async fn tend(&self, key: &Key, repo: &Repo) -> anyhow::Result<Action> {
+        let Some(source) = self.uses.sources.get(key) else {
+            return Ok(Action::await_change());
+        };
+        let Some(fill) = &source.fill else {
+            return Ok(Action::await_change());
+        };
+        let records = Records::new(&self.shared.process, &self.uses.sources, &source, repo);
+        let mirror = Mirror::new(&self.shared, &source, &records);
+
+        let due = self.progress.due(&source, repo, Instant::now());
+        let copies: Vec<_> = due
+            .into_iter()
+            .map(|want| Box::pin(self.copy(&mirror, fill, want)))
+            .collect();
+        stream::iter(copies)
+            .buffer_unordered(IMAGES_AT_ONCE)
+            .count()
+            .await;
+
+        let next_deletion = self.clean_up(&mirror, fill).await?;
+        let next_copy = self.progress.next_due(&source, repo, Instant::now());
+        Ok(Action::requeue_if_some(
+            next_copy.into_iter().chain(next_deletion).min(),
+        ))
+    }
+
+    async fn copy(&self, mirror: &Mirror<'_>, fill: &FillSettings, want: Arc<Want>) {
+        let source = mirror.source;
+        let _turn = self
+            .shared
+            .take_turn(want.origin.repo(), want.target.repo())
+            .await;
+        // The wait may have been long, and a source that is gone or edited must stop writing.
+        if !mirror.records.is_spec_current() {
+            return;
+        }
+        let earlier = self.progress.last_attempt(source, &want.target);
+        let copier = Copier {
+            shared: &self.shared,
+            mirror,
+            want: &want,
+        };
+        let outcome = copier.run(earlier.as_ref().and_then(Attempt::seen)).await;
+        if mirror.take_has_written() {
+            (self.on_write)(&source.key, want.target.repo());
+        }
+        let attempt = Attempt::after(earlier, want, outcome, fill.interval, Instant::now());
+        self.progress.set_attempt(source, attempt);
+    }
+
+    /// Gives the time until a copy is next due for deletion.
+    async fn clean_up(
+        &self,
+        mirror: &Mirror<'_>,
+        fill: &FillSettings,
+    ) -> anyhow::Result<Option<Duration>> {
+        let source = mirror.source;
+        let repo = mirror.records.repo;
+        clean_up::note_uses(mirror.records, &self.uses).await?;
+        let is_chosen = source.targets_for(repo).contains(repo);
+        let Some(retention) = fill.retention.filter(|_| is_chosen) else {
+            return Ok(None);
+        };
+        if let Some(pause) = self.progress.clean_up_pause(source, repo, Instant::now()) {
+            return Ok(Some(pause));
+        }
+
+        let outcome = clean_up::delete_expired(mirror, &self.uses, retention).await;
+        let describe = |error: &FillError| shorten(&format!("{repo}: {error}"), 1024).into();
+        let failure = outcome.as_ref().err().map(describe);
+        let retry_at = Instant::now() + fill.interval;
+        self.progress.set_clean_up(source, repo, failure, retry_at);
+        Ok(outcome.unwrap_or(Some(fill.interval)))
+    }
+}

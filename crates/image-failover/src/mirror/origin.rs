@@ -1,0 +1,172 @@
+//! Where an image is read from: its own registry, or the image cache.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::BytesMut;
+use cache_client::{cached_images, route::ImageFacts, transfer::Link};
+use controller_kit::{describe, explain};
+use futures::{StreamExt, TryStreamExt, stream};
+use kuik_core::{
+    Digest, Reference, Repo,
+    record::{Record, Visibility},
+    text::root_cause,
+    transfer::{CONTENT_PATH, IMAGE_PATH, MAX_PARCEL_BYTES, Parcel},
+};
+use oci_registry::{BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, Remote};
+use registry_access::pull_secrets::PullIdentity;
+use tokio::time::timeout;
+
+use super::{shared::Shared, wants::Want};
+
+/// How long the cache may be silent.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub enum Origin {
+    Registry {
+        remote: Remote,
+        /// A repository that is asked for manifests first. Registries meter those.
+        earlier_copy: Option<Box<Remote>>,
+    },
+    Cache(CachedImage),
+}
+
+impl Origin {
+    pub async fn manifest(&self, digest: &Digest) -> Result<Manifest, Error> {
+        let reference = Reference::Digest(digest.clone());
+        match self {
+            Self::Registry {
+                remote,
+                earlier_copy,
+            } => {
+                if let Some(copy) = earlier_copy
+                    && let Ok(manifest) = copy.manifest(&reference).await
+                {
+                    return Ok(manifest);
+                }
+                remote.manifest(&reference).await
+            }
+            Self::Cache(cached) => cached.manifest(digest).await,
+        }
+    }
+
+    pub async fn blob(&self, digest: &Digest, size: u64) -> Result<BlobStream, Error> {
+        match self {
+            Self::Registry { remote, .. } => {
+                Ok(remote.blob(digest, Some(size)).await?.into_stream().boxed())
+            }
+            // The mirror checks it against its digest.
+            Self::Cache(cached) => cached.content(digest).await,
+        }
+    }
+
+    /// The repository that has the blobs, unless they come from the cache.
+    pub fn repo(&self) -> Option<&Repo> {
+        match self {
+            Self::Registry { remote, .. } => Some(remote.repo()),
+            Self::Cache(_) => None,
+        }
+    }
+}
+
+/// An image that the cache exports.
+pub struct CachedImage {
+    link: Arc<Link>,
+    pub record: Record,
+}
+
+impl CachedImage {
+    /// An export gives any image, so this first makes sure that the cache would serve it to one of
+    /// its users. The error says why there is none.
+    pub async fn open(shared: &Shared, want: &Want) -> Result<Self, String> {
+        let objects =
+            cached_images::of_repository(&shared.process.client, want.origin.repo()).await;
+        let objects = objects.map_err(|error| describe(&error))?;
+        let objects = objects.ok_or("it is not installed")?;
+        let facts = objects
+            .iter()
+            .filter_map(ImageFacts::of)
+            .find(|facts| facts.image == want.origin && facts.is_ready)
+            .ok_or("it does not have the image")?;
+
+        let link = shared.link_to_cache().await?;
+        let image = want.origin.to_string();
+        let reading = async {
+            let json = get(&link, IMAGE_PATH, &[("image", &image)]).await?;
+            read_whole(json, MAX_PARCEL_BYTES).await
+        };
+        let json = reading.await.map_err(|error| error.to_string())?;
+        let Parcel { record, .. } = serde_json::from_slice(&json)
+            .map_err(|error| format!("its record is invalid: {error}"))?;
+
+        if record.is_unconfirmed() {
+            return Err("its copy came from a node, and no registry has confirmed it".into());
+        }
+
+        let nobody = PullIdentity {
+            namespace: "".into(),
+            service_account: None,
+            secrets: Vec::new(),
+        };
+        let mut identities = want.identities.iter();
+        let is_served = identities.any(|identity| {
+            facts.is_served_to(identity.as_deref().unwrap_or(&nobody)) == Some(true)
+        });
+        // The status may lag behind the store, and not yet say that the image is private.
+        let is_known = record.visibility == Visibility::Public || facts.access.is_some();
+        if !is_served || !is_known {
+            return Err("the image is private, and no pull secret of its pods is accepted".into());
+        }
+        Ok(Self { link, record })
+    }
+
+    async fn content(&self, digest: &Digest) -> Result<BlobStream, Error> {
+        let image = self.record.image.to_string();
+        let query = [("image", image.as_str()), ("digest", digest.as_str())];
+        get(&self.link, CONTENT_PATH, &query).await
+    }
+
+    async fn manifest(&self, digest: &Digest) -> Result<Manifest, Error> {
+        let bytes = read_whole(self.content(digest).await?, MAX_MANIFEST_BYTES).await?;
+        if digest.of_same_algorithm(&bytes) != *digest {
+            return Err(Error::Corrupt {
+                expected: digest.clone(),
+                cause: "the image cache has sent other bytes".into(),
+            });
+        }
+        let entry = self.record.manifests.get(digest);
+        let media_type = entry.map(|entry| &*entry.media_type);
+        Manifest::parse(digest.clone(), media_type, bytes.freeze())
+    }
+}
+
+fn broken(cause: String) -> Error {
+    Error::Interrupted {
+        host: "the image cache".into(),
+        cause,
+    }
+}
+
+async fn get(link: &Link, path: &str, query: &[(&str, &str)]) -> Result<BlobStream, Error> {
+    let stalled = |_| broken("it stalled".into());
+    let reply = timeout(PATIENCE, link.get(path, query))
+        .await
+        .map_err(stalled)?;
+    let reply = reply.map_err(|error| Error::Invalid(explain(&error)))?;
+    let chunks = stream::try_unfold(reply, move |mut reply| async move {
+        let chunk = timeout(PATIENCE, reply.chunk()).await.map_err(stalled)?;
+        let chunk = chunk.map_err(|error| broken(root_cause(&error.without_url())))?;
+        Ok(chunk.map(|chunk| (chunk, reply)))
+    });
+    Ok(chunks.boxed())
+}
+
+async fn read_whole(mut chunks: BlobStream, limit: usize) -> Result<BytesMut, Error> {
+    let mut bytes = BytesMut::new();
+    while let Some(chunk) = chunks.try_next().await? {
+        if bytes.len() + chunk.len() > limit {
+            return Err(broken(format!("it is longer than {} MiB", limit >> 20)));
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}

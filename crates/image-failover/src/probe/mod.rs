@@ -1,0 +1,290 @@
+//! Asks a repository for an image, and judges whether that can stand in for another.
+
+pub mod check;
+pub mod refusal;
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use controller_kit::{Process, memo::Memo, metrics::Counter};
+use image_usage::nodes::Platforms;
+use kuik_core::{Digest, ImageRef, Platform, Reference, Repo, expiring::ExpiringMap};
+use oci_registry::{Error, Remote, Retry};
+use parking_lot::Mutex;
+use registry_access::pull_secrets;
+use tokio::time::timeout;
+
+use self::refusal::{Content, Refusal};
+use crate::{flags::Flags, source::Source, usage::pods::Identity};
+
+/// An answer that nobody has asked for in this long is forgotten.
+const KEEP_ANSWERS: Duration = Duration::from_secs(24 * 3600);
+
+pub type Answer = Result<Arc<Content>, Refusal>;
+
+/// The size of each blob of one manifest.
+type Blobs = Arc<BTreeMap<Digest, u64>>;
+
+/// What pods run under a name.
+pub struct RunningImage {
+    pub image: ImageRef,
+    pub digest: Digest,
+}
+
+/// What an alternate must offer, and with whose pull secrets it is asked.
+pub struct Needs<'a> {
+    pub source: &'a Source,
+    pub platform: Option<&'a Platform>,
+    pub running: &'a [RunningImage],
+    pub identity: &'a Identity,
+}
+
+pub struct Judgement {
+    pub verdict: Result<(), Refusal>,
+    /// The running indexes that it took to tell.
+    pub indexes: Vec<Arc<Content>>,
+}
+
+pub struct Prober {
+    api: kube::Client,
+    registry: oci_registry::Client,
+    answers: Memo<(ImageRef, Identity), Answer>,
+    /// By the digest of a manifest: its blobs, if all of them are served.
+    served: Memo<(ImageRef, Identity), Result<Blobs, Refusal>>,
+    /// When the controller itself last wrote to each repository.
+    written_at: Mutex<ExpiringMap<Repo, Instant>>,
+    platforms: Platforms,
+    timeout: Duration,
+    /// How soon a repository that has failed is asked again.
+    pub interval: Duration,
+    probes: Counter,
+}
+
+impl Prober {
+    pub fn new(
+        process: &Process,
+        flags: &Flags,
+        registry: oci_registry::Client,
+        platforms: Platforms,
+    ) -> Self {
+        Self {
+            api: process.client.clone(),
+            registry,
+            written_at: Mutex::default(),
+            answers: Memo::new(KEEP_ANSWERS),
+            served: Memo::new(KEEP_ANSWERS),
+            platforms,
+            timeout: flags.probe_timeout,
+            interval: flags.probe_interval,
+            probes: process.metrics.add(
+                "kuik_image_failover_probes",
+                "Times that a repository was asked for an image",
+            ),
+        }
+    }
+
+    /// Makes all answers so far about a repository outdated.
+    pub fn forget(&self, repo: &Repo) {
+        let now = Instant::now();
+        let mut written_at = self.written_at.lock();
+        written_at.insert(repo.clone(), now, now, KEEP_ANSWERS);
+    }
+
+    /// How old a good answer may be when a pod is moved on its word.
+    pub fn usual_max_age(&self) -> Duration {
+        self.interval * 3
+    }
+
+    /// What the repository has. All who ask with the same pull secrets share the answer, and a good
+    /// one is reused for `max_age`.
+    pub async fn probe(&self, image: &ImageRef, identity: &Identity, max_age: Duration) -> Answer {
+        let ask = async |last: Option<Answer>| {
+            self.probes.inc();
+            let asking = Box::pin(self.ask(image, identity, last.and_then(Result::ok)));
+            match timeout(self.timeout, asking).await {
+                Ok(Ok(content)) => Ok(content),
+                Ok(Err(error @ Error::Unauthorized { .. })) => {
+                    Err(Refusal::Credentials(error, image.repo().registry().into()))
+                }
+                Ok(Err(error)) => Err(Refusal::Registry(error)),
+                Err(_) => Err(Refusal::Timeout(self.timeout)),
+            }
+        };
+        let max_age = |answer: &Answer| self.lifetime(image.repo(), answer, max_age);
+        self.answers
+            .get((image.pulled(), identity.clone()), max_age, ask)
+            .await
+    }
+
+    /// How long an answer stands.
+    fn lifetime<T>(&self, repo: &Repo, answer: &Result<T, Refusal>, if_good: Duration) -> Duration {
+        let lifetime = match answer {
+            Ok(_) => if_good,
+            Err(Refusal::Registry(error) | Refusal::Incomplete(error)) => {
+                error.retry_after().unwrap_or_default().max(self.interval)
+            }
+            Err(_) => self.interval,
+        };
+        match self.written_at.lock().get(repo, Instant::now()) {
+            Some(time) => lifetime.min(time.elapsed()),
+            None => lifetime,
+        }
+    }
+
+    async fn remote(&self, image: &ImageRef, identity: &Identity) -> Remote {
+        let mut credentials = Vec::new();
+        if let Some(identity) = identity {
+            let found = pull_secrets::credentials(&self.api, identity, image.repo()).await;
+            credentials = found.credentials;
+        }
+        self.registry
+            .remote(image.repo(), credentials)
+            .with_retry(Retry::NEVER)
+    }
+
+    async fn ask(
+        &self,
+        image: &ImageRef,
+        identity: &Identity,
+        last: Option<Arc<Content>>,
+    ) -> Result<Arc<Content>, Error> {
+        let remote = self.remote(image, identity).await;
+        // A HEAD does not count against a pull limit.
+        if let Some(last) = last
+            && remote.digest(&image.reference()).await? == last.digest
+        {
+            return Ok(last);
+        }
+        let manifest = remote.manifest(&image.reference()).await?;
+        Ok(Arc::new(Content {
+            digest: manifest.digest.clone(),
+            platforms: remote.platforms(manifest).await?,
+        }))
+    }
+
+    /// Succeeds if the repository serves all that a node of `platform` would pull. Without a
+    /// platform, that holds for each of the cluster's that the image has.
+    pub async fn check_pullable(
+        &self,
+        image: &ImageRef,
+        platform: Option<&Platform>,
+        identity: &Identity,
+        max_age: Duration,
+    ) -> Result<(), Refusal> {
+        let content = self.probe(image, identity, max_age).await?;
+        let platforms = match platform {
+            Some(platform) => vec![platform.clone()],
+            None => self.platforms.index_keys(),
+        };
+        for digest in content.manifests_for(&platforms)? {
+            let manifest = image.repo().image(Reference::Digest(digest.clone()));
+            self.served_blobs(&manifest, identity, max_age).await?;
+        }
+        Ok(())
+    }
+
+    async fn served_blobs(
+        &self,
+        manifest: &ImageRef,
+        identity: &Identity,
+        max_age: Duration,
+    ) -> Result<Blobs, Refusal> {
+        let ask = async |last: Option<Result<Blobs, Refusal>>| {
+            let asking =
+                Box::pin(self.ask_for_blobs(manifest, identity, last.and_then(Result::ok)));
+            match timeout(self.timeout, asking).await {
+                Ok(answer) => answer.map_err(Refusal::Incomplete),
+                Err(_) => Err(Refusal::Timeout(self.timeout)),
+            }
+        };
+        let max_age =
+            |answer: &Result<Blobs, Refusal>| self.lifetime(manifest.repo(), answer, max_age);
+        self.served
+            .get((manifest.clone(), identity.clone()), max_age, ask)
+            .await
+    }
+
+    async fn ask_for_blobs(
+        &self,
+        manifest: &ImageRef,
+        identity: &Identity,
+        last: Option<Blobs>,
+    ) -> Result<Blobs, Error> {
+        let remote = self.remote(manifest, identity).await;
+        let blobs = match last {
+            // What a digest stands for never changes, so a HEAD tells that it is still there.
+            Some(blobs) => {
+                remote.digest(&manifest.reference()).await?;
+                blobs
+            }
+            None => Arc::new(remote.manifest(&manifest.reference()).await?.blob_sizes()),
+        };
+        remote.check_blobs(&blobs).await?;
+        Ok(blobs)
+    }
+
+    /// Whether `alternate` may stand in for what is running.
+    pub async fn judge(
+        &self,
+        alternate: &ImageRef,
+        needs: &Needs<'_>,
+        max_age: Duration,
+    ) -> Judgement {
+        let mut indexes = Vec::new();
+        let content = match self.probe(alternate, needs.identity, max_age).await {
+            Ok(content) => content,
+            Err(refusal) => {
+                return Judgement {
+                    verdict: Err(refusal),
+                    indexes,
+                };
+            }
+        };
+        let status = &needs.source.status;
+        let is_newer_copy = needs
+            .running
+            .iter()
+            .any(|running| status.copy_stands_for(alternate, &content.digest, &running.digest));
+        let running = if needs.source.spec.allow_different_content || is_newer_copy {
+            &[]
+        } else {
+            needs.running
+        };
+        let digests: Vec<_> = running
+            .iter()
+            .map(|running| Arc::new(Content::bare(running.digest.clone())))
+            .collect();
+        let mut verdict = content.qualifies(needs.platform, &digests);
+
+        // Another digest may still be a copy with fewer platforms. The running index tells.
+        if matches!(verdict, Err(Refusal::Content(_))) {
+            for running in running {
+                indexes.extend(self.index_of(running, needs).await);
+            }
+            if !indexes.is_empty() {
+                verdict = content.qualifies(needs.platform, &indexes);
+            }
+        }
+        if verdict.is_ok() {
+            verdict = self
+                .check_pullable(alternate, needs.platform, needs.identity, max_age)
+                .await;
+        }
+        Judgement { verdict, indexes }
+    }
+
+    /// What a running digest consists of, as the status has it from before the outage, or else as
+    /// its own repository gives it now.
+    async fn index_of(&self, running: &RunningImage, needs: &Needs<'_>) -> Option<Arc<Content>> {
+        let digest = running.digest.clone();
+        if let Some(platforms) = needs.source.status.indexes.get(digest.as_str()) {
+            return Some(Arc::new(Content::from_status(digest, platforms)));
+        }
+        // What a digest stands for never changes.
+        let image = running.image.repo().image(Reference::Digest(digest));
+        self.probe(&image, needs.identity, Duration::MAX).await.ok()
+    }
+}

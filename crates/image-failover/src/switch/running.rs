@@ -1,0 +1,116 @@
+//! What a failing container would have run, had its pull worked.
+//!
+//! A tag can mean other content in another repository. So an alternate is compared with what the
+//! pod's siblings run, or else with what the image cache last had.
+
+use std::{collections::HashSet, sync::Arc};
+
+use controller_kit::{Process, watch::Cache};
+use kuik_core::{
+    ImageRef,
+    api::{cache::CachedImage, failover::Switch},
+};
+
+use crate::{
+    owner::{Owner, Owners},
+    probe::RunningImage,
+    usage::pods::{Index, PodEntry, Pods},
+};
+
+/// How many other owners are looked up in search of a running sibling.
+const MAX_OWNERS: usize = 16;
+
+pub struct Running {
+    pods: Pods,
+    owners: Arc<Owners>,
+    /// The digest that the image cache knows for each image, where that is installed.
+    cached: Cache<RunningImage, ImageRef>,
+}
+
+impl Running {
+    pub fn watch(process: &Process, pods: Pods, owners: Arc<Owners>) -> Self {
+        let cached = Cache::indexed(|cached: &RunningImage| vec![cached.image.clone()]);
+        cached.watch_optional(process, |object: CachedImage| {
+            Some(RunningImage {
+                image: object.image()?,
+                digest: object.known_digest()?,
+            })
+        });
+        Self {
+            pods,
+            owners,
+            cached,
+        }
+    }
+
+    pub async fn synced(&self) {
+        self.cached.synced().await;
+    }
+
+    /// What is known to run as `image`, which `pod` fails to pull. `top` is the pod's top owner,
+    /// and `history` has its switches.
+    pub async fn find(
+        &self,
+        pod: &PodEntry,
+        image: &ImageRef,
+        top: &Owner,
+        history: &[Switch],
+    ) -> anyhow::Result<Vec<RunningImage>> {
+        let mut running = self.in_siblings(pod, tags_of(image, history), top).await?;
+        if running.is_empty() && image.digest().is_none() {
+            for cached in self.cached.find(image) {
+                running.push(RunningImage {
+                    image: image.clone(),
+                    digest: cached.digest.clone(),
+                });
+            }
+        }
+        Ok(running)
+    }
+
+    /// What other pods of the same top owner run under any of `names`.
+    async fn in_siblings(
+        &self,
+        pod: &PodEntry,
+        names: HashSet<ImageRef>,
+        top: &Owner,
+    ) -> anyhow::Result<Vec<RunningImage>> {
+        let mut running = Vec::new();
+        let mut seen = HashSet::new();
+        for image in names {
+            for other in self.pods.find(&Index::Image(image.clone())) {
+                let (Some(owner), Some(digest)) = (&other.owner, other.digests_of(&image).next())
+                else {
+                    continue;
+                };
+                if other.key.namespace() != pod.key.namespace() {
+                    continue;
+                }
+                let has_same_owner = pod.owner.as_ref() == Some(owner);
+                if !has_same_owner && seen.len() >= MAX_OWNERS {
+                    continue;
+                }
+                let is_new = seen.insert((owner.uid.clone(), digest.clone()));
+                if is_new && (has_same_owner || other.top_owner(&self.owners).await? == *top) {
+                    running.push(RunningImage {
+                        image: image.clone(),
+                        digest: digest.clone(),
+                    });
+                }
+            }
+        }
+        Ok(running)
+    }
+}
+
+/// The image, and the names with the same tag that it was switched from. A name with a digest is
+/// left out, because it is the same wherever it is found.
+fn tags_of(image: &ImageRef, history: &[Switch]) -> HashSet<ImageRef> {
+    let earlier = history
+        .iter()
+        .filter_map(|switch| switch.old_image.parse::<ImageRef>().ok());
+    earlier
+        .chain([image.clone()])
+        .filter(|name| name.tag() == image.tag() && name.digest().is_none())
+        .collect()
+}
