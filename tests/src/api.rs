@@ -324,6 +324,12 @@ impl Api {
             .with_context(|| format!("kubectl {}", args.join(" ")))
     }
 
+    /// Waits until every CustomResourceDefinition is established.
+    pub async fn until_established(&self) -> Result<()> {
+        let wait = ["wait", "--for=condition=Established", "crd", "--all"];
+        self.kubectl(&wait).await.map(drop)
+    }
+
     /// Applies objects of any kind with kubectl.
     pub async fn apply(&self, objects: &[Value]) -> Result<()> {
         let file = self.sandbox.write(

@@ -96,8 +96,8 @@ impl ControlPlane {
             "etcd",
             etcd.args([
                 "--unsafe-no-fsync",
-                "--heartbeat-interval=10",
-                "--election-timeout=100",
+                "--heartbeat-interval=50",
+                "--election-timeout=250",
             ]),
         )?;
 
@@ -158,6 +158,7 @@ impl ControlPlane {
                 "--advertise-address=127.0.0.1",
                 "--endpoint-reconciler-type=none",
                 "--authorization-mode=RBAC",
+                "--enable-priority-and-fairness=false",
             ]),
         };
         let authority = authority.pem();

@@ -41,6 +41,17 @@ pub async fn kustomize_own(sandbox: &Sandbox, kustomization: &Value) -> Result<V
     kustomize(sandbox, &directory.to_string_lossy()).await
 }
 
+/// Applies the ClusterRoles that a shipped component gives to a shipped base or overlay.
+pub async fn apply_roles_with(api: &Api, base: &str, component: &str) -> Result<()> {
+    let kustomization = json!({
+        "resources": [format!("shipped/{base}")],
+        "components": [format!("shipped/components/{component}")],
+    });
+    let mut objects = kustomize_own(&api.sandbox, &kustomization).await?;
+    objects.retain(|object| object["kind"] == "ClusterRole");
+    api.apply(&objects).await
+}
+
 /// The documents of a YAML file, less the empty ones.
 pub fn documents(yaml: &str) -> Result<Vec<Value>> {
     let documents = serde_yaml::Deserializer::from_str(yaml).map(Value::deserialize);

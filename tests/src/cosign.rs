@@ -28,10 +28,14 @@ pub async fn sign(sandbox: &Sandbox, image: &str, format: Format) -> Result<()> 
     if !sandbox.directory().join("cosign.key").exists() {
         run(sandbox, &["generate-key-pair"]).await?;
     }
+    attach(sandbox, &["sign", "--key=cosign.key", image], format).await
+}
+
+/// Runs `sign` or `attest`, with the arguments that follow it.
+pub async fn attach(sandbox: &Sandbox, command: &[&str], format: Format) -> Result<()> {
     let format = format!("--new-bundle-format={}", format == Format::Bundle);
-    let offline = ["--use-signing-config=false", "--tlog-upload=false"];
-    let args = ["sign", "--key=cosign.key", "--yes", &format, image];
-    run(sandbox, &[&args[..], &offline].concat())
+    let offline = ["--yes", "--use-signing-config=false", "--tlog-upload=false"];
+    run(sandbox, &[command, &offline, &[&format]].concat())
         .await
         .map(drop)
 }

@@ -3,6 +3,7 @@
 
 pub mod api;
 pub mod balancer;
+pub mod binaries;
 pub mod bucket;
 pub mod cache;
 pub mod chaos;

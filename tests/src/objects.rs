@@ -1,6 +1,6 @@
 //! Small builders of the objects that scenarios create.
 
-use kuik_core::ImageRef;
+use kuik_core::{ImageRef, rewrite::POLICY_LABEL};
 use serde_json::{Value, json};
 
 /// A pod spec with a container `c0`, `c1`… for each image.
@@ -116,4 +116,9 @@ pub fn with(mut object: Value, path: &str, value: impl Into<Value>) -> Value {
     }
     *place = value.into();
     object
+}
+
+/// The same pod, which the image cache leaves alone.
+pub fn opted_out(pod: Value) -> Value {
+    with(pod, "/metadata/labels", json!({POLICY_LABEL: "ignore"}))
 }

@@ -12,14 +12,13 @@ use std::{
     },
 };
 
+use crate::{binaries, eventually, tools};
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
-
-use crate::{eventually, tools};
 
 /// Below the range that the kernel takes outgoing ports from.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
@@ -34,7 +33,8 @@ pub struct Sandbox {
     dead_port: u16,
     files: AtomicU32,
     quiet: AtomicBool,
-    binaries: Mutex<PathBuf>,
+    /// The directory of another build than the usual one.
+    binaries: Mutex<Option<PathBuf>>,
 }
 
 /// What a finished command printed.
@@ -65,7 +65,7 @@ impl Sandbox {
             dead_port: 0,
             files: AtomicU32::new(0),
             quiet: AtomicBool::new(false),
-            binaries: Mutex::new(crate::target().join("debug")),
+            binaries: Mutex::default(),
         };
         sandbox.dead_port = sandbox.port()?;
         Ok(Arc::new(sandbox))
@@ -78,7 +78,7 @@ impl Sandbox {
 
     /// Takes kuik's binaries from another build, such as the release one.
     pub fn use_binaries(&self, directory: PathBuf) {
-        *self.binaries.lock() = directory;
+        *self.binaries.lock() = Some(directory);
     }
 
     /// The scratch directory.
@@ -142,9 +142,10 @@ impl Sandbox {
         };
         let mut command = Command::new(path);
         let proxy = format!("http://127.0.0.1:{}", self.dead_port);
+        let inherited = |name| Some((name, std::env::var_os(name)?));
         command
             .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .envs(["PATH", "GOMAXPROCS"].into_iter().filter_map(inherited))
             .env("HOME", self.directory());
         command.envs([
             ("HTTPS_PROXY", &*proxy),
@@ -165,11 +166,9 @@ impl Sandbox {
 
     /// The path of one of kuik's binaries.
     pub fn binary(&self, name: &str) -> Result<PathBuf> {
-        let path = self.binaries.lock().join(name);
-        ensure!(
-            path.is_file(),
-            "{name} is not built: run `cargo xtask test`, or `cargo build` first"
-        );
+        let chosen = self.binaries.lock().clone();
+        let path = chosen.map_or_else(binaries::directory, Ok)?.join(name);
+        ensure!(path.is_file(), "{} has not been built", path.display());
         Ok(path)
     }
 

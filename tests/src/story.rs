@@ -1,7 +1,7 @@
 //! The scenarios that run on every provider, one for each controller. The demo narrates the first.
 
 use anyhow::{Context, Result, ensure};
-use kuik_core::{ImageRef, rewrite::POLICY_LABEL};
+use kuik_core::ImageRef;
 use serde_json::{Value, json};
 
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     cache::object_name,
     eventually,
     image::{Image, layer},
-    objects::{object, pod, pod_spec, source, with, workload},
+    objects::{object, opted_out, pod, pod_spec, source, with, workload},
 };
 
 /// Hears what a scenario does.
@@ -42,10 +42,6 @@ pub async fn all(cluster: &impl Cluster, narrator: &impl Narrator) -> Result<()>
     fail_over(cluster, narrator).await?;
     erase(cluster, narrator).await?;
     sync(cluster, narrator).await
-}
-
-fn uncached(pod: Value) -> Value {
-    with(pod, "/metadata/labels", json!({POLICY_LABEL: "ignore"}))
 }
 
 /// With the image cache installed, a pod starts on a node that never had its image, after the
@@ -93,7 +89,7 @@ pub async fn survive_an_outage(cluster: &impl Cluster, narrator: &impl Narrator)
 
     narrator.step("Kill the upstream registry");
     cluster.switch_upstream(Power::Off).await?;
-    api.create(uncached(pod("without-kuik", second, &[&image])))
+    api.create(opted_out(pod("without-kuik", second, &[&image])))
         .await?;
     let reason = |pod: &Value| {
         text(&pod["status"]["containerStatuses"][0]["state"]["waiting"]["reason"]).to_owned()
@@ -180,7 +176,7 @@ async fn fail_over(cluster: &impl Cluster, narrator: &impl Narrator) -> Result<(
         [&gone, &alternate],
     ))
     .await?;
-    api.create(uncached(pod("moved", &cluster.nodes()[0], &[&gone])))
+    api.create(opted_out(pod("moved", &cluster.nodes()[0], &[&gone])))
         .await?;
     api.phase("Pod", "moved", "Running").await?;
     narrator.show(&api.event("moved", "ImageSwitched").await?);

@@ -31,6 +31,7 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("flux", Source::Conda("flux=2.8.8")),
     ("helm", Source::Conda("kubernetes-helm=4.2.0")),
     ("trivy", Source::Conda("trivy=0.70.0")),
+    ("cargo-nextest", Source::Conda("cargo-nextest=0.9.132")),
     ("actionlint", Source::Conda("actionlint=1.7.12")),
     ("shellcheck", Source::Conda("shellcheck=0.11.0")),
     ("promtool", Source::Debian(&["promtool", "prometheus"])),

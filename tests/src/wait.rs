@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// How often a condition is checked within the usual deadline. Where that is long, the cluster is
 /// slow, and needs the processor more than the checks do.
@@ -13,6 +13,11 @@ const POLLS_PER_DEADLINE: u32 = 1200;
 
 /// The deadline of [`eventually`].
 static DEADLINE_SECONDS: AtomicU64 = AtomicU64::new(60);
+
+tokio::task_local! {
+    /// This is set while the check of [`consistently`] runs.
+    static INVARIANT: ();
+}
 
 /// Changes the usual deadline, in a process that has only one cluster.
 pub(crate) fn set_usual_deadline(limit: Duration) {
@@ -79,6 +84,10 @@ pub async fn eventually_within<T: Verdict>(
     what: &str,
     mut check: impl AsyncFnMut() -> Result<T>,
 ) -> Result<T> {
+    ensure!(
+        INVARIANT.try_get().is_err(),
+        "an invariant must not wait for {what}, or it could break and mend unseen"
+    );
     let started = Instant::now();
     loop {
         match judged(check().await) {
@@ -90,7 +99,7 @@ pub async fn eventually_within<T: Verdict>(
     }
 }
 
-/// Fails if `check` fails at any time during `seconds`.
+/// Fails if `check` fails at any time during `seconds`, or if it waits for anything itself.
 pub async fn consistently<T: Verdict>(
     seconds: u64,
     what: &str,
@@ -98,8 +107,21 @@ pub async fn consistently<T: Verdict>(
 ) -> Result<()> {
     let started = Instant::now();
     while started.elapsed() < Duration::from_secs(seconds) {
-        judged(check().await).with_context(|| format!("expected that {what}"))?;
+        let outcome = INVARIANT.scope((), check()).await;
+        judged(outcome).with_context(|| format!("expected that {what}"))?;
         tokio::time::sleep(poll_interval() * 4).await;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_invariant_that_waits_is_refused() {
+        let waits = async || eventually("anything", async || Ok(true)).await;
+        let error = consistently(1, "it holds", waits).await.unwrap_err();
+        assert!(format!("{error:#}").contains("must not wait"), "{error:#}");
+    }
 }

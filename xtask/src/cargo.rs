@@ -1,25 +1,12 @@
-//! Runs Cargo for the builds and the tests that xtask's commands need.
+//! Runs Cargo for the builds that xtask's commands need.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Result, ensure};
-
-/// Each end-to-end test has a control plane of its own, and spends much of its time waiting.
-const TESTS_PER_CORE: usize = 2;
-const MAX_TESTS_AT_ONCE: usize = 8;
-
-pub fn command() -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    // `cargo run` describes xtask in these, and build scripts that watch them would all run again.
-    for (name, _) in std::env::vars_os() {
-        let text = name.to_string_lossy();
-        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
-            command.env_remove(name);
-        }
-    }
-    command.current_dir(kuik_tests::workspace());
-    command
-}
+use kuik_tests::binaries;
 
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status()?;
@@ -27,8 +14,9 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Builds the debug binaries now, so that no scenario stops to do that.
 pub fn build() -> Result<()> {
-    run(command().args(["build", "--workspace", "--locked"]))
+    binaries::directory().map(drop)
 }
 
 fn cargo_home() -> PathBuf {
@@ -69,7 +57,7 @@ impl Profile {
                 kuik_tests::target().display()
             ),
         ];
-        let mut command = command();
+        let mut command = binaries::cargo();
         command.args([
             "build",
             "--locked",
@@ -84,22 +72,11 @@ impl Profile {
 
     /// Where [`Self::build`] leaves its binaries.
     pub fn directory(self) -> PathBuf {
-        kuik_tests::target().join(triple()).join(self.name())
+        self.directory_under(&kuik_tests::target())
     }
-}
 
-/// The scenarios come last, so that the others fail early and a log ends with why a scenario failed.
-pub fn test(args: &[String]) -> Result<()> {
-    build()?;
-    let threads =
-        (std::thread::available_parallelism()?.get() * TESTS_PER_CORE).min(MAX_TESTS_AT_ONCE);
-    for targets in [&["--lib", "--bins"][..], &["--doc"], &["--test=*"]] {
-        let mut command = command();
-        if std::env::var_os("RUST_TEST_THREADS").is_none() {
-            command.env("RUST_TEST_THREADS", threads.to_string());
-        }
-        command.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
-        run(command.args(targets).arg("--").args(args))?;
+    /// The same, where the target directory has another path.
+    pub fn directory_under(self, target: &Path) -> PathBuf {
+        target.join(triple()).join(self.name())
     }
-    Ok(())
 }

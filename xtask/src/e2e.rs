@@ -75,7 +75,7 @@ pub fn logs() -> PathBuf {
 /// Builds everything that [`real::inputs`] stands for.
 pub fn build_inputs() -> Result<()> {
     tools::ensure()?;
-    cargo::build()?;
+    cargo::run(&mut Profile::E2e.build())?;
     let inputs = real::inputs();
     isolation::share(&logs())?;
     isolation::share(&vm::runtime_directory())?;

@@ -106,6 +106,7 @@ mod tests {
     }
 
     #[tokio::test]
+    #[ignore = "it needs kubectl and the binaries: run cargo xtask test"]
     async fn generated_files_are_current() {
         let files = files().await.unwrap();
         for (path, content) in &files {

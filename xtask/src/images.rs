@@ -207,6 +207,7 @@ mod tests {
 
     /// A release takes minutes to link, so this has the profile that the real nodes need anyway.
     #[tokio::test]
+    #[ignore = "it needs a registry and an optimized build: run cargo xtask test"]
     async fn an_image_holds_a_static_binary_that_runs() -> Result<()> {
         let sandbox = Sandbox::new()?;
         let registry = Registry::start(&sandbox).await?;

@@ -4,7 +4,9 @@
 use std::{fs, os::unix::fs::chown, path::Path, process::Command};
 
 use anyhow::{Context, Result};
-use kuik_tests::tools;
+use kuik_tests::{binaries::BUILT_VARIABLE, tools};
+
+use crate::cargo::Profile;
 
 /// The user that root becomes.
 const NOBODY: u32 = 65534;
@@ -53,6 +55,10 @@ pub fn xtask() -> Result<Command> {
     command.arg(format!("{TARGET_INSIDE}/debug/xtask"));
     command
         .env("CARGO_TARGET_DIR", TARGET_INSIDE)
+        .env(
+            BUILT_VARIABLE,
+            Profile::E2e.directory_under(Path::new(TARGET_INSIDE)),
+        )
         .current_dir("/");
     Ok(command)
 }

@@ -4,17 +4,21 @@ use kuik_tests::api::{items, text};
 use serde_json::Value;
 
 /// Each may depend only on those before it. The binaries come after all of them.
-const LIBRARIES: [&str; 5] = [
+const LIBRARIES: [&str; 9] = [
     "kuik-core",
+    "controller-kit",
     "oci-registry",
     "oci-serve",
     "node-runtime",
-    "controller-kit",
+    "registry-access",
+    "image-usage",
+    "cache-client",
+    "uninstall",
 ];
 
 #[test]
 fn dependencies_point_down_and_no_controller_needs_another() {
-    let output = crate::cargo::command()
+    let output = kuik_tests::binaries::cargo()
         .args(["metadata", "--format-version=1", "--no-deps", "--offline"])
         .output()
         .unwrap();
@@ -29,7 +33,7 @@ fn dependencies_point_down_and_no_controller_needs_another() {
         .iter()
         .filter(|package| !["xtask", "kuik-tests"].contains(&text(&package["name"])))
         .collect();
-    assert_eq!(products.len(), 11);
+    assert_eq!(products.len(), 15);
     for package in products {
         let name = text(&package["name"]);
         for dependency in items(&package["dependencies"]) {
@@ -42,7 +46,7 @@ fn dependencies_point_down_and_no_controller_needs_another() {
             let may_know_kubernetes =
                 !["oci-registry", "oci-serve", "node-runtime"].contains(&name);
             assert!(
-                may_know_kubernetes || !["kube", "k8s-openapi"].contains(&needed),
+                may_know_kubernetes || !["kube", "k8s-openapi", "controller-kit"].contains(&needed),
                 "{name} depends on {needed}"
             );
         }

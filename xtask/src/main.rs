@@ -17,6 +17,7 @@ mod progress;
 mod reference;
 mod released;
 mod supervisor;
+mod test;
 mod tools;
 mod up;
 
@@ -36,10 +37,12 @@ enum Task {
     Demo,
     /// Runs every test, those against real servers included
     Test {
-        /// Passed to the test binaries, such as a part of a test's name
+        /// Run only those with one of these in their names, or none after --skip
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        args: Vec<String>,
+        filters: Vec<String>,
     },
+    /// Runs one controller's scenarios
+    Scenarios { controller: Controller },
     /// Runs scenarios with all five controllers installed: on real nodes, also each kind of image
     /// in each outage
     E2e {
@@ -136,10 +139,9 @@ async fn run(task: Task) -> anyhow::Result<()> {
             tools::list()
         }
         Task::Demo => demo::run().await,
-        Task::Test { args } => {
-            tools::ensure()?;
-            cargo::test(&args)
-        }
+        Task::Test { filters } if filters.is_empty() => test::all(),
+        Task::Test { filters } => test::named(&filters),
+        Task::Scenarios { controller } => test::scenarios_of(controller),
         Task::E2e {
             provider,
             runtime_dir,

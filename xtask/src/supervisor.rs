@@ -55,7 +55,7 @@ pub fn enter_directory() -> Result<()> {
 
 /// The directories with the tools and kuik's binaries, for `PATH`.
 pub fn search_path() -> Result<String> {
-    let directories = [kuik_tests::tools::bin(), kuik_tests::target().join("debug")];
+    let directories = [kuik_tests::tools::bin(), kuik_tests::binaries::directory()?];
     Ok(std::env::join_paths(directories)?
         .to_string_lossy()
         .into_owned())

@@ -4,6 +4,7 @@
 //! would serve.
 
 use std::{
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -11,13 +12,11 @@ use std::{
 use image_usage::nodes::platform_of;
 use kube::ResourceExt;
 use kuik_core::{
-    ImageRef, Platform, Reference,
-    api::peer::{ImagePeer, ImagePeerStatus, NameHash, ZONE_LABEL},
+    Platform,
+    api::peer::{ImagePeer, ImagePeerStatus, NameHash, PullOrder, PullResult, ZONE_LABEL},
     conditions::{self, READY},
 };
 use serde::{Deserialize, Serialize};
-
-use crate::route::ImageFacts;
 
 /// A certificate of ours is a quarter of this.
 const MAX_CERTIFICATE_BYTES: usize = 2048;
@@ -100,28 +99,26 @@ impl Holder {
     }
 }
 
-/// Whether, for each of `platforms`, one of `holders` has what the cache last served as `image`.
-pub fn hold_for_all<'a>(
-    holders: impl IntoIterator<Item = &'a Holder>,
-    image: &ImageFacts,
-    platforms: &[Platform],
-    has_ready_proxy: impl Fn(&str) -> bool,
-) -> bool {
-    let Some(digest) = &image.served_digest else {
-        return false;
-    };
-    let pinned: ImageRef = image.image.repo().image(Reference::Digest(digest.clone()));
-    let name = NameHash::of(&pinned);
-    let mut missing: Vec<&Platform> = platforms.iter().collect();
-    for holder in holders {
-        if holder.holds(name) && has_ready_proxy(&holder.contact.node) {
-            missing.retain(|platform| *platform != holder.platform());
-            if missing.is_empty() {
-                return true;
-            }
+/// What is kept of an ImagePeer.
+#[derive(PartialEq)]
+pub struct PeerEntry {
+    /// This is absent for a node that serves nothing.
+    pub holder: Option<Holder>,
+    /// What the node has been asked to pull ahead, by image.
+    pub orders: BTreeMap<String, PullOrder>,
+    /// How each of those pulls has ended.
+    pub results: BTreeMap<String, PullResult>,
+}
+
+impl PeerEntry {
+    /// Keeps those parts of `peer`.
+    pub fn of(peer: ImagePeer) -> Self {
+        Self {
+            holder: Holder::of(&peer),
+            orders: peer.spec.pulls,
+            results: peer.status.unwrap_or_default().pulls,
         }
     }
-    false
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! Kubernetes events. They mark changes, so a failure to write one is logged and fails no pass.
 //!
-//! kube's `Recorder` would fold repeats, but it writes to the group `events.k8s.io`, which the
-//! Roles of existing installations do not allow.
+//! kube's `Recorder` folds the events of one reason for six minutes and keeps only the first message,
+//! so it would hide a second switch or another cause. Nor can it write the annotations that Flux's
+//! users expect.
 
 use std::collections::BTreeMap;
 

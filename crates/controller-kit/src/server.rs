@@ -73,6 +73,7 @@ pub async fn accept<F: Future<Output = ()> + Send + 'static>(
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         match accepted {
             Ok((stream, _)) => {
+                // This fails only on a connection that has closed, which its first read then shows.
                 let _ = stream.set_nodelay(true);
                 connections.spawn(serve_connection(stream));
             }

@@ -6,6 +6,7 @@
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
+    core::ObjectMeta,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -29,19 +30,30 @@ pub async fn status<K: Watchable, S: Serialize>(
     old: Option<&S>,
     new: &S,
 ) -> kube::Result<Option<K>> {
+    let Some(patch) = status_patch(object.meta(), old, new) else {
+        return Ok(None);
+    };
+    api.patch_status(&object.name_any(), &params(process), &Patch::Merge(patch))
+        .await
+        .map(Some)
+}
+
+/// The merge patch that [`status`] sends, or `None` if there is nothing to write.
+pub fn status_patch<S: Serialize>(
+    metadata: &ObjectMeta,
+    old: Option<&S>,
+    new: &S,
+) -> Option<Value> {
     // The two are compared as JSON, where times have the precision that they are stored with.
     let old = json!(old);
     let new = json!(new);
     if old == new {
-        return Ok(None);
+        return None;
     }
-    let patch = json!({
-        "metadata": {"resourceVersion": object.resource_version()},
+    Some(json!({
+        "metadata": {"resourceVersion": metadata.resource_version},
         "status": difference(&old, new),
-    });
-    api.patch_status(&object.name_any(), &params(process), &Patch::Merge(patch))
-        .await
-        .map(Some)
+    }))
 }
 
 /// A merge patch that gives `new` whatever is stored, and removes what only `old` has.

@@ -13,7 +13,6 @@ use kuik_core::{Digest, ImageRef, Repo};
 use crate::{
     flags::Flags,
     mirror::{Filler, Progress},
-    owner::Owners,
     probe::{Prober, check::Checker},
     source::{Source, Sources},
     status::{StatusWriter, report::Reports, switch_log::Ledger},
@@ -27,7 +26,7 @@ use crate::{
     usage::{
         Uses,
         pods::{Index, PodEntry, Pods},
-        templates::TemplateImages,
+        templates::{TemplateEntry, TemplateImages},
     },
     work::{GATHER, Work},
 };
@@ -63,7 +62,7 @@ impl Failover {
         let registry = flags.registries.client_with_metrics(&process.metrics)?;
         let prober = Prober::new(&process, flags, registry.clone(), platforms.clone());
         let prober = Arc::new(prober);
-        let owners = Arc::new(Owners::new(process.client.clone()));
+        let template_images = TemplateImages::default();
         let ledger = Arc::new(Ledger::new(queue.clone()));
         let reports = Arc::new(Reports::new(queue.clone()));
         let counter = SwitchCounter::new(&process.metrics);
@@ -79,8 +78,8 @@ impl Failover {
             pods: pods.clone(),
             sources: sources.clone(),
             platforms: platforms.clone(),
-            running: Running::watch(&process, pods.clone(), owners.clone()),
-            owners,
+            running: Running::watch(&process, pods.clone(), template_images.clone()),
+            owners: template_images.clone(),
             prober: prober.clone(),
             templates: templates.clone(),
             ledger: ledger.clone(),
@@ -89,7 +88,7 @@ impl Failover {
         };
         let uses = Uses {
             pods: pods.clone(),
-            templates: TemplateImages::default(),
+            templates: template_images,
             sources: sources.clone(),
             platforms,
         };
@@ -157,9 +156,7 @@ impl Failover {
         for sources in [&self.sources.namespaced, &self.sources.cluster_wide] {
             let this = self.clone();
             sources.on_change(move |key, old, new| {
-                let version =
-                    |source: &Source| (source.metadata.uid.clone(), source.metadata.generation);
-                if old.map(version) != new.map(version) {
+                if old.map(Source::version) != new.map(Source::version) {
                     this.source_changed(key);
                 }
             });
@@ -171,8 +168,14 @@ impl Failover {
 
         let this = self.clone();
         let templates = &self.checker.uses.templates;
-        templates.on_change(move |key, image| this.check_soon(key.namespace(), image));
-        templates.watch(&self.process);
+        templates.on_change(move |old, new| {
+            for template in old.iter().chain(new) {
+                for image in &template.images {
+                    this.check_soon(&template.identity.namespace, image);
+                }
+            }
+        });
+        templates.watch_after(&self.process, std::future::ready(()), TemplateEntry::of);
 
         let pods = self.pods.clone();
         self.pods.watch(&self.process, move |pod| {

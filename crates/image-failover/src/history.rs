@@ -3,9 +3,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use image_usage::owners::Owner;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
-use kuik_core::api::failover::{SWITCHES_ANNOTATION, Switch, Target};
+use kuik_core::api::failover::{GroupKind, SWITCHES_ANNOTATION, Switch, Target};
 use serde::{Deserialize, Serialize};
 
 /// How long a switch is listed, and counts towards the backoff.
@@ -133,6 +134,20 @@ pub fn recent<'a>(switches: impl IntoIterator<Item = &'a Switch>, now: Timestamp
     }
     kept.sort_by_key(|switch| switch.time.0);
     kept.split_off(kept.len().saturating_sub(MAX_LISTED))
+}
+
+/// One container of a top owner, for which switches and their backoff are counted.
+pub fn target(owner: &Owner, namespace: &str, container: &str) -> Target {
+    Target {
+        name: owner.name.to_string(),
+        namespace: namespace.into(),
+        container: container.into(),
+        uid: owner.uid.to_string(),
+        kind: GroupKind {
+            group: owner.group.to_string(),
+            kind: owner.kind.to_string(),
+        },
+    }
 }
 
 #[cfg(test)]

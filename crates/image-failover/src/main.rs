@@ -17,7 +17,6 @@ mod controller;
 mod flags;
 mod history;
 mod mirror;
-mod owner;
 mod probe;
 mod source;
 mod status;

@@ -131,7 +131,21 @@ pub struct FillSettings {
     pub lacks_targets: bool,
 }
 
+/// Tells a source's spec from every other that it, or a source of its name, has had.
+#[derive(Default, PartialEq)]
+pub struct Version {
+    uid: Option<String>,
+    generation: Option<i64>,
+}
+
 impl Source {
+    pub fn version(&self) -> Version {
+        Version {
+            uid: self.metadata.uid.clone(),
+            generation: self.metadata.generation,
+        }
+    }
+
     pub fn namespaced(object: AlternateImageSource) -> Self {
         Self::new(&object, object.spec.clone(), object.status.clone())
     }

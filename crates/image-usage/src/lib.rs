@@ -2,11 +2,13 @@
 //!
 //! Whatever names an image is first turned into a [pod](pods): the template of one of the
 //! [`workloads`], or what is found in one of the custom [`resources`]. [`images`] then tells which
-//! images that pod names.
+//! images that pod names, [`in_use`] which pods count, and [`owners`] whose they are.
 
 pub mod failed_pull;
 pub mod images;
+pub mod in_use;
 pub mod nodes;
+pub mod owners;
 pub mod pods;
 pub mod resources;
 pub mod workloads;

@@ -1,22 +1,38 @@
 //! The platform of each node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use controller_kit::{Process, watch::Cache};
+use controller_kit::{
+    Process,
+    watch::{Cache, list_pages},
+};
 use k8s_openapi::api::core::v1::Node;
-use kube::{ResourceExt, core::PartialObjectMeta};
+use kube::{Api, Client, ResourceExt, api::ListParams, core::PartialObjectMeta};
 use kuik_core::Platform;
 
 /// Each node's platform, indexed by itself.
 pub type Platforms = Cache<Platform, Platform>;
 
+/// A cache of platforms that nothing feeds yet.
+pub fn empty_platforms() -> Platforms {
+    Cache::indexed(|platform: &Platform| vec![platform.clone()])
+}
+
 /// Follows the platform labels that every kubelet sets. Only the nodes' metadata is read.
 pub fn watch_platforms(process: &Process) -> Platforms {
-    let platforms = Cache::indexed(|platform: &Platform| vec![platform.clone()]);
+    let platforms = empty_platforms();
     platforms.watch(process, |node: PartialObjectMeta<Node>| {
         platform_of(node.labels())
     });
     platforms
+}
+
+/// The platforms of all nodes, each once.
+pub async fn list_platforms(client: &Client) -> kube::Result<Vec<Platform>> {
+    let mut platforms = BTreeSet::new();
+    let add = |node: PartialObjectMeta<Node>| platforms.extend(platform_of(node.labels()));
+    list_pages(&Api::all(client.clone()), &ListParams::default(), add).await?;
+    Ok(platforms.into_iter().collect())
 }
 
 /// The platform that a node's labels give.

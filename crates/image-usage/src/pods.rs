@@ -11,7 +11,10 @@ use k8s_openapi::{
     api::core::v1::{NodeSelector, NodeSelectorRequirement, ObjectReference, Toleration},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use kuik_core::rewrite::{self, ContainerKind};
+use kuik_core::{
+    Digest,
+    rewrite::{self, ContainerKind},
+};
 use registry_access::pull_secrets::PullIdentity;
 use serde::{Deserialize, Deserializer};
 
@@ -217,6 +220,13 @@ impl ContainerStatus {
     /// Whether it is neither running nor finished.
     pub fn is_waiting(&self) -> bool {
         self.state.waiting.is_some()
+    }
+
+    /// The digest that its image was pulled by. An ID without a repository is that of the image's
+    /// configuration, and tells none.
+    pub fn digest(&self) -> Option<Digest> {
+        let (_, digest) = self.image_id.split_once('@')?;
+        digest.parse().ok()
     }
 
     /// Whether its process runs.

@@ -3,22 +3,21 @@
 //! A workload that has no pods now, such as a CronJob, still needs its images when it next makes
 //! one.
 
-use std::{borrow::Cow, cmp::Reverse, collections::HashMap, fmt, marker::PhantomData};
+use std::{borrow::Cow, fmt, marker::PhantomData};
 
+use crate::{images, pods::Pod};
 use controller_kit::watch::{Watchable, list_pages};
 use futures::{FutureExt, future::try_join_all};
 pub use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
     batch::v1::{CronJob, Job},
 };
-use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+};
 use kube::{Api, Client, Resource, api::ListParams};
 use serde::Deserialize;
-
-use crate::{images, pods::Pod};
-
-/// A Deployment's current revision, and the one that `kubectl rollout undo` goes back to.
-pub const KEPT_REVISIONS: usize = 2;
 
 /// A workload of the kind `K`. It may be scaled to zero, or suspended.
 #[derive(Deserialize)]
@@ -94,31 +93,24 @@ impl Template {
     pub fn is_pending(&self) -> bool {
         self.metadata.deletion_timestamp.is_none() && (self.kind != "Job" || self.is_suspended)
     }
-}
 
-/// The templates that pods may yet come of, with no more of a Deployment than [`KEPT_REVISIONS`].
-pub fn recent(mut templates: Vec<Template>) -> Vec<Template> {
-    let mut revisions = HashMap::<String, Vec<u64>>::new();
-    for (deployment, revision) in templates.iter().filter_map(Template::revision) {
-        revisions
-            .entry(deployment.into())
-            .or_default()
-            .push(revision);
+    /// Whether the workload's next pod would come of it. A Deployment speaks for its ReplicaSets.
+    pub fn is_current(&self) -> bool {
+        self.is_pending() && self.revision().is_none()
     }
-    templates.sort_by_key(|template| Reverse(template.revision().map(|(_, revision)| revision)));
-    templates.retain(|template| {
-        let is_recent = template.revision().is_none_or(|(deployment, revision)| {
-            is_recent_revision(revision, revisions[deployment].iter().copied())
-        });
-        template.is_pending() && is_recent
-    });
-    templates
-}
 
-/// Whether `revision` is among the last [`KEPT_REVISIONS`] of `all` that its Deployment has.
-pub fn is_recent_revision(revision: u64, all: impl IntoIterator<Item = u64>) -> bool {
-    let newer = all.into_iter().filter(|other| *other > revision);
-    newer.count() < KEPT_REVISIONS
+    /// A pod as the workload would create it.
+    pub fn next_pod(&self) -> Pod {
+        let owner = OwnerReference {
+            kind: self.kind.to_string(),
+            name: self.metadata.name.clone().unwrap_or_default(),
+            ..OwnerReference::default()
+        };
+        let mut pod = self.pod.clone();
+        pod.metadata.namespace = self.metadata.namespace.clone();
+        pod.metadata.owner_references = Some(vec![owner]);
+        pod
+    }
 }
 
 /// The workloads of all six kinds, in one namespace or in all.

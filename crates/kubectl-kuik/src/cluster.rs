@@ -1,8 +1,8 @@
 //! The connection to the cluster, with the flags that every command shares.
 
 use anyhow::{Context, ensure};
-use controller_kit::watch::Watchable;
-use image_usage::resources::Rules;
+use controller_kit::{has_code, watch::Watchable};
+use image_usage::resources::{RULES_NAME, RULES_NAMESPACE, Rules};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{NamespaceResourceScope, api::coordination::v1::Lease};
 use kube::{Api, Client, Config, api::ListParams};
@@ -34,6 +34,14 @@ pub enum Leader {
     Gone,
     /// There is no lease, or the caller may not read it.
     Unknown,
+}
+
+/// What a caller is told who may not read the cluster's rules for images.
+pub fn rules_are_hidden() -> String {
+    format!(
+        "only the shipped rules were used: you may not get the ConfigMap \
+         {RULES_NAMESPACE}/{RULES_NAME}"
+    )
 }
 
 impl Cluster {
@@ -92,13 +100,23 @@ impl Cluster {
         Api::all(self.client.clone())
     }
 
-    /// The rules for the images of custom resources. An invalid one is an error, since a command
-    /// would otherwise leave images out in silence.
+    /// The cluster's rules for the images of custom resources, or `None` if the caller may not read
+    /// them.
+    pub async fn image_rules_if_allowed(&self) -> anyhow::Result<Option<Rules>> {
+        match Rules::read(&self.client).await {
+            Ok(rules) => Ok(Some(rules)),
+            Err(error) if has_code(&error, 403) => Ok(None),
+            Err(error) => Err(error).context("cannot read the rules for images"),
+        }
+    }
+
+    /// Those rules, or else the shipped ones with a warning. An invalid rule is an error.
     pub async fn image_rules(&self) -> anyhow::Result<Rules> {
-        let rules = Rules::read_if_allowed(&self.client).await;
-        let rules = rules.context("cannot read the rules for images")?;
-        ensure!(rules.problems().is_empty(), rules.problems().join("; "));
-        Ok(rules)
+        let Some(rules) = self.image_rules_if_allowed().await? else {
+            eprintln!("warning: {}", rules_are_hidden());
+            return Ok(Rules::shipped());
+        };
+        rules.all_valid()
     }
 
     /// Who holds the lease of this name.
@@ -115,7 +133,7 @@ impl Cluster {
     }
 
     /// A caller who may not list leases everywhere may still read one in the usual namespace,
-    /// which has the controller's name.
+    /// which has the controller's name. If that fails too, the leader counts as unknown.
     async fn leases_named(&self, name: &str) -> Vec<Lease> {
         let named = ListParams::default().fields(&format!("metadata.name={name}"));
         if let Ok(listed) = self.everywhere().list(&named).await {

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use crate::text::shorten;
 
-/// Further digits after the point are worth less than a nanosecond, even in hours.
-const MAX_FRACTION_DIGITS: usize = 15;
+/// Go counts nanoseconds in a signed number, which sets this limit.
+const LONGEST: Duration = Duration::from_nanos(i64::MAX as u64);
 
 /// Text that is not a duration.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,51 +26,15 @@ pub struct InvalidDuration(String);
 
 /// Reads a duration that is not negative.
 pub fn parse(text: &str) -> Result<Duration, InvalidDuration> {
-    nanoseconds(text)
-        .map(Duration::from_nanos)
-        .ok_or_else(|| InvalidDuration(shorten(text, 64).into()))
-}
-
-fn nanoseconds(text: &str) -> Option<u64> {
-    let mut rest = text.strip_prefix('+').unwrap_or(text);
-    if rest == "0" {
-        return Some(0);
+    let invalid = || InvalidDuration(shorten(text, 64).into());
+    let parsed: kube::core::Duration = text.parse().map_err(|_| invalid())?;
+    let duration = Duration::from(parsed);
+    // kube takes a text without any number for zero, which would turn some settings off.
+    let has_number = text.contains(|character: char| character.is_ascii_digit());
+    if !has_number || parsed.is_negative() || duration > LONGEST {
+        return Err(invalid());
     }
-    let mut total: u128 = 0;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c))?);
-        let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
-        total = total.checked_add(scale(number, nanoseconds_in(unit)?)?)?;
-        rest = tail;
-        if rest.is_empty() {
-            // Go counts nanoseconds in a signed number, which sets the limit.
-            return i64::try_from(total).ok().map(i64::unsigned_abs);
-        }
-    }
-}
-
-fn is_numeric(character: char) -> bool {
-    character.is_ascii_digit() || character == '.'
-}
-
-fn nanoseconds_in(unit: &str) -> Option<u128> {
-    match unit {
-        "ns" => Some(1),
-        "us" | "µs" | "μs" => Some(1_000),
-        "ms" => Some(1_000_000),
-        "s" => Some(1_000_000_000),
-        "m" => Some(60_000_000_000),
-        "h" => Some(3_600_000_000_000),
-        _ => None,
-    }
-}
-
-/// Multiplies a decimal number by `factor`, without the rounding that a float would bring.
-fn scale(number: &str, factor: u128) -> Option<u128> {
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let fraction = &fraction[..fraction.len().min(MAX_FRACTION_DIGITS)];
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    Some(digits.checked_mul(factor)? / 10u128.pow(fraction.len() as u32))
+    Ok(duration)
 }
 
 #[cfg(test)]
@@ -84,6 +48,7 @@ mod tests {
             ("1.5h", 5_400_000),
             ("500ms", 500),
             (".5s", 500),
+            ("1.1h", 3_960_000),
             ("0", 0),
         ] {
             assert_eq!(parse(text), Ok(Duration::from_millis(millis)), "{text}");
@@ -98,6 +63,8 @@ mod tests {
             "1d",
             "-1s",
             "h",
+            "+",
+            "300000000h",
             "1 h",
             "1h5",
             "1.2.3s",

@@ -20,6 +20,7 @@
 pub mod api;
 pub mod bounded;
 pub mod conditions;
+pub mod content;
 mod digest;
 pub mod duration;
 pub mod equivalence;

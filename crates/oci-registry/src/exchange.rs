@@ -57,7 +57,7 @@ impl<'a> Exchange<'a> {
         let mut reply = self.send_to_registry(request.clone()).await?;
 
         if self.is_refused_at_home(&reply)
-            && let Some(challenge) = self.challenge(&reply).await
+            && let Some(challenge) = self.challenge(&reply).await?
         {
             let mut shared = slot.lock().await;
             // Another request may have renewed the authorization while this one was refused.
@@ -85,17 +85,27 @@ impl<'a> Exchange<'a> {
         reply.status() == StatusCode::UNAUTHORIZED && is_registry_of(self.attempt.repo, reply.url())
     }
 
-    /// Some registries state their challenge only at `/v2/`.
-    async fn challenge(&self, refusal: &Response) -> Option<Challenge> {
+    /// Some registries state their challenge only at `/v2/`. If that does not answer, no login has
+    /// been shown yet, so the refusal settles nothing.
+    async fn challenge(&self, refusal: &Response) -> Result<Option<Challenge>, Error> {
         if let Some(challenge) = Challenge::of(refusal) {
-            return Some(challenge);
+            return Ok(Some(challenge));
         }
-        let root = Request::new(Method::GET, refusal.url().join("/v2/").ok()?);
-        let reply = self.client.transport.send(root).await.ok()?;
-        if !self.is_refused_at_home(&reply) {
-            return None;
+        let mut url = refusal.url().clone();
+        url.set_path("/v2/");
+        url.set_query(None);
+        let root = Request::new(Method::GET, url);
+        let reply = self.client.transport.send(root).await?;
+        if self.is_refused_at_home(&reply) {
+            return Ok(Challenge::of(&reply));
         }
-        Challenge::of(&reply)
+        if reply.status().is_server_error() || reply.status() == StatusCode::TOO_MANY_REQUESTS {
+            return Err(Error::Unreachable {
+                host: self.attempt.repo.registry().into(),
+                cause: format!("/v2/ answered {} in place of a challenge", reply.status()),
+            });
+        }
+        Ok(None)
     }
 
     async fn log_in(

@@ -25,6 +25,7 @@
 //! ```
 
 mod access;
+pub mod attachments;
 mod auth;
 mod blob;
 mod build_time;

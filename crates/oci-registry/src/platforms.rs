@@ -1,6 +1,6 @@
 //! Which platforms an image runs on.
 
-use kuik_core::{Digest, Platform, Reference};
+use kuik_core::{Platform, Reference, content::ImageContent};
 use serde::Deserialize;
 
 use crate::{Content, Descriptor, Error, MAX_MANIFEST_BYTES, MAX_NESTING, Manifest, Remote};
@@ -9,18 +9,18 @@ use crate::{Content, Descriptor, Error, MAX_MANIFEST_BYTES, MAX_NESTING, Manifes
 const MAX_LOOKUPS: usize = 16;
 
 impl Remote {
-    /// Each platform of an image, with the digest of the manifest for it, in the order of its
-    /// index.
-    pub async fn platforms(&self, root: Manifest) -> Result<Vec<(Platform, Digest)>, Error> {
-        let mut found = Vec::new();
+    /// Finds the manifest for each platform of an image.
+    pub async fn content(&self, root: Manifest) -> Result<ImageContent, Error> {
+        let mut found = ImageContent::bare(root.digest.clone());
         let mut pending = vec![(root, 0)];
         let mut lookups = 0;
         while let Some((manifest, depth)) = pending.pop() {
             let children = match manifest.content {
                 Content::Index(children) => children,
                 Content::Image { config, .. } => {
-                    if let Some(platform) = self.platform_in(&config).await? {
-                        found.push((platform, manifest.digest));
+                    match self.platform_in(&config).await? {
+                        Some(platform) => found.platforms.push((platform, manifest.digest)),
+                        None => found.without_platform.push(manifest.digest),
                     }
                     continue;
                 }
@@ -31,7 +31,7 @@ impl Remote {
                 }
                 let digest = child.descriptor.digest;
                 if let Some(platform) = child.platform {
-                    found.push((platform, digest));
+                    found.platforms.push((platform, digest));
                     continue;
                 }
                 // The index does not say, so the child itself must.

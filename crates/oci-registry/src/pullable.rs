@@ -3,10 +3,10 @@
 //! A tag that answers proves little. A copy may have been cut short, and a registry may show
 //! manifests while its storage is down.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use kuik_core::{Digest, Platform, Reference};
+use kuik_core::{Digest, Platform, Reference, content::ImageContent};
 
 use crate::{Content, Error, Manifest, Remote};
 
@@ -38,36 +38,28 @@ impl Remote {
         answers.try_collect().await
     }
 
-    /// Succeeds if the image has something for one of `platforms`, and the registry serves all that
-    /// it has for them.
+    /// Gives what the image consists of, if it has something for one of `platforms` and the registry
+    /// serves all that it has for them.
     pub async fn check_image(
         &self,
         reference: &Reference,
         platforms: &[Platform],
-    ) -> Result<(), Error> {
+    ) -> Result<ImageContent, Error> {
         let root = self.manifest(reference).await?;
-        if let Content::Image { .. } = root.content {
-            return self.check_blobs(&root.blob_sizes()).await;
-        }
-
-        let offered = self.platforms(root).await?;
-        let mut manifests = BTreeSet::new();
-        for platform in platforms {
-            if let Some((_, digest)) = offered.iter().find(|(other, _)| platform.accepts(other)) {
-                manifests.insert(digest.clone());
-            }
-        }
-        if manifests.is_empty() {
-            return Err(Error::Invalid(format!(
-                "{reference} of {} has nothing for the nodes' platforms",
-                self.repo
-            )));
-        }
+        let content = self.content(root.clone()).await?;
+        let manifests = content.manifests_for(platforms).map_err(|mismatch| {
+            Error::Invalid(format!("{reference} of {}: {mismatch}", self.repo))
+        })?;
         for digest in manifests {
-            let manifest = self.manifest(&Reference::Digest(digest)).await?;
-            self.check_blobs(&manifest.blob_sizes()).await?;
+            let blobs = if *digest == root.digest {
+                root.blob_sizes()
+            } else {
+                let reference = Reference::Digest(digest.clone());
+                self.manifest(&reference).await?.blob_sizes()
+            };
+            self.check_blobs(&blobs).await?;
         }
-        Ok(())
+        Ok(content)
     }
 
     async fn check_blob(&self, digest: &Digest, size: u64) -> Result<(), Error> {

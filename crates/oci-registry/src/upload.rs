@@ -134,7 +134,8 @@ impl Remote {
         Ok(request)
     }
 
-    /// Where an upload goes on, and how many of its bytes the registry has, if it tells.
+    /// Where an upload goes on, and how many of its bytes the registry has, if it tells. Otherwise
+    /// the upload begins anew.
     async fn progress_at(&self, location: Url) -> Option<(Url, u64)> {
         let request = Request::new(Method::GET, location);
         let reply = self.open(RequestKind::Write, &request).await.ok()?;

@@ -122,15 +122,21 @@ impl Served {
     /// Checks that the repository has the [`Sample`], and serves it as the protocol demands.
     pub async fn check(&self) {
         let sample = Sample::default();
-        let layer_path = format!("blobs/{}", sample.layer_digest());
         self.check_content("manifests/1", &sample.manifest).await;
-        self.check_content(&format!("manifests/{}", sample.digest()), &sample.manifest)
-            .await;
-        self.check_content(&layer_path, &sample.layer).await;
         assert_eq!(
             self.get("manifests/1").await.headers()["content-type"],
             MANIFEST_TYPE
         );
+        self.check_by_digest().await;
+    }
+
+    /// All of [`Self::check`] but the tag, for a source that tells only some callers what that means.
+    pub async fn check_by_digest(&self) {
+        let sample = Sample::default();
+        let layer_path = format!("blobs/{}", sample.layer_digest());
+        self.check_content(&format!("manifests/{}", sample.digest()), &sample.manifest)
+            .await;
+        self.check_content(&layer_path, &sample.layer).await;
 
         let ranged = self
             .request(Method::GET, &layer_path)

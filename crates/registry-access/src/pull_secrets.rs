@@ -24,7 +24,7 @@ use controller_kit::secrets::{ReadError, try_read, value};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::Client;
 use kuik_core::Repo;
-use oci_registry::{Credential, Keyring};
+use oci_registry::{Credential, Error, Keyring};
 
 /// Where a pod's pull credentials are.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -38,6 +38,15 @@ pub struct PullIdentity {
 }
 
 impl PullIdentity {
+    /// What a kubelet would use for a new pod. Admission gives a pod its ServiceAccount's pull
+    /// secrets only if it names none itself.
+    pub fn after_admission(mut self) -> Self {
+        if !self.secrets.is_empty() {
+            self.service_account = None;
+        }
+        self
+    }
+
     /// Each pull secret and the ServiceAccount on its own, with the name that a CachedImage's
     /// status lists it under.
     pub fn sources(&self) -> impl Iterator<Item = (String, Self)> {
@@ -69,22 +78,25 @@ pub struct Found {
     pub credentials: Vec<Credential>,
     /// A sentence for each secret that is missing or unreadable. The kubelet passes over those too.
     pub problems: Vec<String>,
+    /// Whether the API server has left a read unanswered, so that there may be more credentials.
+    pub is_incomplete: bool,
 }
 
-/// The credentials that `identity` has for `repo`.
-pub async fn credentials(client: &Client, identity: &PullIdentity, repo: &Repo) -> Found {
-    match all_credentials(client, identity, repo).await {
-        Ok(found) | Err(found) => found,
+impl Found {
+    /// What a registry's error means, given these credentials. A refusal or a 404 settles nothing
+    /// while a login is unread, since registries hide private images that way.
+    pub fn interpret(&self, error: Error) -> Error {
+        let may_be_hidden = error.is_refusal() || matches!(error, Error::NotFound { .. });
+        if !self.is_incomplete || !may_be_hidden {
+            return error;
+        }
+        let problems = self.problems.join("; ");
+        Error::Invalid(format!("{error}, but it may hide the image: {problems}"))
     }
 }
 
-/// Like [`credentials`], but what was found is an error if the API server left a read unanswered,
-/// so more may exist.
-pub async fn all_credentials(
-    client: &Client,
-    identity: &PullIdentity,
-    repo: &Repo,
-) -> Result<Found, Found> {
+/// The credentials that `identity` has for `repo`. They may be [incomplete](Found::is_incomplete).
+pub async fn credentials(client: &Client, identity: &PullIdentity, repo: &Repo) -> Found {
     let namespace = &*identity.namespace;
     let mut errors = Vec::new();
 
@@ -109,14 +121,12 @@ pub async fn all_credentials(
         }
     }
 
-    let is_complete = errors
-        .iter()
-        .all(|error| matches!(error, ReadError::Unusable(_)));
-    let found = Found {
+    let is_unanswered = |error: &ReadError| matches!(error, ReadError::Unanswered(_));
+    Found {
         credentials: keyring.lookup(repo),
+        is_incomplete: errors.iter().any(is_unanswered),
         problems: errors.into_iter().map(ReadError::into_message).collect(),
-    };
-    if is_complete { Ok(found) } else { Err(found) }
+    }
 }
 
 async fn add_pull_secret(
@@ -133,4 +143,30 @@ async fn add_pull_secret(
     keyring
         .add(config)
         .map_err(|error| unusable(&format!("is malformed: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use controller_kit::testing::{self, Reply};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_404_is_no_absence_while_a_pull_secret_is_unread() {
+        let identity = PullIdentity {
+            namespace: "shop".into(),
+            service_account: None,
+            secrets: vec!["login".into()],
+        };
+        let not_found = Error::NotFound {
+            host: "r.example".into(),
+            detail: String::new(),
+        };
+        for (status, is_absent) in [(404, true), (403, false), (500, false)] {
+            let client = testing::process(move |_| Reply::Status(status)).client;
+            let found = credentials(&client, &identity, &"r.example/app".parse().unwrap()).await;
+            let error = found.interpret(not_found.clone());
+            assert_eq!(error == not_found, is_absent, "{status}: {error}");
+        }
+    }
 }

@@ -12,7 +12,7 @@ use controller_kit::{
     watch::{Key, list_if_installed},
 };
 use futures::{StreamExt, stream};
-use image_usage::pods::Pod;
+use image_usage::{owners::Owner, pods::Pod};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::{
     Api, ResourceExt,
@@ -70,8 +70,8 @@ async fn restore_pods(uninstall: &Uninstall<'_>) -> anyhow::Result<()> {
 
     let mut workloads = BTreeMap::<String, Vec<StrandedPod>>::new();
     for stranded in stranded {
-        let owner = stranded.pod.owner_references().first();
-        let uid = owner.map(|owner| owner.uid.clone()).or(stranded.pod.uid());
+        let owner = Owner::of(&stranded.pod.metadata);
+        let uid = owner.map(|owner| owner.uid.into()).or(stranded.pod.uid());
         let pods = workloads.entry(uid.unwrap_or_default()).or_default();
         pods.push(stranded);
     }

@@ -30,13 +30,13 @@ rules:
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get]
-  # These lead from a pod to its top owner.
+  # These lead from a pod to its top owner, and name the images of a rollback or a suspended Job.
   - apiGroups: [apps]
     resources: [replicasets]
-    verbs: [get]
+    verbs: [list, watch]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [get]
+    verbs: [list, watch]
   # Only the Workload strategy patches these.
   - apiGroups: [apps]
     resources: [deployments, statefulsets, daemonsets]

@@ -1,7 +1,7 @@
 //! One case on one side. Each has a repository of its own, so that none gains from another's pull.
 
 use anyhow::{Context, Result, bail, ensure};
-use kuik_core::{Digest, rewrite::POLICY_LABEL};
+use kuik_core::Digest;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -13,7 +13,7 @@ use crate::{
     api::{Api, items, text},
     cache::object_name,
     eventually_within,
-    objects::{pod, pulled_always, retained, with, with_secret},
+    objects::{opted_out, pod, pulled_always, retained, with, with_secret},
     situations::{Breakable, SETTLE, Side},
 };
 
@@ -221,8 +221,4 @@ async fn until(api: &Api, kind: &str, name: &str, holds: impl Fn(&Value) -> bool
         Ok(())
     })
     .await
-}
-
-fn opted_out(pod: Value) -> Value {
-    with(pod, "/metadata/labels", json!({POLICY_LABEL: "ignore"}))
 }

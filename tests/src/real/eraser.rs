@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use kuik_core::{Digest, rewrite::POLICY_LABEL};
+use kuik_core::Digest;
 use serde_json::{Value, json};
 
 use super::{Machines, Real, TAG};
@@ -13,7 +13,7 @@ use crate::{
     cache::object_name,
     eventually,
     image::{Image, archive},
-    objects::{object, pod, retained, with},
+    objects::{object, opted_out, pod, retained, with},
     story::Narrator,
     tools,
 };
@@ -84,13 +84,7 @@ pub async fn keep_what_cannot_be_scanned<M: Machines>(
     let content = Image::runnable(&real.busybox, "unscanned");
     let image = real.push("unscanned/app:1", &content).await?;
     for node in real.nodes() {
-        let opted_out = json!({POLICY_LABEL: "ignore"});
-        api.create(with(
-            pod(&node, &node, &[&image]),
-            "/metadata/labels",
-            opted_out,
-        ))
-        .await?;
+        api.create(opted_out(pod(&node, &node, &[&image]))).await?;
     }
     for node in real.nodes() {
         api.phase("Pod", &node, "Running").await?;

@@ -43,7 +43,7 @@ pub async fn follow<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Re
             .filter_map(|line| line.strip_prefix("$ "))
         {
             let mut command = sandbox.command("sh")?;
-            let programs = [crate::tools::bin(), crate::target().join("debug")];
+            let programs = [crate::tools::bin(), crate::binaries::directory()?];
             let path = std::env::var_os("PATH").unwrap_or_default();
             let path = programs.into_iter().chain(std::env::split_paths(&path));
             command.env("PATH", std::env::join_paths(path)?);

@@ -222,3 +222,27 @@ async fn a_real_prometheus_is_silent_until_something_breaks() -> Result<()> {
     prometheus.until_firing(&expected, async || {}).await?;
     prometheus.until_dashboard_says(None).await
 }
+
+#[tokio::test]
+async fn a_cron_job_and_its_pods_count_as_one_workload() -> Result<()> {
+    let local = Local::start().await?;
+    let api = &local.api;
+    let cache = ImageCache::start(&local, &[], &[]).await?;
+    let image = local.upstream.push("report:1", &Image::new("app")).await?;
+    let never = "--schedule=0 0 30 2 *";
+    api.kubectl(&["create", "cronjob", "report", never, "--image", &image])
+        .await?;
+    api.kubectl(&["create", "job", "now", "--from=cronjob/report"])
+        .await?;
+    let has_user = |object: &Value| object["status"]["usedBy"]["count"] == 1;
+    api.until("CachedImage", &object_name(&image), has_user)
+        .await?;
+    eventually("one workload", async || {
+        let workloads = cache
+            .controller
+            .metric("kuik_image_cache_workloads", "cached");
+        Ok(workloads.await? == 1.0)
+    })
+    .await
+    .map(drop)
+}

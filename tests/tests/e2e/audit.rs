@@ -1,12 +1,13 @@
 //! `kubectl kuik audit`, `status` and `why` say that an image is covered only where it is.
 
 use anyhow::{Context, Result, ensure};
+use kuik_core::Digest;
 use kuik_tests::{
     Local,
     api::{Api, items, text},
     cache::{ImageCache, object_name, point_webhook_at},
-    eventually,
-    front::{Auth, Front},
+    controller, eventually,
+    front::{Auth, Fault, Front},
     image::Image,
     objects::{pod, pod_spec, pull_secret, source, with, workload},
 };
@@ -21,21 +22,38 @@ fn at_zero(name: &str, pod_spec: Value) -> Value {
 }
 
 /// Waits until the audit gives a workload this verdict, for a reason that contains `reason`.
-async fn expect(api: &Api, workload: &str, verdict: &str, reason: &str) -> Result<()> {
+pub async fn expect(api: &Api, workload: &str, verdict: &str, reason: &str) -> Result<()> {
+    let is_wanted = |item: &Value| item["name"] == workload;
+    until_verdict(api, &["-A", "--no-probe"], is_wanted, verdict, reason)
+        .await
+        .map(drop)
+}
+
+/// Waits until the audit gives an image this verdict, and gives its reason.
+pub async fn verdict(api: &Api, image: &str, verdict: &str) -> Result<String> {
+    until_verdict(api, &[], |item| item["image"] == image, verdict, "").await
+}
+
+async fn until_verdict(
+    api: &Api,
+    flags: &[&str],
+    is_wanted: impl Fn(&Value) -> bool,
+    verdict: &str,
+    reason: &str,
+) -> Result<String> {
     let check = async || {
-        let output = api.kuik(&["audit", "-A", "--no-probe", "-o=json"]).await?;
+        let output = api.kuik(&[&["audit", "-o=json"], flags].concat()).await?;
         let report: Value = serde_json::from_str(&output.stdout).context(output.stderr)?;
-        let item = items(&report["items"])
-            .iter()
-            .find(|item| item["name"] == workload)
-            .context("it is not listed")?;
+        let item = items(&report["items"]).iter().find(|item| is_wanted(item));
+        let item = item.context("it is not listed")?;
+        let given = text(&item["reason"]);
         ensure!(
-            item["verdict"] == verdict && text(&item["reason"]).contains(reason),
+            item["verdict"] == verdict && given.contains(reason),
             "it says {item}"
         );
-        Ok(())
+        Ok(given.to_owned())
     };
-    eventually(&format!("{workload} to be {verdict}"), check).await
+    eventually(&format!("the verdict {verdict}"), check).await
 }
 
 /// Waits until `status` exits with 1, and says all of `parts`.
@@ -338,4 +356,25 @@ async fn what_the_caller_may_not_check_is_said_and_a_mistyped_name_is_an_error()
         "the failover's last check found no working alternate",
     )
     .await
+}
+
+#[tokio::test]
+async fn an_alternate_that_shows_the_tag_and_lacks_a_layer_covers_nothing() -> Result<()> {
+    let local = Local::start().await?;
+    let api = &local.api;
+    controller::install(api, "image-failover", None).await?;
+    let content = Image::new("app");
+    let image = local.upstream.push("app:1", &content).await?;
+    local.mirror.push("app:1", &content).await?;
+    let mirror = Front::new(&local.sandbox, &local.mirror)?;
+    let alternate = format!("{}/app:1", mirror.host);
+    api.create(source("AlternateImageSource", "app", [&image, &alternate]))
+        .await?;
+    api.create(at_zero("web", pod_spec(&[&image]))).await?;
+
+    verdict(api, &image, "alternate").await?;
+    let layer = Digest::of(&content.layers[0]);
+    mirror.when_asked_for(layer.as_str(), || Fault::status(404));
+    assert_mentions(verdict(api, &image, "at-risk").await?, &[&alternate, "404"]);
+    Ok(())
 }

@@ -277,8 +277,7 @@ async fn helm_takes_over_an_install_by_kustomize_and_replaces_no_object() -> Res
     let overlay = workspace().join("kustomize/overlays/all");
     api.kubectl(&["apply", "-k", &overlay.to_string_lossy()])
         .await?;
-    api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
-        .await?;
+    api.until_established().await?;
     api.apply(&sample_resources()?).await?;
     let kinds = "deploy,ds,pvc,crd,cachedimages,imagepolicies";
     let list = async |field: &str| {
@@ -319,8 +318,7 @@ async fn an_upgrade_and_an_uninstall_lose_no_resource_and_leave_no_finalizer() -
     let values = unusual_values();
     let first = with(values.clone(), "/tagPolicy/replicas", 3);
     assert_mentions(helm("install", &first).await?, &["kubectl kuik doctor"]);
-    api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
-        .await?;
+    api.until_established().await?;
 
     let mut resources = sample_resources()?;
     for resource in &mut resources {

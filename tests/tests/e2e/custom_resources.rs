@@ -5,14 +5,14 @@ use kuik_tests::{
     Local,
     api::{Api, items},
     cache::object_name,
-    controller::{establish, kustomize},
+    controller::{apply_roles_with, establish},
     eventually,
     image::{Image, layer},
     objects::{object, pod, secret, source, with},
 };
 use serde_json::{Value, json};
 
-use crate::{assert_mentions, image_volumes::verdict};
+use crate::{assert_mentions, audit::verdict};
 
 const RULES: &str =
     "\u{feff}# Ours\r\n- group: example.com\r\n  kinds: [Widget]\r\n  images: [$.spec.runner]\r\n";
@@ -48,20 +48,7 @@ async fn set_rules(api: &Api, rules: &str) -> Result<()> {
 
 /// Applies the ClusterRoles as the shipped component leaves them.
 async fn allow_shipped_kinds(api: &Api) -> Result<()> {
-    let directory = api.sandbox.path("overlay");
-    std::fs::create_dir(&directory)?;
-    std::os::unix::fs::symlink(
-        kuik_tests::workspace().join("kustomize"),
-        directory.join("shipped"),
-    )?;
-    let overlay = json!({
-        "resources": ["shipped/overlays/all"],
-        "components": ["shipped/components/custom-resources"],
-    });
-    std::fs::write(directory.join("kustomization.yaml"), overlay.to_string())?;
-    let mut objects = kustomize(&api.sandbox, &directory.to_string_lossy()).await?;
-    objects.retain(|object| object["kind"] == "ClusterRole");
-    api.apply(&objects).await
+    apply_roles_with(api, "overlays/all", "custom-resources").await
 }
 
 #[tokio::test]

@@ -1,32 +1,16 @@
 //! Images that a pod names in a volume or in its annotation.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use kuik_tests::{
     Local,
-    api::{Api, items, text},
+    api::text,
     cache::{ImageCache, REWRITE_ALWAYS, object_name},
-    eventually,
     image::Image,
     objects::{object, pod, source, with, with_image_volume},
 };
 use serde_json::{Value, json};
 
-use crate::assert_mentions;
-
-/// Waits until the audit gives an image this verdict, and gives its reason.
-pub async fn verdict(api: &Api, image: &str, verdict: &str) -> Result<String> {
-    let check = async || {
-        let output = api.kuik(&["audit", "-o=json"]).await?;
-        let report: Value = serde_json::from_str(&output.stdout).context(output.stderr)?;
-        let item = items(&report["items"])
-            .iter()
-            .find(|item| item["image"] == image);
-        let item = item.context("it is not listed")?;
-        ensure!(item["verdict"] == verdict, "it says {item}");
-        Ok(text(&item["reason"]).to_owned())
-    };
-    eventually(&format!("{image} to be {verdict}"), check).await
-}
+use crate::{assert_mentions, audit::verdict};
 
 fn volume_of(pod: &Value) -> &str {
     text(&pod["spec"]["volumes"][0]["image"]["reference"])

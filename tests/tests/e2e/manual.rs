@@ -55,8 +55,7 @@ async fn every_yaml_block_is_accepted_by_a_real_api_server() -> Result<()> {
     let is_definition = |object: &Value| object["kind"] == "CustomResourceDefinition";
     installation.retain(|object| is_definition(object) || object["kind"] == "Namespace");
     api.apply(&installation).await?;
-    api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
-        .await?;
+    api.until_established().await?;
 
     let mut applied = 0;
     for page in pages()? {

@@ -8,15 +8,15 @@ use std::{
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, StatusCode};
-use kuik_core::{Digest, Reference};
+use kuik_core::{Digest, Reference, record::Attached};
 use kuik_tests::{
-    front::{Auth, Fault, Front},
+    front::{Auth, Fault, Front, Seen},
     image::{Image, noise},
     pki::Authority,
     registry::Registry,
     sandbox::Sandbox,
 };
-use oci_registry::{Client, Config, Credential, Error, Finding, Remote, Retry, Tls};
+use oci_registry::{Client, Config, Credential, Error, Finding, Remote, Retry, Tls, attachments};
 use tokio_util::sync::CancellationToken;
 
 use crate::assert_mentions;
@@ -460,5 +460,33 @@ async fn a_host_that_a_registry_redirects_to_gets_an_anonymous_token_of_its_own(
     for seen in mirror.seen("") {
         assert!(["", "Bearer anonymous-token"].contains(&seen.header("authorization")));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_401_is_no_refusal_while_the_challenge_cannot_be_read() -> Result<()> {
+    let bench = Bench::start().await?;
+    let status = |seen: &Seen| Fault::status(if seen.uri == "/v2/" { 503 } else { 401 });
+    bench.front.when(status);
+    let remote = bench.remote(&[Credential::basic("user", "password")])?;
+    let error = remote.with_retry(Retry::NEVER).manifest(&tag()).await.err();
+    assert!(error.as_ref().is_some_and(Error::is_transient), "{error:?}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn only_a_404_or_a_refusal_says_that_nothing_is_attached() -> Result<()> {
+    let bench = Bench::start().await?;
+    let remote = bench.remote(&[])?;
+    let root = &bench.image.digest;
+    let is_settled = async || {
+        let discovery = attachments::discover(&remote, root, &[], &Attached::default()).await;
+        discovery.unsettled.is_none()
+    };
+    assert!(is_settled().await);
+    bench.front.when_asked_for(".sig", Fault::web_page);
+    assert!(!is_settled().await);
+    bench.front.when_asked_for(".sig", || Fault::status(403));
+    assert!(is_settled().await);
     Ok(())
 }

@@ -149,8 +149,7 @@ async fn every_overlay_and_sample_is_accepted_and_no_two_controllers_share_an_ob
             .collect::<BTreeSet<_>>(),
         all
     );
-    api.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
-        .await?;
+    api.until_established().await?;
     api.kubectl(&["apply", "--validate=strict", "-f", &path("deploy/samples")])
         .await?;
 

@@ -4,14 +4,14 @@
 //! copy, login, certificate authority and mirror. So no rewrite is final, and a pod that fails
 //! under one name is moved to the other.
 //!
-//! The cache's webhook, its repair and `kubectl kuik` gather the same [`Facts`] from the Kubernetes
-//! API, and all ask [`decide`]. Nothing here does I/O or reads the clock. It lives in the kit
-//! because the plugin may not depend on a controller.
+//! The cache's webhook, its repair, its gauges and `kubectl kuik` all gather their [`Facts`] with
+//! [`Observed`], and ask [`decide`]. Nothing here does I/O or reads the clock.
 
 mod cover;
 mod decide;
 mod image;
 mod moves;
+mod observed;
 mod parts;
 mod scope;
 mod settings;
@@ -22,6 +22,7 @@ pub use cover::{Cover, EXPLAIN_ANNOTATION, Explanation};
 pub use decide::{Decision, Facts, Failure, Name, Obstacle, Occasion, Outlook, decide};
 pub use image::{ImageFacts, NodeOnly, RegistryKey};
 pub use moves::{Move, Moves};
-pub use parts::{CACHE_PODS_SELECTOR, Part, Proxies, ROUTER_LEASE};
+pub use observed::{ImageKey, ListedPods, Observed, OtherPods, Placement, Subject, Webhook};
+pub use parts::{CACHE_PODS_SELECTOR, OwnPod, Part, PartKey, Proxies, ROUTER_LEASE};
 pub use scope::{Exclusion, Labels, Scope, WebhookSelectors, is_ci_job};
 pub use settings::{OPERATOR_LABELS, RewritePolicy, SETTINGS_ANNOTATION, Settings};

@@ -61,6 +61,13 @@ impl Moves {
             .filter(|last| last.image == written)
     }
 
+    /// When a container was moved to the cache because its registry failed, if that was its last
+    /// move.
+    pub fn rescued_at(&self, container: &str, written: &str) -> Option<Timestamp> {
+        let last = self.last(container, written)?;
+        last.is_rescue.then_some(last.time.0)
+    }
+
     /// When the first container that is still recorded was last moved.
     pub fn earliest(&self) -> Option<Timestamp> {
         self.containers.values().map(|last| last.time.0).min()

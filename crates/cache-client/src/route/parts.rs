@@ -1,5 +1,7 @@
 //! The image cache's own pods, whose readiness says whether a pull through the proxy can work.
 
+use std::net::IpAddr;
+
 use image_usage::pods::Pod;
 use kuik_core::transfer::CACHE_NAME;
 
@@ -66,4 +68,50 @@ impl Part {
         }
         parts
     }
+}
+
+/// One of the cache's own pods.
+#[derive(PartialEq)]
+pub struct OwnPod {
+    parts: Vec<Part>,
+    /// Its IP address.
+    pub address: Option<IpAddr>,
+}
+
+impl OwnPod {
+    /// Keeps what routing needs of `pod`.
+    pub fn of(pod: &Pod) -> Self {
+        let address = pod.status.pod_ip.as_deref();
+        Self {
+            parts: Part::shown_by(pod),
+            address: address.and_then(|text| text.parse().ok()),
+        }
+    }
+
+    pub(super) fn keys(&self) -> Vec<PartKey> {
+        let mut keys = Vec::new();
+        for part in &self.parts {
+            keys.push(PartKey::Exactly(part.clone()));
+            match part {
+                Part::Proxy(_) => keys.push(PartKey::AnyProxy),
+                Part::RunningProxy(_) => keys.push(PartKey::AnyRunningProxy),
+                Part::CriO(_) => keys.push(PartKey::AnyCriO),
+                Part::Controller | Part::Router => {}
+            }
+        }
+        keys
+    }
+}
+
+/// A way to look up the cache's own pods.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum PartKey {
+    /// Those that show this part.
+    Exactly(Part),
+    /// The proxies that are ready.
+    AnyProxy,
+    /// The proxies that run.
+    AnyRunningProxy,
+    /// The proxies on nodes with CRI-O.
+    AnyCriO,
 }

@@ -61,7 +61,8 @@ impl Candidate {
                     self.gate.close(describe(&error));
                 }
                 // Any other failure may pass, and says nothing about the installation.
-                Ok(Err(_)) | Err(_) => {}
+                Ok(Err(error)) => tracing::debug!("cannot take the lease: {}", describe(&error)),
+                Err(_) => tracing::debug!("cannot take the lease: the API server is too slow"),
             }
             let jitter = 0.05 * fastrand::f32();
             sleep(self.duration.mul_f32(0.1 + jitter)).await;

@@ -183,6 +183,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
 
     /// Waits until the kind is installed, or removed.
     pub async fn installation_changed(&self) {
+        // The sender lives in `self`, so the wait cannot fail.
         let _ = self.shared.is_installed.subscribe().changed().await;
     }
 

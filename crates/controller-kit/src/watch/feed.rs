@@ -4,13 +4,13 @@ use std::{collections::HashSet, hash::Hash, time::Duration};
 
 use futures::{Stream, StreamExt};
 use kube::{
+    Resource,
     core::DeserializeGuard,
     runtime::watcher::{self, Event},
 };
 use tokio::time::Instant;
 
 use super::{
-    Watchable,
     cache::{Cache, Condition, version_of},
     key::Key,
 };
@@ -22,11 +22,14 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 /// is given up only after this many refusals of one kind in a row.
 const TOLERATED_REFUSALS: u32 = 5;
 
-/// Whether the process can do without a kind.
+/// When the process can do without a kind.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Need {
     Required,
-    Optional,
+    /// While it is not installed.
+    IfInstalled,
+    /// Also while it may not be listed. Such a watch has no effect on readiness.
+    IfAllowed,
 }
 
 /// Why a list or a watch has failed.
@@ -54,10 +57,16 @@ pub(super) struct Feed<V, I> {
 }
 
 impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> {
-    pub fn new<K: Watchable>(cache: Cache<V, I>, health: &Health, need: Need) -> Self {
-        let resource = match &*K::group(&()) {
-            "" => K::plural(&()).into_owned(),
-            group => format!("{}.{group}", K::plural(&())),
+    /// `health` gets a gate for the watch.
+    pub fn new<K: Resource>(
+        cache: Cache<V, I>,
+        kind: &K::DynamicType,
+        health: &Health,
+        need: Need,
+    ) -> Self {
+        let resource = match &*K::group(kind) {
+            "" => K::plural(kind).into_owned(),
+            group => format!("{}.{group}", K::plural(kind)),
         };
         Self {
             cache,
@@ -73,7 +82,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
     }
 
     /// `list_and_watch` starts a stream that begins with a list.
-    pub async fn run<K: Watchable, S>(
+    pub async fn run<K: Resource, S>(
         mut self,
         list_and_watch: impl Fn() -> S,
         keep: impl Fn(K) -> Option<V>,
@@ -108,7 +117,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
         }
     }
 
-    pub fn apply<K: Watchable>(
+    pub fn apply<K: Resource>(
         &mut self,
         event: Event<DeserializeGuard<K>>,
         keep: &impl Fn(K) -> Option<V>,
@@ -137,7 +146,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
         }
     }
 
-    fn take_in<K: Watchable>(
+    fn take_in<K: Resource>(
         &mut self,
         guarded: DeserializeGuard<K>,
         keep: &impl Fn(K) -> Option<V>,
@@ -152,7 +161,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
                 keep(object)
             }
             Err(error) => {
-                tracing::warn!("skipping {} {key}: {error}", K::kind(&()));
+                tracing::warn!("skipping {} {key}: {error}", self.resource);
                 None
             }
         };
@@ -185,13 +194,13 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
     }
 
     fn report(&self, failure: Failure) {
-        let is_optional = self.need == Need::Optional;
+        let may_be_forbidden = self.need == Need::IfAllowed;
         let is_synced = self.cache.is_synced();
         let was_listed = self.cache.is_installed();
         let is_forbidden_for_good = self.forbidden > TOLERATED_REFUSALS;
 
         match failure {
-            Failure::NotInstalled if !is_optional => {
+            Failure::NotInstalled if self.need == Need::Required => {
                 let problem = "its CustomResourceDefinition is not installed";
                 self.gate.close(problem.into());
             }
@@ -201,13 +210,15 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
                 }
             }
             // A refusal does not say that a kind is gone, so one that was listed is kept.
-            Failure::Forbidden(cause) if is_optional && !was_listed => {
+            Failure::Forbidden(cause) if may_be_forbidden && !was_listed => {
                 if self.forbidden == TOLERATED_REFUSALS {
                     tracing::warn!("going without {}: {cause}", self.resource);
                 }
                 self.go_without();
             }
-            Failure::Forbidden(cause) if !is_optional && (!is_synced || is_forbidden_for_good) => {
+            Failure::Forbidden(cause)
+                if !may_be_forbidden && (!is_synced || is_forbidden_for_good) =>
+            {
                 self.gate.close(format!("no permission: {cause}"));
             }
             Failure::Other(cause) if !is_synced => self.gate.close(cause),

@@ -3,26 +3,27 @@
 //! Each takes a function `keep`, which turns an object into what is cached, or into `None` if it is
 //! of no interest.
 
-use std::hash::Hash;
+use std::{fmt::Debug, hash::Hash};
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use kube::{
-    Api,
+    Api, Client, Resource,
     core::{DeserializeGuard, ObjectMeta, PartialObjectMeta},
     runtime::watcher::{self, Event},
 };
+use serde::de::DeserializeOwned;
 
 use super::{
     Watchable,
     cache::Cache,
     feed::{Feed, Need},
 };
-use crate::Process;
+use crate::{Health, Process};
 
 /// This bounds the memory that one page of a list takes while it is parsed.
 const PAGE_SIZE: u32 = 200;
 
-fn list_and_watch<K: Watchable>(
+fn list_and_watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
     api: &Api<K>,
     config: &watcher::Config,
 ) -> BoxStream<'static, watcher::Result<Event<K>>> {
@@ -71,7 +72,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         config: watcher::Config,
         keep: F,
     ) -> impl Future<Output = ()> + Send + use<K, F, V, I> {
-        let feed = Feed::new::<K>(self.clone(), &process.health, Need::Required);
+        let feed = Feed::new::<K>(self.clone(), &(), &process.health, Need::Required);
         feed.run(move || list_and_watch(&api, &config), keep)
     }
 
@@ -93,32 +94,19 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
 
     /// Like [`Self::watch`], for a kind of another controller. While that is not installed, the
     /// cache is empty.
-    pub fn watch_optional<K: Watchable>(
+    pub fn watch_if_installed<K: Watchable>(
         &self,
         process: &Process,
         keep: impl Fn(K) -> Option<V> + Send + 'static,
     ) {
-        let api = Api::all(process.client.clone());
-        self.watch_only_if_allowed(process, api, watcher::Config::default(), keep);
-    }
-
-    /// Like [`Self::watch_only`], for what the process can do without. Until it may list that, the
-    /// cache is empty.
-    pub fn watch_only_if_allowed<K: Watchable>(
-        &self,
-        process: &Process,
-        api: Api<DeserializeGuard<K>>,
-        config: watcher::Config,
-        keep: impl Fn(K) -> Option<V> + Send + 'static,
-    ) {
-        let feed = Feed::new::<K>(self.clone(), &process.health, Need::Optional);
-        let events = move || list_and_watch(&api, &config);
+        let api = Api::<DeserializeGuard<K>>::all(process.client.clone());
+        let events = move || list_and_watch(&api, &watcher::Config::default());
+        let feed = Feed::new::<K>(self.clone(), &(), &process.health, Need::IfInstalled);
         process.spawn(&K::plural(&()), feed.run(events, keep));
     }
 
-    /// Like [`Self::watch_optional`], but the API server sends nothing of an object except its
-    /// metadata.
-    pub fn watch_metadata_if_allowed<K: Watchable>(
+    /// Like [`Self::watch`], but the API server sends nothing of an object except its metadata.
+    pub fn watch_metadata<K: Watchable>(
         &self,
         process: &Process,
         keep: impl Fn(ObjectMeta) -> Option<V> + Send + 'static,
@@ -128,7 +116,25 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Cache<V, I>
         let events = move || list_and_watch(&api, &watcher::Config::default()).map_ok(guarded);
         let keep = move |object: PartialObjectMeta<K>| keep(object.metadata);
 
-        let feed = Feed::new::<K>(self.clone(), &process.health, Need::Optional);
+        let feed = Feed::new::<K>(self.clone(), &(), &process.health, Need::Required);
         process.spawn(&K::plural(&()), feed.run(events, keep));
+    }
+
+    /// The task that feeds the cache from a kind which the process's role need not allow, and which
+    /// may be known only at run time. Readiness does not wait for it.
+    ///
+    /// `K` must deserialize from every object, since one that does not fails its whole list.
+    pub async fn watching_if_allowed<K>(
+        self,
+        client: Client,
+        kind: K::DynamicType,
+        keep: impl Fn(K) -> Option<V>,
+    ) where
+        K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let api = Api::<K>::all_with(client, &kind);
+        let events = move || list_and_watch(&api, &watcher::Config::default()).map_ok(guarded);
+        let feed = Feed::new::<K>(self, &kind, &Health::default(), Need::IfAllowed);
+        feed.run(events, keep).await;
     }
 }

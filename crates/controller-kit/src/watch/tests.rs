@@ -37,7 +37,7 @@ fn colours() -> Cache<String, String> {
 }
 
 fn feed(cache: &Cache<String, String>, events: Vec<Event<DeserializeGuard<ConfigMap>>>) {
-    let mut feed = Feed::new::<ConfigMap>(cache.clone(), &Health::default(), Need::Required);
+    let mut feed = Feed::new::<ConfigMap>(cache.clone(), &(), &Health::default(), Need::Required);
     for event in events {
         feed.apply(event, &colour);
     }
@@ -85,6 +85,20 @@ struct ApiServer {
     requests: u32,
 }
 
+fn start_watch(cache: &Cache<String, String>, process: &Process, need: Need) {
+    match need {
+        Need::Required => cache.watch(process, colour),
+        Need::IfInstalled => cache.watch_if_installed(process, colour),
+        Need::IfAllowed => {
+            let client = process.client.clone();
+            process.spawn(
+                "watch",
+                cache.clone().watching_if_allowed(client, (), colour),
+            );
+        }
+    }
+}
+
 impl Watched {
     async fn start(need: Need, failure: Option<u16>) -> Self {
         let server = Arc::new(Mutex::new(ApiServer {
@@ -105,10 +119,7 @@ impl Watched {
             }
         });
         let cache = colours();
-        match need {
-            Need::Required => cache.watch(&process, colour),
-            Need::Optional => cache.watch_optional(&process, colour),
-        }
+        start_watch(&cache, &process, need);
         sleep(MINUTE).await;
         Self {
             process,
@@ -150,7 +161,7 @@ async fn a_first_list_that_fails_is_named_retried_gently_and_recovered_from() {
 
 #[tokio::test(start_paused = true)]
 async fn an_outage_leaves_the_cache_whole_and_the_process_ready() {
-    for need in [Need::Required, Need::Optional] {
+    for need in [Need::Required, Need::IfInstalled] {
         let watched = Watched::start(need, None).await;
         watched.answer_for(MINUTE * 60, Some(500)).await;
         assert!(watched.problems().is_empty());
@@ -171,7 +182,7 @@ async fn a_lost_permission_shows_only_once_it_lasts() {
 
 #[tokio::test(start_paused = true)]
 async fn an_optional_kind_may_come_and_go_and_one_refusal_does_not_remove_it() {
-    let watched = Watched::start(Need::Optional, Some(404)).await;
+    let watched = Watched::start(Need::IfInstalled, Some(404)).await;
     assert!(watched.cache.is_synced() && !watched.cache.is_installed());
     assert!(watched.problems().is_empty());
 
@@ -198,10 +209,7 @@ async fn after_failed_watches(need: Need, codes: Vec<u16>) -> (Process, Cache<St
     });
     let cache = colours();
     cache.on_change(|_, _, new| assert!(new.is_some(), "the cache was emptied"));
-    match need {
-        Need::Required => cache.watch(&process, colour),
-        Need::Optional => cache.watch_optional(&process, colour),
-    }
+    start_watch(&cache, &process, need);
     sleep(MINUTE * 5).await;
     (process, cache)
 }
@@ -210,7 +218,7 @@ async fn after_failed_watches(need: Need, codes: Vec<u16>) -> (Process, Cache<St
 async fn a_restart_of_the_api_server_leaves_the_process_ready_and_the_kind_installed() {
     let errors_and_then_a_refusal = vec![500, 500, 500, 500, 500, 403];
     for codes in [errors_and_then_a_refusal, vec![403; 10]] {
-        for need in [Need::Required, Need::Optional] {
+        for need in [Need::Required, Need::IfInstalled] {
             let (process, cache) = after_failed_watches(need, codes.clone()).await;
             assert_eq!(process.health.problems(), Vec::<String>::new());
             assert!(cache.is_installed() && !process.shutdown.is_cancelled());
@@ -220,8 +228,21 @@ async fn a_restart_of_the_api_server_leaves_the_process_ready_and_the_kind_insta
 
 #[tokio::test(start_paused = true)]
 async fn a_lasting_refusal_does_not_remove_an_optional_kind() {
-    let watched = Watched::start(Need::Optional, None).await;
+    let watched = Watched::start(Need::IfInstalled, None).await;
     watched.answer_for(MINUTE * 60, Some(403)).await;
     assert!(watched.cache.is_installed());
     assert_eq!(watched.cache.index_keys(), ["red"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_missing_permission_is_named_unless_the_role_need_not_have_it() {
+    let watched = Watched::start(Need::IfInstalled, Some(403)).await;
+    let problem = "configmaps: no permission: the API server answered 403";
+    assert_eq!(watched.problems(), [problem]);
+    assert!(!watched.cache.is_synced());
+
+    let watched = Watched::start(Need::IfAllowed, Some(403)).await;
+    watched.process.health.gate("another part").open();
+    assert_eq!(watched.problems(), Vec::<String>::new());
+    assert!(watched.cache.is_synced() && !watched.cache.is_installed());
 }

@@ -91,7 +91,9 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     let lead = async || {
         // What the last leader stored must be known before its statuses are judged. If this fails,
         // the statuses say that the store cannot be read.
-        let _ = shared.store.verify_contents().await;
+        if let Err(error) = shared.store.verify_contents().await {
+            tracing::warn!(%error, "cannot check the store");
+        }
         tokio::select! {
             () = reconciler.lead(flags.collect_interval) => {}
             () = cleanup.run(flags.collect_interval) => {}
@@ -300,7 +302,9 @@ impl Shared {
             loop {
                 outdated.notified().await;
                 // A store that cannot be read is reported by its next check.
-                let _ = store.catch_up().await;
+                if let Err(error) = store.catch_up().await {
+                    tracing::debug!(%error, "cannot read what the leader has stored");
+                }
                 sleep(CATCH_UP_PAUSE).await;
             }
         });

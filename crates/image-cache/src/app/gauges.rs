@@ -149,7 +149,7 @@ pub fn export_protection(process: &Process, demand: Arc<Demand>, router: Arc<Rou
             return;
         }
         let since = started.max(Timestamp::now() - RECENT);
-        let census = Census::take(observer, demand.templates.next_pods(), since);
+        let census = Census::take(observer, &demand.templates, since);
         for (verdict, count) in [
             ("cached", census.cached),
             ("on-nodes", census.on_nodes),

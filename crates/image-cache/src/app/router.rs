@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use cache_client::route::Settings;
+use cache_client::{peers::PeerEntry, route::Settings};
 use controller_kit::{
     Process,
     lease::LeaseFlags,
@@ -16,7 +16,6 @@ use crate::{
     certificate::{self, CertificateSource},
     demand::{self, Namespaces, Rules, Usage},
     flags::WebhookFlags,
-    peers::cache::PeerEntry,
     route::{Observer, Router, admission, forward},
 };
 
@@ -34,7 +33,7 @@ pub async fn run(
     // No pod is read or admitted under these rules, since that waits for the controller's.
     let rules = Arc::new(Rules::new(Settings::default(), namespaces));
     let peers = Cache::default();
-    peers.watch_optional(&process, |peer| Some(PeerEntry::of(peer)));
+    peers.watch_if_installed(&process, |peer| Some(PeerEntry::of(peer)));
     let observer = Observer::new(
         rules,
         pods,
@@ -62,7 +61,7 @@ pub async fn run(
 /// Starts once everything is known that decides how a pod is read.
 fn watch_pods(process: &Process, router: &Arc<Router>, mut has_settings: watch::Receiver<bool>) {
     let namespaces = router.observer.rules().namespaces.clone();
-    let images = router.observer.images.clone();
+    let images = router.observer.observed.images.clone();
     let prerequisites = async move {
         // This cannot fail, since the sender lives as long as the watch of the configuration.
         let _ = has_settings.wait_for(|has_settings| *has_settings).await;
@@ -98,7 +97,8 @@ fn follow_settings(process: &Process, router: &Arc<Router>) -> watch::Receiver<b
     let adopt_on_change = adopt.clone();
     router
         .observer
-        .configurations
+        .observed
+        .webhooks
         .on_change(move |_, _, _| adopt_on_change());
     // The watch may have delivered the configuration already.
     adopt();

@@ -45,7 +45,7 @@ impl Watched {
         last_configurations.on_change(move |_, _, _| notifier.notify_one());
         let api = Api::all(process.client.clone());
         let named = watch::named(LAST_WEBHOOK_NAME);
-        last_configurations.watch_only_if_allowed(process, api, named, Some);
+        last_configurations.watch_only(process, api, named, Some);
 
         Self {
             secrets,
@@ -56,7 +56,11 @@ impl Watched {
     }
 
     pub async fn synced(&self) {
-        tokio::join!(self.secrets.synced(), self.configurations.synced());
+        tokio::join!(
+            self.secrets.synced(),
+            self.configurations.synced(),
+            self.last_configurations.synced()
+        );
     }
 
     /// Waits until any of them has changed since the last call.

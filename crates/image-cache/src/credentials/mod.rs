@@ -81,6 +81,8 @@ impl Credentials {
         let mut logins = Vec::new();
         let mut problems = Vec::new();
         for identity in identities {
+            // What could not be read is among the problems, which a failed fill reports. A missing
+            // login only ever refuses, and no audience is published while one is unread.
             let (Ok(found) | Err(found)) = self.secrets.credentials(identity, repo).await;
             extend_without_repeats(
                 &mut logins,

@@ -1,8 +1,7 @@
 //! Reads pull secrets, and reads one again only when it has changed.
 //!
 //! A watch of the Secrets' metadata tells when that is, so no Secret's content is received unless
-//! something names it as a pull secret. Under a role that allows no such watch, what was read is
-//! reused only for a moment.
+//! something names it as a pull secret.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -22,6 +21,7 @@ use registry_access::pull_secrets::{self, Found, PullIdentity};
 
 /// Even a watched Secret is read again after this long, in case the watch has been refused since.
 const WATCHED_REUSE: Duration = Duration::from_secs(600);
+/// This applies until the watches have shown the Secrets and the ServiceAccount, and after a failure.
 const UNWATCHED_REUSE: Duration = Duration::from_secs(2);
 /// What nobody has asked for in this long is forgotten.
 const MEMORY: Duration = Duration::from_secs(6 * 3600);
@@ -59,17 +59,16 @@ impl PullSecrets {
 
     pub fn watch(&self, process: &Process) {
         self.versions
-            .watch_metadata_if_allowed::<Secret>(process, |metadata| metadata.resource_version);
-        self.accounts
-            .watch_optional(process, |account: ServiceAccount| {
-                let secrets = account.image_pull_secrets.unwrap_or_default();
-                Some(
-                    secrets
-                        .into_iter()
-                        .map(|secret| secret.name.into())
-                        .collect(),
-                )
-            });
+            .watch_metadata::<Secret>(process, |metadata| metadata.resource_version);
+        self.accounts.watch(process, |account: ServiceAccount| {
+            let secrets = account.image_pull_secrets.unwrap_or_default();
+            Some(
+                secrets
+                    .into_iter()
+                    .map(|secret| secret.name.into())
+                    .collect(),
+            )
+        });
     }
 
     /// Calls `listener` when a pull secret has changed, or a ServiceAccount's list of them.
@@ -103,8 +102,7 @@ impl PullSecrets {
         hasher.finish()
     }
 
-    /// The credentials that `identity` has for `repo`. As with [`pull_secrets::all_credentials`], they
-    /// are an error if there may be more.
+    /// The credentials that `identity` has for `repo`. They are an error if there may be more.
     pub async fn credentials(&self, identity: &PullIdentity, repo: &Repo) -> Result<Found, Found> {
         let identity = self.with_accounts_secrets(identity);
         if identity.secrets.is_empty() && identity.service_account.is_none() {
@@ -112,27 +110,24 @@ impl PullSecrets {
         }
 
         let stamp = Some(self.stamp(&identity));
-        let is_watched = self.versions.is_installed() && identity.service_account.is_none();
+        let is_watched = self.versions.is_synced() && identity.service_account.is_none();
         let max_age = |reading: &Reading| match reading.stamp {
             Some(_) if reading.stamp != stamp => Duration::ZERO,
             Some(_) if is_watched => WATCHED_REUSE,
             Some(_) | None => UNWATCHED_REUSE,
         };
-        let read = async |last: Option<Reading>| match Box::pin(pull_secrets::all_credentials(
-            &self.client,
-            &identity,
-            repo,
-        ))
-        .await
-        {
-            Ok(found) => Reading {
+        let read = async |last: Option<Reading>| {
+            let found = Box::pin(pull_secrets::credentials(&self.client, &identity, repo)).await;
+            if found.is_incomplete {
+                return Reading {
+                    stamp: None,
+                    found: last.and_then(|last| last.found.ok()).ok_or(found),
+                };
+            }
+            Reading {
                 stamp,
                 found: Ok(found),
-            },
-            Err(partial) => Reading {
-                stamp: None,
-                found: last.and_then(|last| last.found.ok()).ok_or(partial),
-            },
+            }
         };
         let key = (identity.clone(), repo.clone());
         self.readings.get(key, max_age, read).await.found

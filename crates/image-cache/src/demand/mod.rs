@@ -30,7 +30,7 @@ use tokio::sync::{Notify, futures::Notified};
 pub use self::{
     admitted::Admitted,
     cached_image::{CachedImageEntry, identity_of},
-    provenance::{Provenance, WorkloadId},
+    provenance::Provenance,
     pullers::{Freshness, NodePods, Pullers, name_of},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},
@@ -114,14 +114,9 @@ impl Demand {
             tell(new);
         });
 
-        let this = self.clone();
         self.templates.on_change(move |old, new| {
-            for template in old.into_iter().chain(new) {
-                tell_of_usage(template.usage.as_deref());
-                // Another revision may have become the previous one, or stopped being that.
-                for revision in this.templates.revisions_beside(template) {
-                    tell_of_usage(revision.usage.as_deref());
-                }
+            for template in old.iter().chain(new) {
+                tell_of_usage(Some(&template.usage));
             }
         });
 
@@ -162,8 +157,11 @@ impl Demand {
             tokio::join!(this.rules.namespaces.synced(), this.cached_images.synced());
         };
         let prerequisites = prerequisites.boxed().shared();
+        let rules = self.rules.clone();
         self.templates
-            .watch_after(process, &self.rules, &prerequisites);
+            .watch_after(process, prerequisites.clone(), move |template| {
+                Template::of(&rules, template)
+            });
         let this = self.clone();
         self.pods.watch_after(process, prerequisites, move |pod| {
             let earlier = this.pods.get(&Key::of(&pod));
@@ -219,7 +217,7 @@ impl Demand {
     pub fn usages(&self, key: &Use) -> Vec<Arc<Usage>> {
         let mut usages = self.pods.find(key);
         for template in self.templates.find(key) {
-            usages.extend(template.usage.clone());
+            usages.push(template.usage.clone());
         }
         usages
     }

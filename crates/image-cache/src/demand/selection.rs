@@ -45,9 +45,9 @@ pub fn proxied_repos(containers: &[Selected]) -> Vec<Repo> {
         .collect()
 }
 
-/// Follows the namespaces' labels. An older role may not allow that, and then there are none.
+/// Follows the namespaces' labels.
 pub fn watch_namespaces(process: &Process, namespaces: &Namespaces) {
-    namespaces.watch_metadata_if_allowed::<Namespace>(process, |metadata| {
+    namespaces.watch_metadata::<Namespace>(process, |metadata| {
         Some(metadata.labels.unwrap_or_default())
     });
 }

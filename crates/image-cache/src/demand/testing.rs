@@ -21,7 +21,7 @@ pub fn demand(settings: Settings) -> Arc<Demand> {
     demand.pods.preload([]);
     demand.cached_images.preload([]);
     demand.repositories.preload([]);
-    demand.templates.preload_nothing();
+    demand.templates.mark_synced();
     demand
 }
 

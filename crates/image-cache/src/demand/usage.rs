@@ -75,8 +75,6 @@ pub enum Use {
     RescuedFrom(Arc<str>),
     /// The CachedImages that are to be pulled ahead.
     PulledAhead,
-    /// The ReplicaSets of the Deployment with this UID.
-    Revisions(Arc<str>),
 }
 
 /// A pod for which its node reports a failed pull. Such pods are few, so each is kept whole for its
@@ -166,18 +164,15 @@ impl Usage {
         let moves = Moves::of(pod);
         let used_image = |selected: &Selected| {
             let container = selected.slot.container_name();
-            let last_move = container.and_then(|name| moves.last(name, &selected.written));
-            let rescue = last_move.filter(|last_move| last_move.is_rescue);
             let has_started = has_started(pod, selected.slot, selected.image.repo());
             let follows_tag = has_started && selected.image.digest().is_none();
             let status = selected.slot.status(pod).filter(|_| follows_tag);
-            let image_id = status.and_then(|status| status.image_id.rsplit('@').next());
             UsedImage {
                 written: selected.written.as_str().into(),
                 image: selected.image.pulled(),
-                rescued_at: rescue.map(|rescue| rescue.time.0),
+                rescued_at: container.and_then(|name| moves.rescued_at(name, &selected.written)),
                 has_started,
-                running_digest: image_id.and_then(|digest| digest.parse().ok()),
+                running_digest: status.and_then(|status| status.digest()),
                 is_being_pulled: !selected.is_proxied && is_being_pulled(pod, selected.slot),
                 place: selected.slot.place,
                 pull_policy: selected.slot.pull_policy,
@@ -191,7 +186,7 @@ impl Usage {
             identity: Arc::new(pod.spec.pull_identity(namespace)),
             node: pod.spec.node_name.as_deref().map(Into::into),
             failing: None,
-            provenance: Provenance::of(namespace, pod),
+            provenance: Provenance::of(pod),
         })
     }
 

@@ -2,14 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
+use controller_kit::{KeyedSemaphore, Permit};
 use jiff::Timestamp;
-use kuik_core::expiring::ExpiringMap;
 use oci_registry::{RegistryHealth, RequestKind, RequestResult};
 use parking_lot::Mutex;
-use tokio::{
-    sync::OwnedMutexGuard,
-    time::{Instant, sleep_until, timeout},
-};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::demand::{Demand, Use};
 
@@ -23,16 +20,13 @@ const LONGEST_PULL: Duration = Duration::from_secs(600);
 const URGENT_CHUNK_MEMORY: Duration = Duration::from_millis(500);
 /// How long fills wait for the first of them to learn whether a registry has a quota.
 const FIRST_ANSWER_DEADLINE: Duration = Duration::from_secs(2);
-const QUOTA_LOCK_MEMORY: Duration = Duration::from_secs(3600);
-
-type QuotaLock = Arc<tokio::sync::Mutex<()>>;
 
 pub struct Background {
     demand: Arc<Demand>,
     /// 0 stands for no limit.
     bytes_per_second: u64,
     link: Mutex<Link>,
-    quota_locks: Mutex<ExpiringMap<String, QuotaLock>>,
+    quota_locks: KeyedSemaphore<String>,
 }
 
 #[derive(Default)]
@@ -51,7 +45,7 @@ impl Background {
             demand,
             bytes_per_second,
             link: Mutex::default(),
-            quota_locks: Mutex::default(),
+            quota_locks: KeyedSemaphore::new(1),
         }
     }
 
@@ -61,21 +55,15 @@ impl Background {
         &self,
         registry: &str,
         health: &RegistryHealth,
-    ) -> Option<OwnedMutexGuard<()>> {
+    ) -> Option<Permit> {
         let answered_get = (RequestKind::ManifestGet, RequestResult::Found);
         if health.quota.is_none() && health.requests.contains_key(&answered_get) {
             return None;
         }
-        let lock = {
-            let now = Instant::now().into_std();
-            let mut locks = self.quota_locks.lock();
-            let lock = locks.get(registry, now).cloned().unwrap_or_default();
-            locks.insert(registry.into(), lock.clone(), now, QUOTA_LOCK_MEMORY);
-            lock
-        };
+        let lock = self.quota_locks.acquire(registry.into());
         match health.quota {
-            Some(_) => Some(lock.lock_owned().await),
-            None => timeout(FIRST_ANSWER_DEADLINE, lock.lock_owned()).await.ok(),
+            Some(_) => Some(lock.await),
+            None => timeout(FIRST_ANSWER_DEADLINE, lock).await.ok(),
         }
     }
 

@@ -73,11 +73,11 @@ impl Equivalences {
         let keep = |object: ClusterAlternateImageSource| {
             Some(AlternateSource::new(object.metadata, &object.spec.source))
         };
-        equivalences.cluster_wide.watch_optional(process, keep);
+        equivalences.cluster_wide.watch_if_installed(process, keep);
         let keep = |object: AlternateImageSource| {
             Some(AlternateSource::new(object.metadata, &object.spec))
         };
-        equivalences.namespaced.watch_optional(process, keep);
+        equivalences.namespaced.watch_if_installed(process, keep);
         equivalences
     }
 

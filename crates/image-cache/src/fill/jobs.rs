@@ -6,12 +6,12 @@ use std::{
     time::Duration,
 };
 
-use controller_kit::queue::backoff;
+use controller_kit::{KeyedSemaphore, Permit, queue::backoff};
 use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, Repo};
 use oci_registry::{Finding, Remote};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{FillError, Priority};
@@ -23,15 +23,14 @@ const LONGEST_RETRY: Duration = Duration::from_secs(300);
 /// The table of fills.
 pub struct Jobs {
     tables: Mutex<Tables>,
-    slots_per_registry: usize,
+    /// Each registry has slots of its own, so that one that hangs holds up no other.
+    slots: KeyedSemaphore<String>,
 }
 
 #[derive(Default)]
 struct Tables {
     running: HashMap<ImageRef, Job>,
     outcomes: HashMap<ImageRef, Outcome>,
-    /// Each registry has slots of its own, so that one that hangs holds up no other.
-    slots: HashMap<String, Arc<Semaphore>>,
 }
 
 /// What a running fill is doing.
@@ -101,7 +100,6 @@ pub struct JobControl {
     resolution: watch::Sender<Resolution>,
     priority: watch::Receiver<Priority>,
     cancelled: CancellationToken,
-    slots: Arc<Semaphore>,
 }
 
 impl Job {
@@ -135,11 +133,6 @@ impl Job {
 }
 
 impl JobControl {
-    /// Waits for one of the registry's slots, or goes on without one once the fill is urgent.
-    pub async fn wait_for_slot(&self) -> Option<SemaphorePermit<'_>> {
-        self.unless_urgent(self.slots.acquire()).await?.ok()
-    }
-
     /// Gives up on `waiting` once a node waits for the fill.
     pub async fn unless_urgent<T>(&self, waiting: impl Future<Output = T>) -> Option<T> {
         let mut priority = self.priority.clone();
@@ -171,8 +164,14 @@ impl Jobs {
     pub(super) fn new(slots_per_registry: usize) -> Self {
         Self {
             tables: Mutex::default(),
-            slots_per_registry,
+            slots: KeyedSemaphore::new(slots_per_registry),
         }
+    }
+
+    /// Waits for a slot at the image's registry, or goes on without one once the fill is urgent.
+    pub async fn wait_for_slot(&self, image: &ImageRef, control: &JobControl) -> Option<Permit> {
+        let slot = self.slots.acquire(image.repo().registry().into());
+        control.unless_urgent(slot).await
     }
 
     pub fn status(&self, image: &ImageRef) -> FillStatus {
@@ -209,15 +208,12 @@ impl Jobs {
         if let Some(job) = tables.running.get(image) {
             return (job.clone(), None);
         }
-        let slots = tables.slots.entry(image.repo().registry().into());
-        let slots = slots.or_insert_with(|| Arc::new(Semaphore::new(self.slots_per_registry)));
         let (resolution_sender, resolution_receiver) = watch::channel(Resolution::Pending);
         let (priority_sender, priority_receiver) = watch::channel(Priority::Routine);
         let control = JobControl {
             resolution: resolution_sender,
             priority: priority_receiver,
             cancelled: CancellationToken::new(),
-            slots: slots.clone(),
         };
         let job = Job {
             resolution: resolution_receiver,
@@ -262,11 +258,10 @@ impl Jobs {
         self.tables.lock().outcomes.remove(image);
     }
 
-    /// Forgets the outcomes of all images but those to `keep`, and the slots of idle registries.
+    /// Forgets the outcomes of all images but those to `keep`.
     pub fn retain(&self, keep: impl Fn(&ImageRef) -> bool) {
         let mut tables = self.tables.lock();
         tables.outcomes.retain(|image, _| keep(image));
-        tables.slots.retain(|_, slots| Arc::strong_count(slots) > 1);
     }
 }
 
@@ -287,12 +282,13 @@ mod tests {
         let (_first, first) = add(&jobs, "busy.example/a:1");
         let (second_job, second) = add(&jobs, "busy.example/b:1");
         let (_other, other) = add(&jobs, "idle.example/a:1");
-        let _taken = first.wait_for_slot().await;
+        let [busy, idle] = ["busy.example/a", "idle.example/a"].map(|name| name.parse().unwrap());
+        let _taken = jobs.wait_for_slot(&busy, &first).await;
 
-        assert!(second.wait_for_slot().now_or_never().is_none());
-        assert!(other.wait_for_slot().now_or_never().is_some());
+        assert!(jobs.wait_for_slot(&busy, &second).now_or_never().is_none());
+        assert!(jobs.wait_for_slot(&idle, &other).now_or_never().is_some());
         second_job.raise_priority_to(Priority::Urgent);
-        assert!(second.wait_for_slot().now_or_never().is_some());
+        assert!(jobs.wait_for_slot(&busy, &second).now_or_never().is_some());
     }
 
     #[test]

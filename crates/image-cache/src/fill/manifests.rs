@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use kuik_core::{Digest, ImageRef, Reference};
-use oci_registry::{Error, Manifest, Quota, Remote};
+use oci_registry::{Error, Manifest, Quota, Remote, attachments::ManifestSource};
 use parking_lot::Mutex;
 
 use super::FillError;
@@ -84,7 +84,18 @@ impl<'a> Manifests<'a> {
             .iter()
             .find(|owner| owner.trusts(self.remote.repo()) == Trust::Yes)?;
         let media_type = &owner.manifests.get(digest)?.media_type;
-        let bytes = self.store.manifest(digest).await.ok()??;
+        let warn = |error: &_| tracing::warn!(%error, "cannot read {digest} from the store");
+        let bytes = self.store.manifest(digest).await.inspect_err(warn).ok()??;
         Manifest::parse(digest.clone(), Some(media_type), bytes).ok()
+    }
+}
+
+impl ManifestSource for Manifests<'_> {
+    fn remote(&self) -> &Remote {
+        &self.remote
+    }
+
+    fn get(&self, digest: &Digest) -> impl Future<Output = Result<Manifest, Error>> + Send {
+        Manifests::get(self, digest)
     }
 }

@@ -195,7 +195,7 @@ impl Filler {
         let mut started = Timestamp::now();
         let mut running_digests = BTreeSet::new();
         let fetch = async {
-            let _slot = control.wait_for_slot().await;
+            let _slot = self.jobs.wait_for_slot(&order.image, &control).await;
             started = Timestamp::now();
             running_digests = self.planner.demand.running_digests(&order.image);
             // This is boxed so that the fills that wait for a slot are small.

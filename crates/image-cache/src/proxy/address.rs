@@ -58,7 +58,7 @@ impl Address {
             *latest.lock() = service.spec.and_then(|spec| spec.cluster_ip?.parse().ok());
             None
         };
-        Cache::<()>::default().watch_only_if_allowed(process, api, watch::named(name), update);
+        Cache::<()>::default().watch_only(process, api, watch::named(name), update);
         Ok(address)
     }
 

@@ -84,6 +84,7 @@ impl UpstreamSource {
             // While the API server does not answer, only this node's pods can name an image.
             let listing = cached_images::of_repository(&self.client, repo);
             let Ok(Ok(Some(objects))) = timeout(API_DEADLINE, listing).await else {
+                tracing::debug!(%repo, "its CachedImages cannot be listed");
                 continue;
             };
             let required = required_use(pull, repo);

@@ -117,6 +117,7 @@ impl PrivateImages {
             return Ok(Action::requeue(RETRY_WHEN_BUSY));
         };
         let asking = Box::pin(self.ask_upstream(&stored, recheck));
+        // Without a verdict the earlier answers stand.
         let verdict = timeout(CHECK_DEADLINE, asking).await.unwrap_or(None);
         if verdict == Some(Verdict::Public) {
             // A fill records that the image has become public.
@@ -175,7 +176,11 @@ impl PrivateImages {
             .check_credentials(&self.credentials.grants, stored, recheck)
             .await
         {
-            Ok(Verdict::PartlyAccepted) | Err(_) => None,
+            Ok(Verdict::PartlyAccepted) => None,
+            Err(error) => {
+                tracing::debug!(%error, "the earlier answers stand until the next check");
+                None
+            }
             Ok(verdict) => Some(verdict),
         }
     }

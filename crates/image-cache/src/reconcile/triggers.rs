@@ -139,7 +139,10 @@ impl Triggers {
                 .map(Work::CachedImage),
         );
         work.extend(demand.repositories.keys().into_iter().map(Work::Repository));
-        work.extend(demand.templates.images().into_iter().map(Work::Adopt));
+        for template in demand.templates.needed() {
+            let images = template.usage.images.iter();
+            work.extend(images.map(|used| Work::Adopt(used.image.clone())));
+        }
         work.extend(self.login_checks(Recheck::NewLogins));
         work
     }
@@ -230,18 +233,12 @@ impl Triggers {
         }
     }
 
-    fn template_changed(&self, old: Option<&Template>, new: Option<&Template>) {
-        if old == new {
-            return;
+    fn template_changed(&self, old: &[Arc<Template>], new: &[Arc<Template>]) {
+        for template in old {
+            self.usage_changed(Some(&template.usage), None);
         }
-        let old_usage = old.and_then(|old| old.usage.as_deref());
-        let new_usage = new.and_then(|new| new.usage.as_deref());
-        self.usage_changed(old_usage, new_usage);
-        // Another revision may have become the previous one, or stopped being that.
-        if let Some(template) = old.or(new) {
-            for revision in self.demand.templates.revisions_beside(template) {
-                self.usage_changed(revision.usage.as_deref(), None);
-            }
+        for template in new {
+            self.usage_changed(None, Some(&template.usage));
         }
     }
 

@@ -161,6 +161,11 @@ async fn ask_controller(router: &Router, stage: Stage, body: Bytes) -> Option<Re
     };
     let request = http::Request::post(path).body(Body::from(body)).ok()?;
     let forwarding = forward::to_controller(router, request);
-    let response = timeout(FORWARD_DEADLINE, forwarding).await.ok()?.ok()?;
-    response.status().is_success().then_some(response)
+    match timeout(FORWARD_DEADLINE, forwarding).await {
+        Ok(Ok(response)) if response.status().is_success() => return Some(response),
+        Ok(Ok(response)) => tracing::warn!("the controller answered {}", response.status()),
+        Ok(Err((_, why))) => tracing::debug!("admitting without the controller: {why}"),
+        Err(_) => tracing::debug!("admitting without the controller, which is too slow"),
+    }
+    None
 }

@@ -4,16 +4,15 @@
 //! out what has opted out of the cache, knows nothing of the failover's alternates, and judges a pod
 //! on the node that it has.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
-use cache_client::route::{Cover, Scope, WebhookSelectors};
-use controller_kit::watch::Key;
-use image_usage::pods::Pod;
+use cache_client::route::{Cover, Scope, Subject};
+use image_usage::{owners::Owners, pods::Pod};
 use jiff::Timestamp;
 use kuik_core::rewrite::MANAGED_LABEL;
 
-use super::{Observer, facts::Subject};
-use crate::demand::Usage;
+use super::Observer;
+use crate::demand::{Templates, Usage};
 
 #[derive(Default)]
 pub struct Census {
@@ -26,25 +25,23 @@ pub struct Census {
 
 impl Census {
     /// A pod is recent if it was created after `since`.
-    pub fn take(observer: &Observer, templates: Vec<Arc<Usage>>, since: Timestamp) -> Self {
+    pub fn take(observer: &Observer, templates: &Templates, since: Timestamp) -> Self {
         let rules = observer.rules();
-        let configuration = observer.configuration();
-        let selectors = configuration.as_deref().and_then(WebhookSelectors::of);
+        let mut usages = observer.pods.values();
+        usages.extend(templates.current().iter().map(|next| next.usage.clone()));
         let mut census = Self::default();
         let mut worst = HashMap::new();
-        for usage in observer.pods.values().into_iter().chain(templates) {
+        for usage in usages {
             let mut pod = Pod::default();
             pod.metadata.labels = Some(usage.provenance.labels());
-            let namespace = rules
-                .namespaces
-                .get(&Key::global(&usage.identity.namespace));
-            let selected =
-                |scope: Scope| scope.selected_by(selectors.as_ref(), namespace.as_deref(), &pod);
+            let namespace = &usage.identity.namespace;
+            let selected = |scope: Scope| observer.observed.selected(scope, namespace, &pod);
 
-            let cover = cover_of(observer, &usage, selected);
-            let known = worst
-                .entry(usage.provenance.workload)
-                .or_insert(Cover::Served);
+            let own_uid = &usage.provenance.workload_uid;
+            let top_owner = templates.above(own_uid).last();
+            let top_uid = top_owner.map_or_else(|| own_uid.clone(), |owner| owner.uid);
+            let cover = cover_of(observer, &usage, &pod);
+            let known = worst.entry(top_uid).or_insert(Cover::Served);
             if cover > *known {
                 *known = cover;
             }
@@ -72,18 +69,21 @@ impl Census {
 }
 
 /// The worst cover among the images of a pod or a template.
-fn cover_of(observer: &Observer, usage: &Usage, selected: impl Fn(Scope) -> Scope) -> Cover {
+fn cover_of(observer: &Observer, usage: &Usage, pod: &Pod) -> Cover {
     if usage.failing.is_some() {
         return Cover::NotServed("it is failing to pull now".into());
     }
+    let node = usage.node.as_deref();
     let covers = usage.images.iter().map(|used| {
         let subject = Subject {
+            pod,
             image: &used.image,
             written: &used.written,
             pull_policy: used.pull_policy,
-            scope: selected(used.scope()),
+            scope: used.scope(),
             identity: &usage.identity,
-            node: usage.node.as_deref(),
+            placement: observer.placement(&node),
+            proxied_beside: &[],
         };
         observer.with_facts(subject, |facts| facts.cover(used.place))
     });

@@ -14,7 +14,7 @@ pub fn answer(observer: &Observer, namespace: &str, pod: &Pod) -> Option<Value> 
     pod.annotation(EXPLAIN_ANNOTATION)?;
     let explanation = Explanation {
         images: covers(observer, namespace, pod),
-        is_cache_ready: observer.is_cache_ready(),
+        is_cache_ready: observer.observed.is_cache_ready(),
         nodes_without_proxy: observer.nodes_without_proxy(),
     };
     Some(json!({

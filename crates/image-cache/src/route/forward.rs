@@ -11,7 +11,7 @@ use axum::{
     response::Response,
     routing::any,
 };
-use cache_client::route::Part;
+use cache_client::route::{Part, PartKey};
 use http::StatusCode;
 use kuik_core::{
     text::root_cause,
@@ -19,7 +19,7 @@ use kuik_core::{
 };
 use reqwest::Certificate;
 
-use super::{Router, facts::PartKey};
+use super::Router;
 use crate::certificate::configuration;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,7 +51,10 @@ pub async fn to_controller(
         )
     };
     let observer = &router.observer;
-    let controllers = observer.parts.find(&PartKey::Exactly(Part::Controller));
+    let controllers = observer
+        .observed
+        .parts
+        .find(&PartKey::Exactly(Part::Controller));
     let address = controllers.iter().find_map(|pod| pod.address);
     let address =
         address.ok_or_else(|| unavailable("no controller of the image cache is ready"))?;
@@ -60,6 +63,7 @@ pub async fn to_controller(
     // The controller shows the webhook's certificate, so it is dialled by address under the
     // webhook's name.
     let webhook = observer
+        .observed
         .configuration()
         .ok_or_else(|| unavailable("the webhook is not configured"))?;
     let hosts = configuration::hosts(&webhook);

@@ -89,7 +89,7 @@ impl Router {
             }
         });
         let this = self.clone();
-        self.observer.images.on_change(move |_, old, new| {
+        self.observer.observed.images.on_change(move |_, old, new| {
             if let Some(facts) = new.or(old)
                 && old != new
             {
@@ -97,20 +97,21 @@ impl Router {
             }
         });
         let this = self.clone();
-        self.observer.parts.on_change(move |_, old, new| {
+        self.observer.observed.parts.on_change(move |_, old, new| {
             if old != new {
                 this.wake(&Use::Failing);
             }
         });
         let this = self.clone();
-        self.observer.peers.on_change(move |_, old, new| {
+        self.observer.observed.peers.on_change(move |_, old, new| {
             if old.map(|old| &old.holder) != new.map(|new| &new.holder) {
                 this.wake(&Use::Failing);
             }
         });
         let this = self.clone();
         self.observer
-            .configurations
+            .observed
+            .webhooks
             .on_change(move |_, _, _| this.wake(&Use::Failing));
         let this = self.clone();
         self.observer

@@ -31,7 +31,8 @@ impl Publisher {
         let on_change = changed.clone();
         router
             .observer
-            .configurations
+            .observed
+            .webhooks
             .on_change(move |_, _, _| on_change.notify_one());
         Self {
             process: process.clone(),
@@ -55,7 +56,7 @@ impl Publisher {
     }
 
     async fn publish(&self) -> kube::Result<()> {
-        let Some(configuration) = self.router.observer.configuration() else {
+        let Some(configuration) = self.router.observer.observed.configuration() else {
             return Ok(());
         };
         let rules = self.router.observer.rules();

@@ -119,6 +119,7 @@ impl Authorizer {
         if failing.is_empty() {
             return false;
         }
+        // A node that cannot be identified is treated like one that has not failed, and gets less.
         let Ok(Some(node)) = self.node_of(pull.token()).await else {
             return false;
         };

@@ -1,6 +1,6 @@
 //! Judges logins as their registry does, and by its last answer where it gives none.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use kuik_core::{Digest, ImageRef, Reference, Repo, record::Visibility};
@@ -154,14 +154,15 @@ impl LoginJudge {
             .serves_refused_logins(subject.stored.image.repo())
         {
             for owner in self.owners(subject) {
-                if let Ok(true) = grants.was_shown(repo, login, &owner.root).await {
+                if is_granted(grants.was_shown(repo, login, &owner.root).await) {
                     return Entitlement::Tolerated;
                 }
             }
         }
-        match grants.is_accepted(repo, login).await {
-            Ok(true) => Entitlement::Accepted,
-            Ok(false) | Err(_) => Entitlement::None,
+        if is_granted(grants.is_accepted(repo, login).await) {
+            Entitlement::Accepted
+        } else {
+            Entitlement::None
         }
     }
 
@@ -270,4 +271,12 @@ impl LoginJudge {
         let repo = subject.stored.image.repo();
         self.store.index.owners(repo, subject.digest)
     }
+}
+
+/// A grant that cannot be read admits nobody. The runtime asks again, and nothing is recorded.
+fn is_granted(read: io::Result<bool>) -> bool {
+    read.unwrap_or_else(|error| {
+        tracing::warn!(%error, "cannot read a grant from the store");
+        false
+    })
 }

@@ -83,6 +83,7 @@ impl StaleNotices {
         let Some(token) = pull.token() else {
             return;
         };
+        // The pull has been served and counted, so a failure here costs only the event.
         let Ok(Some(caller)) = self.callers.identify(token).await else {
             return;
         };
@@ -90,7 +91,8 @@ impl StaleNotices {
             return;
         };
         let pullers = self.node_pods.pullers(node, image.repo(), Freshness::New);
-        let Ok(pullers) = pullers.await else {
+        let warn = |why: &_| tracing::warn!(%image, "its pods get no event: {why}");
+        let Ok(pullers) = pullers.await.inspect_err(warn) else {
             return;
         };
         for puller in pullers.behind(name_of(&pull)) {

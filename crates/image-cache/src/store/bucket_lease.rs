@@ -79,16 +79,20 @@ impl LeaseObject {
         Ok(())
     }
 
-    /// Failures are not reported. The lease then runs out, and whoever relies on it renews it
+    /// A failure is only logged. The lease then runs out, and whoever relies on it renews it
     /// first.
     async fn keep_renewed(self: Arc<Self>, mut stopped: oneshot::Receiver<()>) {
         loop {
             match timeout(self.bucket.leases.duration / 4, &mut stopped).await {
                 Err(_time_to_renew) => {
-                    let _ = self.write_unless_fresh().await;
+                    if let Err(error) = self.write_unless_fresh().await {
+                        tracing::debug!(%error, "cannot renew a lease in the bucket");
+                    }
                 }
                 Ok(Err(_lease_dropped)) => {
-                    let _ = self.bucket.delete(&self.key).await;
+                    if let Err(error) = self.bucket.delete(&self.key).await {
+                        tracing::debug!(%error, "cannot delete a lease in the bucket");
+                    }
                     return;
                 }
                 Ok(Ok(())) => return,
@@ -197,7 +201,9 @@ impl Bucket {
         name: &str,
     ) -> io::Result<Option<T>> {
         let json = self.read(&format!("{directory}/{name}")).await?;
-        Ok(json.and_then(|json| serde_json::from_slice(&json).ok()))
+        // We write each lease whole, so one that cannot be parsed is not ours, and guards nothing.
+        let warn = |error: &_| tracing::warn!(%error, "{directory}/{name} is no lease");
+        Ok(json.and_then(|json| serde_json::from_slice(&json).inspect_err(warn).ok()))
     }
 
     /// The contents of the live leases in a directory.

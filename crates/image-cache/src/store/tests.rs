@@ -53,6 +53,7 @@ async fn the_suite_passes_on_disk() {
 }
 
 #[tokio::test]
+#[ignore = "it needs SeaweedFS: run cargo xtask test"]
 async fn the_suite_passes_on_s3() {
     let server = bucket::Bucket::start(&Sandbox::new().unwrap())
         .await

@@ -1,61 +1,36 @@
 //! Finds the signatures and attestations of an image, and copies them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use kuik_core::{
-    Digest, Reference,
-    api::failover::ImageCopy,
-    record::{Attached, TAG_SUFFIXES},
+use kuik_core::{Digest, api::failover::ImageCopy, record::Attached};
+use oci_registry::{
+    Manifest, OCI_INDEX, Referrers,
+    attachments::{self, MAX_REFERRERS, list_tag},
 };
-use oci_registry::{Error, Finding, Manifest, OCI_INDEX, Referrers, Remote};
 use serde_json::{Value, json};
 
 use super::{destination::Mirror, error::FillError, origin::Origin};
 
-/// The image and this many of its manifests in all are asked about.
-const MAX_SUBJECTS: usize = 32;
-const MAX_REFERRERS: usize = 64;
-
-/// The tags under which something is attached to `subject`. This sends only HEADs.
-pub async fn tags_of(remote: &Remote, subject: &Digest) -> Result<BTreeMap<String, Digest>, Error> {
-    let mut tags = BTreeMap::new();
-    for suffix in TAG_SUFFIXES {
-        let tag = Attached::tag(subject, suffix);
-        match remote.find(&Reference::Tag(tag.as_str().into())).await {
-            // GitLab takes such a tag for the digest that it spells, and answers with the image.
-            Finding::Present(digest) if digest == *subject => {}
-            Finding::Present(digest) => {
-                tags.insert(tag, digest);
-            }
-            // Some registries refuse every tag that they lack.
-            Finding::Unknown(error) if !error.is_refusal() => return Err(error),
-            Finding::Unknown(_) | Finding::Absent(_) => {}
-        }
-    }
-    Ok(tags)
-}
-
-/// What is attached to any of an image's manifests, of which the first is its root.
-pub async fn find(origin: &Origin, manifests: &[Digest]) -> Result<Attached, FillError> {
+/// What is attached to any of an image's `manifests`, which include its `root`.
+pub async fn find(
+    origin: &Origin,
+    root: &Digest,
+    manifests: &[Digest],
+) -> Result<Attached, FillError> {
     let remote = match origin {
         Origin::Registry { remote, .. } => remote,
         Origin::Cache(cached) => return Ok(only_of(&cached.record.attached, manifests)),
     };
-    let mut attached = Attached::default();
-    for subject in manifests.iter().take(MAX_SUBJECTS) {
-        let (tags, referrers) = tokio::join!(tags_of(remote, subject), remote.referrers(subject));
-        attached.tags.extend(tags.map_err(FillError::Read)?);
-        let referrers = referrers.map_err(FillError::Read)?.unwrap_or_default();
-        if referrers.len() > MAX_REFERRERS {
-            return Err(FillError::Limit(format!(
-                "{subject} has more than the limit of {MAX_REFERRERS} referrers"
-            )));
-        }
-        if !referrers.is_empty() {
-            attached.referrers.insert(subject.clone(), referrers);
-        }
+    let discovery = attachments::discover(remote, root, manifests, &Attached::default()).await;
+    if let Some(error) = discovery.unsettled {
+        return Err(FillError::Read(error));
     }
-    Ok(attached)
+    if discovery.is_cut {
+        return Err(FillError::Limit(format!(
+            "{root} has more than the limit of {MAX_REFERRERS} referrers"
+        )));
+    }
+    Ok(discovery.attached)
 }
 
 fn only_of(all: &Attached, subjects: &[Digest]) -> Attached {
@@ -74,14 +49,15 @@ fn only_of(all: &Attached, subjects: &[Digest]) -> Attached {
 pub async fn copy(
     mirror: &Mirror<'_>,
     origin: &Origin,
-    mut attached: Attached,
+    attached: Attached,
     record: &ImageCopy,
 ) -> Result<(), FillError> {
     let mut outcomes = Vec::new();
     for (subject, descriptors) in attached.referrers {
-        // The list that the registry has just given is newer than one under a tag.
-        attached.tags.remove(&Attached::tag(&subject, ""));
-        outcomes.push(copy_referrers(mirror, origin, &subject, descriptors, record).await);
+        // A list under a tag is copied below, byte for byte and with all that it names.
+        if !attached.tags.contains_key(&list_tag(&subject)) {
+            outcomes.push(copy_referrers(mirror, origin, &subject, descriptors, record).await);
+        }
     }
     for (tag, digest) in &attached.tags {
         let copying = async {
@@ -120,6 +96,6 @@ async fn copy_referrers(
     let index = json!({"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": descriptors});
     let bytes = index.to_string();
     let index = Manifest::parse(Digest::of(&bytes), None, bytes.into()).map_err(FillError::Read)?;
-    let name = mirror.named(&Attached::tag(subject, ""));
+    let name = mirror.named(&list_tag(subject));
     mirror.write_tag(&name, &index, record).await.map(drop)
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use kuik_core::{Digest, api::failover::ImageCopy, record::Attached};
-use oci_registry::{Credential, Error, Finding, Manifest, Remote};
+use oci_registry::{Credential, Error, Finding, Manifest, Remote, attachments};
 use registry_access::pull_secrets;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -69,14 +69,17 @@ impl Copier<'_> {
 
         let is_in_place = found.as_ref() == Some(&digest);
         if let Some(seen) = earlier.filter(|seen| is_in_place && seen.is_recent_of(&digest)) {
-            match attached::tags_of(&upstream, &digest).await {
+            match attachments::tags_of(&upstream, &digest).await {
                 Ok(tags) if tags != seen.attached => {}
                 Ok(_) => {
                     let target = &self.want.target;
                     self.mirror.confirm(target, &digest, &self.record()).await?;
                     return Ok(Outcome::Current(seen.clone()));
                 }
-                Err(_) => return Ok(Outcome::Unsettled),
+                Err(error) => {
+                    tracing::debug!(%error, "the copy stays, since its signatures cannot be compared");
+                    return Ok(Outcome::Unsettled);
+                }
             }
         }
 
@@ -87,10 +90,10 @@ impl Copier<'_> {
             earlier_copy = Some(Box::new(self.mirror.remote().await?.clone()));
         }
         let origin = Origin::Registry {
-            remote: upstream,
+            remote: upstream.clone(),
             earlier_copy,
         };
-        match self.copy_from_registry(&origin, digest).await {
+        match self.copy_from_registry(&origin, &upstream, digest).await {
             Err(FillError::Read(error)) if found.is_none() => self.copy_from_cache(error).await,
             outcome => outcome,
         }
@@ -103,10 +106,12 @@ impl Copier<'_> {
         let mut credentials = Vec::new();
         let identities: Vec<_> = self.want.identities.iter().flatten().collect();
         for identity in identities.into_iter().take(MAX_IDENTITIES) {
-            for credential in pull_secrets::credentials(client, identity, repo)
-                .await
-                .credentials
-            {
+            let found = pull_secrets::credentials(client, identity, repo).await;
+            if found.is_incomplete {
+                // A refusal for want of a login settles nothing, and so changes no copy.
+                tracing::warn!(%repo, "{}", found.problems.join("; "));
+            }
+            for credential in found.credentials {
                 if !credentials.contains(&credential) {
                     credentials.push(credential);
                 }
@@ -146,11 +151,15 @@ impl Copier<'_> {
     async fn copy_from_registry(
         &self,
         origin: &Origin,
+        upstream: &Remote,
         digest: Digest,
     ) -> Result<Outcome, FillError> {
         let root = origin.manifest(&digest).await.map_err(FillError::Read)?;
-        let mut attached = self.push(origin, &root, &self.record()).await?.tags;
-        attached.retain(|tag, _| Attached::subject(tag).as_ref() == Some(&digest));
+        // These are read first, so that a signature which comes during the copy shows as a change.
+        let attached = attachments::tags_of(upstream, &digest).await;
+        self.push(origin, &root, &self.record()).await?;
+        let attached =
+            attached.map_err(|error| FillError::Signatures(FillError::Read(error).into()))?;
         Ok(Outcome::Current(Seen {
             at: Instant::now(),
             digest,
@@ -192,18 +201,18 @@ impl Copier<'_> {
         match self.push(&origin, &root, &record).await {
             Err(FillError::Read(error)) => Err(no_origin(error.to_string())),
             Err(error) => Err(error),
-            Ok(_) if record.partial => Err(FillError::Partial(registry)),
-            Ok(_) => Ok(Outcome::Unsettled),
+            Ok(()) if record.partial => Err(FillError::Partial(registry)),
+            Ok(()) => Ok(Outcome::Unsettled),
         }
     }
 
-    /// Pushes the content, then the signatures, and then the tag. Gives what is attached.
+    /// Pushes the content, then the signatures, and then the tag.
     async fn push(
         &self,
         origin: &Origin,
         root: &Manifest,
         record: &ImageCopy,
-    ) -> Result<Attached, FillError> {
+    ) -> Result<(), FillError> {
         let manifests = self.mirror.push_content(origin, root).await?;
         // An image without its signatures is still better than none, so the tag is written anyway.
         let attached = Box::pin(self.push_attached(origin, root, &manifests)).await;
@@ -226,8 +235,8 @@ impl Copier<'_> {
         origin: &Origin,
         root: &Manifest,
         manifests: &[Digest],
-    ) -> Result<Attached, FillError> {
-        let attached = attached::find(origin, manifests).await?;
+    ) -> Result<(), FillError> {
+        let attached = attached::find(origin, &root.digest, manifests).await?;
         if attached != Attached::default() {
             // Some registries take a signature only for a manifest that they have.
             self.mirror.push_by_digest(root).await?;
@@ -236,9 +245,9 @@ impl Copier<'_> {
                 attached_to: Some(root.digest.to_string()),
                 ..ImageCopy::default()
             };
-            attached::copy(self.mirror, origin, attached.clone(), &record).await?;
+            attached::copy(self.mirror, origin, attached, &record).await?;
         }
-        Ok(attached)
+        Ok(())
     }
 }
 

@@ -3,10 +3,7 @@
 //! Content goes from the bottom up: blobs, then manifests, then indexes. The tag comes last, so it
 //! never stands for half an image, wherever a copy is cut.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
-};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
@@ -187,23 +184,15 @@ impl<'a> Mirror<'a> {
         let beside = origin
             .repo()
             .filter(|other| other.registry() == repo.registry());
-        let mut outcome = Ok(Pushed::AlreadyThere);
-        let slot = &mut outcome;
-        let push = |last: Option<Option<_>>| async move {
-            let holder = last.flatten().filter(|holder| holder != repo);
-            let open = || origin.blob(digest, size).boxed();
-            *slot = remote
-                .push_blob(digest, size, holder.as_ref().or(beside), open)
-                .await;
-            if slot.is_ok() {
-                Some(repo.clone())
-            } else {
-                holder
-            }
-        };
-        self.shared.holders.get(key, |_| Duration::ZERO, push).await;
+        let _lock = self.shared.blob_locks.acquire(key.clone()).await;
+        let holder = self.shared.holder_of(&key).filter(|holder| holder != repo);
+        let open = || origin.blob(digest, size).boxed();
+        let pushed = remote
+            .push_blob(digest, size, holder.as_ref().or(beside), open)
+            .await?;
+        self.shared.note_holder(key, repo.clone());
 
-        match outcome? {
+        match pushed {
             Pushed::AlreadyThere => return Ok(()),
             Pushed::Mounted => {}
             Pushed::Uploaded => {

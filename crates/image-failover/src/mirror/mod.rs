@@ -164,9 +164,9 @@ impl Filler {
 
     async fn copy(&self, mirror: &Mirror<'_>, fill: &FillSettings, want: Arc<Want>) {
         let source = mirror.source;
-        let _turn = self
+        let _permit = self
             .shared
-            .take_turn(want.origin.repo(), want.target.repo())
+            .permit_to_copy(want.origin.repo(), want.target.repo())
             .await;
         // The wait may have been long, and a source that is gone or edited must stop writing.
         if !mirror.records.is_spec_current() {

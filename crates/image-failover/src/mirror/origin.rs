@@ -38,6 +38,7 @@ impl Origin {
                 remote,
                 earlier_copy,
             } => {
+                // The earlier copy only spares the registry a GET.
                 if let Some(copy) = earlier_copy
                     && let Ok(manifest) = copy.manifest(&reference).await
                 {

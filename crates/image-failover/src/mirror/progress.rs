@@ -23,7 +23,7 @@ use super::{
     wants::{Want, Wants},
 };
 use crate::{
-    source::{Source, Sources},
+    source::{Source, Sources, Version},
     work::{GATHER, Work},
 };
 
@@ -120,21 +120,6 @@ struct OfSource {
     clean_up_failures: BTreeMap<Repo, CleanUpFailure>,
 }
 
-#[derive(Default, PartialEq)]
-struct Version {
-    uid: Option<String>,
-    generation: Option<i64>,
-}
-
-impl Version {
-    fn of(source: &Source) -> Self {
-        Self {
-            uid: source.metadata.uid.clone(),
-            generation: source.metadata.generation,
-        }
-    }
-}
-
 pub struct Progress {
     /// The queue that writes statuses.
     queue: Queue<Work>,
@@ -168,7 +153,7 @@ impl Progress {
     fn with<T>(&self, source: &Source, visit: impl FnOnce(&mut OfSource) -> T) -> Option<T> {
         let mut by_source = self.by_source.lock();
         let known = by_source.get_mut(&source.key)?;
-        (known.version == Version::of(source)).then(|| visit(known))
+        (known.version == source.version()).then(|| visit(known))
     }
 
     fn report_soon(&self, source: &Source) {
@@ -181,7 +166,7 @@ impl Progress {
     }
 
     pub(super) fn set_wants(&self, source: &Source, wants: Wants) {
-        let version = Version::of(source);
+        let version = source.version();
         let mut by_source = self.by_source.lock();
         let known = by_source.entry(source.key.clone()).or_default();
         if known.version != version {

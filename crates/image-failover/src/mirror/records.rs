@@ -58,7 +58,7 @@ impl<'a> Records<'a> {
     /// Whether the source has been neither edited nor deleted since the pass began.
     pub fn is_spec_current(&self) -> bool {
         self.latest()
-            .is_some_and(|latest| latest.metadata.generation == self.source.metadata.generation)
+            .is_some_and(|latest| latest.version() == self.source.version())
     }
 
     pub fn get(&self, name: &ImageRef) -> Option<ImageCopy> {

@@ -1,18 +1,20 @@
-//! What all copies share: clients, turns at each registry, and where each blob is known to be.
+//! What all copies share: clients, permits for each registry, and where each blob is known to be.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use cache_client::transfer::Link;
 use controller_kit::{
-    Process, explain,
+    KeyedSemaphore, Permit, Process, explain,
     memo::Memo,
     metrics::{Counter, Labelled},
     watch::Key,
 };
-use kuik_core::{Digest, Repo, transfer::EXPORTER};
+use kuik_core::{Digest, Repo, expiring::ExpiringMap, transfer::EXPORTER};
 use oci_registry::Client;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{flags::Flags, source::Source};
 
@@ -22,7 +24,7 @@ const KEEP_HOLDERS: Duration = Duration::from_secs(24 * 3600);
 const KEEP_LINK: Duration = Duration::from_secs(60);
 
 /// A blob in a registry that a source writes to.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct BlobKey {
     pub source: Key,
     pub registry: String,
@@ -36,11 +38,13 @@ pub struct Shared {
     tenants_registry: Client,
     /// How long an image's own registry has to say what its tag stands for.
     pub resolve_timeout: Duration,
-    /// The repository that each blob was last pushed to. A blob is locked here while it is pushed,
-    /// so that an image with the same layer waits, and then mounts it.
-    pub holders: Memo<BlobKey, Option<Repo>>,
+    /// A blob is locked here while it is pushed, so that an image with the same layer waits, and
+    /// then mounts it.
+    pub blob_locks: KeyedSemaphore<BlobKey>,
+    /// The repository that each blob was last pushed to.
+    holders: Mutex<ExpiringMap<BlobKey, Repo>>,
     /// By the registry that is read, and the one that is written to.
-    turns: Mutex<HashMap<(String, String), Arc<Semaphore>>>,
+    copies: KeyedSemaphore<(String, String)>,
     link: Memo<(), Result<Arc<Link>, String>>,
     pub counters: Counters,
 }
@@ -70,8 +74,9 @@ impl Shared {
             registry,
             tenants_registry,
             resolve_timeout: flags.probe_timeout,
-            holders: Memo::new(KEEP_HOLDERS),
-            turns: Mutex::default(),
+            blob_locks: KeyedSemaphore::new(1),
+            holders: Mutex::default(),
+            copies: KeyedSemaphore::new(IMAGES_AT_ONCE),
             link: Memo::new(KEEP_LINK),
             counters: Counters {
                 copies: metrics.add(
@@ -100,17 +105,20 @@ impl Shared {
         }
     }
 
-    /// Each pair of registries has turns of its own, so one that hangs holds up no other.
-    pub async fn take_turn(&self, from: &Repo, to: &Repo) -> Option<OwnedSemaphorePermit> {
+    /// Each pair of registries has permits of its own, so one that hangs holds up no other.
+    pub async fn permit_to_copy(&self, from: &Repo, to: &Repo) -> Permit {
         let pair = (from.registry().to_owned(), to.registry().to_owned());
-        let semaphore = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, semaphore| Arc::strong_count(semaphore) > 1);
-            let new = || Arc::new(Semaphore::new(IMAGES_AT_ONCE));
-            turns.entry(pair).or_insert_with(new).clone()
-        };
-        // This cannot fail, since nothing closes the semaphore.
-        semaphore.acquire_owned().await.ok()
+        self.copies.acquire(pair).await
+    }
+
+    /// The repository that a blob can be mounted from.
+    pub fn holder_of(&self, blob: &BlobKey) -> Option<Repo> {
+        self.holders.lock().get(blob, Instant::now()).cloned()
+    }
+
+    pub fn note_holder(&self, blob: BlobKey, repo: Repo) {
+        let mut holders = self.holders.lock();
+        holders.insert(blob, repo, Instant::now(), KEEP_HOLDERS);
     }
 
     pub async fn link_to_cache(&self) -> Result<Arc<Link>, String> {

@@ -4,11 +4,11 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use controller_kit::{queue::Action, watch::Key};
 use futures::StreamExt;
-use kuik_core::{Digest, api::failover::Uncovered, text::shorten};
+use kuik_core::{Digest, api::failover::Uncovered, content::ImageContent, text::shorten};
 
 use super::{
     Needs, Prober, RunningImage,
-    refusal::{self, Content, Original},
+    refusal::{self, Original},
 };
 use crate::{
     source::Source,
@@ -31,7 +31,7 @@ pub struct Checker {
 struct Checked {
     uncovered: Option<Uncovered>,
     /// The running indexes that it took to judge the alternates.
-    indexes: Vec<Arc<Content>>,
+    indexes: Vec<ImageContent>,
 }
 
 impl Checker {

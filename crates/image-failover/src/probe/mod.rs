@@ -11,19 +11,23 @@ use std::{
 
 use controller_kit::{Process, memo::Memo, metrics::Counter};
 use image_usage::nodes::Platforms;
-use kuik_core::{Digest, ImageRef, Platform, Reference, Repo, expiring::ExpiringMap};
+use kuik_core::{
+    Digest, ImageRef, Platform, Reference, Repo,
+    content::{ImageContent, Mismatch, Requirements},
+    expiring::ExpiringMap,
+};
 use oci_registry::{Error, Remote, Retry};
 use parking_lot::Mutex;
-use registry_access::pull_secrets;
+use registry_access::pull_secrets::{self, Found};
 use tokio::time::timeout;
 
-use self::refusal::{Content, Refusal};
+use self::refusal::Refusal;
 use crate::{flags::Flags, source::Source, usage::pods::Identity};
 
 /// An answer that nobody has asked for in this long is forgotten.
 const KEEP_ANSWERS: Duration = Duration::from_secs(24 * 3600);
 
-pub type Answer = Result<Arc<Content>, Refusal>;
+pub type Answer = Result<Arc<ImageContent>, Refusal>;
 
 /// The size of each blob of one manifest.
 type Blobs = Arc<BTreeMap<Digest, u64>>;
@@ -45,7 +49,7 @@ pub struct Needs<'a> {
 pub struct Judgement {
     pub verdict: Result<(), Refusal>,
     /// The running indexes that it took to tell.
-    pub indexes: Vec<Arc<Content>>,
+    pub indexes: Vec<ImageContent>,
 }
 
 pub struct Prober {
@@ -103,7 +107,8 @@ impl Prober {
     pub async fn probe(&self, image: &ImageRef, identity: &Identity, max_age: Duration) -> Answer {
         let ask = async |last: Option<Answer>| {
             self.probes.inc();
-            let asking = Box::pin(self.ask(image, identity, last.and_then(Result::ok)));
+            let ask = |remote| ask_for_content(remote, image, last.and_then(Result::ok));
+            let asking = Box::pin(self.with_remote(image, identity, ask));
             match timeout(self.timeout, asking).await {
                 Ok(Ok(content)) => Ok(content),
                 Ok(Err(error @ Error::Unauthorized { .. })) => {
@@ -134,35 +139,22 @@ impl Prober {
         }
     }
 
-    async fn remote(&self, image: &ImageRef, identity: &Identity) -> Remote {
-        let mut credentials = Vec::new();
-        if let Some(identity) = identity {
-            let found = pull_secrets::credentials(&self.api, identity, image.repo()).await;
-            credentials = found.credentials;
-        }
-        self.registry
-            .remote(image.repo(), credentials)
-            .with_retry(Retry::NEVER)
-    }
-
-    async fn ask(
+    /// Calls `ask` with the repository of `image`, and the pull secrets of `identity`.
+    async fn with_remote<T, F: Future<Output = Result<T, Error>>>(
         &self,
         image: &ImageRef,
         identity: &Identity,
-        last: Option<Arc<Content>>,
-    ) -> Result<Arc<Content>, Error> {
-        let remote = self.remote(image, identity).await;
-        // A HEAD does not count against a pull limit.
-        if let Some(last) = last
-            && remote.digest(&image.reference()).await? == last.digest
-        {
-            return Ok(last);
+        ask: impl FnOnce(Remote) -> F,
+    ) -> Result<T, Error> {
+        let mut found = Found::default();
+        if let Some(identity) = identity {
+            found = pull_secrets::credentials(&self.api, identity, image.repo()).await;
         }
-        let manifest = remote.manifest(&image.reference()).await?;
-        Ok(Arc::new(Content {
-            digest: manifest.digest.clone(),
-            platforms: remote.platforms(manifest).await?,
-        }))
+        let remote = self
+            .registry
+            .remote(image.repo(), found.credentials.clone());
+        let answer = ask(remote.with_retry(Retry::NEVER)).await;
+        answer.map_err(|error| found.interpret(error))
     }
 
     /// Succeeds if the repository serves all that a node of `platform` would pull. Without a
@@ -193,8 +185,8 @@ impl Prober {
         max_age: Duration,
     ) -> Result<Blobs, Refusal> {
         let ask = async |last: Option<Result<Blobs, Refusal>>| {
-            let asking =
-                Box::pin(self.ask_for_blobs(manifest, identity, last.and_then(Result::ok)));
+            let ask = |remote| ask_for_blobs(remote, manifest, last.and_then(Result::ok));
+            let asking = Box::pin(self.with_remote(manifest, identity, ask));
             match timeout(self.timeout, asking).await {
                 Ok(answer) => answer.map_err(Refusal::Incomplete),
                 Err(_) => Err(Refusal::Timeout(self.timeout)),
@@ -205,25 +197,6 @@ impl Prober {
         self.served
             .get((manifest.clone(), identity.clone()), max_age, ask)
             .await
-    }
-
-    async fn ask_for_blobs(
-        &self,
-        manifest: &ImageRef,
-        identity: &Identity,
-        last: Option<Blobs>,
-    ) -> Result<Blobs, Error> {
-        let remote = self.remote(manifest, identity).await;
-        let blobs = match last {
-            // What a digest stands for never changes, so a HEAD tells that it is still there.
-            Some(blobs) => {
-                remote.digest(&manifest.reference()).await?;
-                blobs
-            }
-            None => Arc::new(remote.manifest(&manifest.reference()).await?.blob_sizes()),
-        };
-        remote.check_blobs(&blobs).await?;
-        Ok(blobs)
     }
 
     /// Whether `alternate` may stand in for what is running.
@@ -243,31 +216,29 @@ impl Prober {
                 };
             }
         };
-        let status = &needs.source.status;
-        let is_newer_copy = needs
-            .running
-            .iter()
-            .any(|running| status.copy_stands_for(alternate, &content.digest, &running.digest));
-        let running = if needs.source.spec.allow_different_content || is_newer_copy {
-            &[]
-        } else {
-            needs.running
+        let qualifies = |running: &[ImageContent]| {
+            let wanted = Requirements {
+                spec: &needs.source.spec,
+                status: &needs.source.status,
+                platform: needs.platform,
+                running,
+            };
+            content.qualifies(alternate, &wanted)
         };
-        let digests: Vec<_> = running
-            .iter()
-            .map(|running| Arc::new(Content::bare(running.digest.clone())))
-            .collect();
-        let mut verdict = content.qualifies(needs.platform, &digests);
+        let bare = |running: &RunningImage| ImageContent::bare(running.digest.clone());
+        let digests: Vec<_> = needs.running.iter().map(bare).collect();
+        let mut verdict = qualifies(&digests);
 
         // Another digest may still be a copy with fewer platforms. The running index tells.
-        if matches!(verdict, Err(Refusal::Content(_))) {
-            for running in running {
+        if matches!(verdict, Err(Mismatch::Content(_))) {
+            for running in needs.running {
                 indexes.extend(self.index_of(running, needs).await);
             }
             if !indexes.is_empty() {
-                verdict = content.qualifies(needs.platform, &indexes);
+                verdict = qualifies(&indexes);
             }
         }
+        let mut verdict = verdict.map_err(Refusal::from);
         if verdict.is_ok() {
             verdict = self
                 .check_pullable(alternate, needs.platform, needs.identity, max_age)
@@ -278,13 +249,48 @@ impl Prober {
 
     /// What a running digest consists of, as the status has it from before the outage, or else as
     /// its own repository gives it now.
-    async fn index_of(&self, running: &RunningImage, needs: &Needs<'_>) -> Option<Arc<Content>> {
-        let digest = running.digest.clone();
-        if let Some(platforms) = needs.source.status.indexes.get(digest.as_str()) {
-            return Some(Arc::new(Content::from_status(digest, platforms)));
+    async fn index_of(&self, running: &RunningImage, needs: &Needs<'_>) -> Option<ImageContent> {
+        if let Some(content) = ImageContent::from_status(&running.digest, &needs.source.status) {
+            return Some(content);
         }
         // What a digest stands for never changes.
-        let image = running.image.repo().image(Reference::Digest(digest));
-        self.probe(&image, needs.identity, Duration::MAX).await.ok()
+        let pinned = Reference::Digest(running.digest.clone());
+        let image = running.image.repo().image(pinned);
+        let answer = self.probe(&image, needs.identity, Duration::MAX).await;
+        // Without the index, only the very same digest qualifies.
+        let log = |refusal: &_| tracing::debug!(%image, "its index is not known: {refusal}");
+        answer.inspect_err(log).ok().map(Arc::unwrap_or_clone)
     }
+}
+
+async fn ask_for_content(
+    remote: Remote,
+    image: &ImageRef,
+    last: Option<Arc<ImageContent>>,
+) -> Result<Arc<ImageContent>, Error> {
+    // A HEAD does not count against a pull limit.
+    if let Some(last) = last
+        && remote.digest(&image.reference()).await? == last.digest
+    {
+        return Ok(last);
+    }
+    let manifest = remote.manifest(&image.reference()).await?;
+    Ok(Arc::new(remote.content(manifest).await?))
+}
+
+async fn ask_for_blobs(
+    remote: Remote,
+    manifest: &ImageRef,
+    last: Option<Blobs>,
+) -> Result<Blobs, Error> {
+    let blobs = match last {
+        // What a digest stands for never changes, so a HEAD tells that it is still there.
+        Some(blobs) => {
+            remote.digest(&manifest.reference()).await?;
+            blobs
+        }
+        None => Arc::new(remote.manifest(&manifest.reference()).await?.blob_sizes()),
+    };
+    remote.check_blobs(&blobs).await?;
+    Ok(blobs)
 }

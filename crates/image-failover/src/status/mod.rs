@@ -17,7 +17,6 @@ use kuik_core::{
     conditions::{self, Conditions, STALLED},
     text::some_of,
 };
-use serde_json::json;
 
 use self::{
     report::{Findings, Reports},
@@ -71,18 +70,13 @@ impl StatusWriter {
 
     /// The copies are written by those who make them, and are no part of this.
     async fn write(&self, source: &Source, status: &SourceStatus) -> kube::Result<()> {
-        let old = json!(SourceStatus {
+        let old = SourceStatus {
             copies: BTreeMap::new(),
             ..source.status.clone()
-        });
-        let new = json!(status);
-        if old == new {
+        };
+        let Some(patch) = write::status_patch(&source.metadata, Some(&old), status) else {
             return Ok(());
-        }
-        let patch = json!({
-            "metadata": {"resourceVersion": source.metadata.resource_version},
-            "status": write::difference(&old, new),
-        });
+        };
         self.sources
             .patch_status(&self.process, &source.key, patch)
             .await

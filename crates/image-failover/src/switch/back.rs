@@ -75,12 +75,11 @@ impl SwitchBack {
             };
 
             let max_age = self.prober.interval / 2;
-            if self
+            let check = self
                 .prober
-                .check_pullable(&wish.original, None, &identity, max_age)
-                .await
-                .is_err()
-            {
+                .check_pullable(&wish.original, None, &identity, max_age);
+            if let Err(refusal) = check.await {
+                tracing::debug!("{} is not back yet: {refusal}", wish.original);
                 available_since.remove(&container);
                 continue;
             }
@@ -88,7 +87,7 @@ impl SwitchBack {
                 .entry(container.clone())
                 .or_insert_with(Instant::now);
             let now = Timestamp::now();
-            let target = owner.target(namespace, &container);
+            let target = history::target(&owner, namespace, &container);
             let history = self.ledger.switches_of(&wish.source, &target);
             let is_cooling = backoff::next_switch(&history, self.first_backoff) > Some(now);
             if since.elapsed() < wish.after || is_cooling {

@@ -13,6 +13,7 @@ use controller_kit::{
 };
 use image_usage::{
     nodes::Platforms,
+    owners::Owner,
     pods::{self, Pod},
 };
 use jiff::Timestamp;
@@ -26,7 +27,6 @@ use serde_json::{Value, json};
 use self::{metrics::SwitchCounter, running::Running, workload::Templates};
 use crate::{
     history::{self, Journal},
-    owner::{Owner, Owners},
     probe::{
         Needs, Prober,
         refusal::{self, Original, Refusal},
@@ -36,7 +36,10 @@ use crate::{
         report::{Blocked, Reports},
         switch_log::Ledger,
     },
-    usage::pods::{Container, PodEntry, Pods},
+    usage::{
+        pods::{Container, PodEntry, Pods},
+        templates::TemplateImages,
+    },
 };
 
 pub struct Switcher {
@@ -45,7 +48,7 @@ pub struct Switcher {
     pub pods: Pods,
     pub sources: Sources,
     pub platforms: Platforms,
-    pub owners: Arc<Owners>,
+    pub owners: TemplateImages,
     pub running: Running,
     pub prober: Arc<Prober>,
     pub templates: Templates,
@@ -125,8 +128,8 @@ impl Switcher {
             return Ok(Outcome::Waiting(self.prober.interval));
         }
 
-        let owner = pod.top_owner(&self.owners).await?;
-        let target = owner.target(pod.key.namespace(), &container.name);
+        let owner = pod.top_owner(&self.owners);
+        let target = history::target(&owner, pod.key.namespace(), &container.name);
         let now = Timestamp::now();
         let history = self.history(failing, &target, now);
         let alternates = match source.list(container.image.repo()) {
@@ -143,7 +146,7 @@ impl Switcher {
 
         let chosen = match self
             .choose(failing, &options.alternates, &owner, &history)
-            .await?
+            .await
         {
             Ok(chosen) => chosen,
             Err(why) => return Ok(Outcome::Blocked(why)),
@@ -199,7 +202,7 @@ impl Switcher {
         alternates: &'a [Alternate],
         owner: &Owner,
         history: &[Switch],
-    ) -> anyhow::Result<Result<&'a Alternate, String>> {
+    ) -> Result<&'a Alternate, String> {
         let Failing {
             source,
             pod,
@@ -208,13 +211,10 @@ impl Switcher {
         if source.spec.skip_probe
             && let Some(first) = alternates.first()
         {
-            return Ok(Ok(first));
+            return Ok(first);
         }
         let platform = self.platforms.get(&Key::global(&pod.node));
-        let running = self
-            .running
-            .find(pod, &container.image, owner, history)
-            .await?;
+        let running = self.running.find(pod, &container.image, owner, history);
         let needs = Needs {
             source,
             platform: platform.as_deref(),
@@ -227,7 +227,7 @@ impl Switcher {
         for alternate in alternates {
             let judgement = self.prober.judge(&alternate.image, &needs, max_age).await;
             match judgement.verdict {
-                Ok(()) => return Ok(Ok(alternate)),
+                Ok(()) => return Ok(alternate),
                 Err(refusal) => refusals.push((alternate.written.clone(), refusal)),
             }
         }
@@ -236,7 +236,7 @@ impl Switcher {
         } else {
             Original::Exists
         };
-        Ok(Err(refusal::explain(&refusals, original)))
+        Err(refusal::explain(&refusals, original))
     }
 
     /// Changes the owner's template, if it can change and still names the image that fails.

@@ -3,34 +3,34 @@
 //! A tag can mean other content in another repository. So an alternate is compared with what the
 //! pod's siblings run, or else with what the image cache last had.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use controller_kit::{Process, watch::Cache};
+use image_usage::owners::{Owner, Owners};
 use kuik_core::{
     ImageRef,
     api::{cache::CachedImage, failover::Switch},
 };
 
 use crate::{
-    owner::{Owner, Owners},
     probe::RunningImage,
-    usage::pods::{Index, PodEntry, Pods},
+    usage::{
+        pods::{Index, PodEntry, Pods},
+        templates::TemplateImages,
+    },
 };
-
-/// How many other owners are looked up in search of a running sibling.
-const MAX_OWNERS: usize = 16;
 
 pub struct Running {
     pods: Pods,
-    owners: Arc<Owners>,
+    owners: TemplateImages,
     /// The digest that the image cache knows for each image, where that is installed.
     cached: Cache<RunningImage, ImageRef>,
 }
 
 impl Running {
-    pub fn watch(process: &Process, pods: Pods, owners: Arc<Owners>) -> Self {
+    pub fn watch(process: &Process, pods: Pods, owners: TemplateImages) -> Self {
         let cached = Cache::indexed(|cached: &RunningImage| vec![cached.image.clone()]);
-        cached.watch_optional(process, |object: CachedImage| {
+        cached.watch_if_installed(process, |object: CachedImage| {
             Some(RunningImage {
                 image: object.image()?,
                 digest: object.known_digest()?,
@@ -49,14 +49,14 @@ impl Running {
 
     /// What is known to run as `image`, which `pod` fails to pull. `top` is the pod's top owner,
     /// and `history` has its switches.
-    pub async fn find(
+    pub fn find(
         &self,
         pod: &PodEntry,
         image: &ImageRef,
         top: &Owner,
         history: &[Switch],
-    ) -> anyhow::Result<Vec<RunningImage>> {
-        let mut running = self.in_siblings(pod, tags_of(image, history), top).await?;
+    ) -> Vec<RunningImage> {
+        let mut running = self.in_siblings(pod, tags_of(image, history), top);
         if running.is_empty() && image.digest().is_none() {
             for cached in self.cached.find(image) {
                 running.push(RunningImage {
@@ -65,16 +65,16 @@ impl Running {
                 });
             }
         }
-        Ok(running)
+        running
     }
 
     /// What other pods of the same top owner run under any of `names`.
-    async fn in_siblings(
+    fn in_siblings(
         &self,
         pod: &PodEntry,
         names: HashSet<ImageRef>,
         top: &Owner,
-    ) -> anyhow::Result<Vec<RunningImage>> {
+    ) -> Vec<RunningImage> {
         let mut running = Vec::new();
         let mut seen = HashSet::new();
         for image in names {
@@ -86,12 +86,8 @@ impl Running {
                 if other.key.namespace() != pod.key.namespace() {
                     continue;
                 }
-                let has_same_owner = pod.owner.as_ref() == Some(owner);
-                if !has_same_owner && seen.len() >= MAX_OWNERS {
-                    continue;
-                }
                 let is_new = seen.insert((owner.uid.clone(), digest.clone()));
-                if is_new && (has_same_owner || other.top_owner(&self.owners).await? == *top) {
+                if is_new && self.owners.top(owner) == *top {
                     running.push(RunningImage {
                         image: image.clone(),
                         digest: digest.clone(),
@@ -99,7 +95,7 @@ impl Running {
                 }
             }
         }
-        Ok(running)
+        running
     }
 }
 

@@ -9,22 +9,25 @@ use controller_kit::{
     watch::{Cache, Key, Watchable},
     write,
 };
-use image_usage::pods::PodSpec;
+use image_usage::{owners::Owner, pods::PodSpec};
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, StatefulSet},
     batch::v1::CronJob,
 };
 use kube::{
     Api, ResourceExt,
-    api::{DynamicObject, Patch},
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
     core::PartialObjectMeta,
     runtime::watcher,
 };
-use kuik_core::api::failover::{SWITCHED_LABEL, SWITCHES_ANNOTATION, Switch};
+use kuik_core::{
+    api::failover::{SWITCHED_LABEL, SWITCHES_ANNOTATION, Switch},
+    names::is_object_name,
+};
 use serde_json::{Value, json};
 
 use super::metrics::SwitchCounter;
-use crate::{history::Journal, owner::Owner};
+use crate::history::Journal;
 
 /// The kinds whose template can change.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -208,10 +211,16 @@ pub struct Templates {
 impl Templates {
     /// Gives `None` for an owner that is gone, or has no template that can change.
     pub async fn read(&self, owner: &Owner, namespace: &str) -> anyhow::Result<Option<Workload>> {
-        let (Some(kind), Some(api)) = (Kind::of(owner), owner.api(&self.process.client, namespace))
-        else {
+        let Some(kind) = Kind::of(owner).filter(|_| is_object_name(&owner.name)) else {
             return Ok(None);
         };
+        let resource =
+            ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group(), "v1", kind.name()));
+        let api = Api::<DynamicObject>::namespaced_with(
+            self.process.client.clone(),
+            namespace,
+            &resource,
+        );
         let object = match api.get_opt(&owner.name).await? {
             Some(object) if object.metadata.uid.as_deref() == Some(&owner.uid) => object,
             _ => return Ok(None),

@@ -81,7 +81,7 @@ impl Uses {
     /// What workloads name, and no pod of their namespace has now.
     fn uses_without_pods(&self, source: &Source) -> Vec<Use> {
         let mut uses = Vec::new();
-        for template in self.templates.entries() {
+        for template in self.templates.current() {
             let namespace = &*template.identity.namespace;
             for image in &template.images {
                 if source.list(image.repo()).is_none() {
@@ -114,7 +114,7 @@ impl Uses {
                 }
             }
         }
-        for template in self.templates.entries() {
+        for template in self.templates.needed() {
             let images = template.images.iter();
             for image in images.filter(|image| repos.contains(image.repo())) {
                 needed.add(image);

@@ -7,16 +7,14 @@ use controller_kit::watch::{Cache, Key};
 use image_usage::{
     failed_pull::{Before, FailedPull},
     images::{self, NamedImage, Place},
+    owners::{Owner, Owners},
     pods::Pod,
 };
 use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, rewrite::ContainerKind};
 use registry_access::pull_secrets::PullIdentity;
 
-use crate::{
-    history::Journal,
-    owner::{Owner, Owners},
-};
+use crate::history::Journal;
 
 pub type Pods = Cache<PodEntry, Index>;
 /// A pod's pull secrets. It is absent without any, so that all such pods share their probes.
@@ -92,21 +90,20 @@ fn running_digest(pod: &Pod, container: &str) -> Option<Digest> {
     let status = pod
         .status_of(container)
         .filter(|status| !status.is_waiting())?;
-    let (_, digest) = status.image_id.split_once('@')?;
-    digest.parse().ok()
+    status.digest()
 }
 
 impl PodEntry {
     /// A pod without an owner is its own top owner.
-    pub async fn top_owner(&self, owners: &Owners) -> anyhow::Result<Owner> {
+    pub fn top_owner(&self, owners: &impl Owners) -> Owner {
         match &self.owner {
-            Some(first) => owners.top(first, self.key.namespace()).await,
-            None => Ok(Owner {
+            Some(first) => owners.top(first),
+            None => Owner {
                 group: "".into(),
                 kind: "Pod".into(),
                 name: self.key.name().into(),
                 uid: self.uid.clone(),
-            }),
+            },
         }
     }
 
@@ -133,7 +130,7 @@ impl PodEntry {
         Some(Self {
             uid: uid.into(),
             node: pod.spec.node_name.as_deref().unwrap_or_default().into(),
-            owner: Owner::controller_of(&pod.metadata).map(Box::new),
+            owner: Owner::of(&pod.metadata).map(Box::new),
             identity: (!identity.secrets.is_empty()).then(|| identity.into()),
             containers: containers.collect(),
             other_images: other_images.collect(),

@@ -1,20 +1,16 @@
 //! Keeps a cache in step with the custom resources.
 //!
-//! A controller works without any of them, so nothing here has a say in readiness. Whatever fails,
+//! Users choose the kinds, so one that may not be listed has no effect on readiness. Whatever fails,
 //! what was known stays.
 
-use std::{collections::HashSet, hash::Hash, pin::pin, time::Duration};
+use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
 use controller_kit::{
-    Process, describe, has_code,
+    Gate, Process, describe, has_code,
     watch::{Cache, Key},
 };
-use futures::{StreamExt, future::join_all};
-use kube::{
-    Api, Client, ResourceExt,
-    runtime::watcher::{self, Event},
-};
-use parking_lot::Mutex;
+use futures::future::join_all;
+use kube::Client;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -24,34 +20,38 @@ use super::{
 };
 use crate::workloads::Template;
 
-/// How soon a new rule, a new kind or a new permission is noticed.
+/// How soon a new rule or a new kind is noticed.
 const POLL_INTERVAL: Duration = Duration::from_secs(20);
 /// The cache counts as synced after this long, even if a kind has not answered.
 const LONGEST_SYNC: Duration = Duration::from_secs(10);
-const PAGE_SIZE: u32 = 100;
 
-/// Feeds `cache` with what `keep` makes of each pod that a custom resource describes. It starts once
-/// `prerequisite` has ended.
+/// Feeds `cache` with what `keep` makes of the pods that each custom resource describes. It starts
+/// once `prerequisite` has ended.
 pub fn follow<V, I>(
     process: &Process,
     cache: &Cache<V, I>,
     prerequisite: impl Future<Output = ()> + Send + 'static,
-    keep: impl Fn(Template) -> Option<V> + Send + Sync + 'static,
+    keep: impl Fn(&[Template]) -> Option<V> + Send + Sync + 'static,
 ) where
-    V: Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
     I: Eq + Hash + Send + Sync + 'static,
 {
-    let follower = Follower {
+    let mut follower = Follower {
         client: process.client.clone(),
+        gate: process.health.gate("rules for images"),
         cache: cache.clone(),
-        keep: Box::new(keep),
-        unanswered: Mutex::default(),
+        by_kind: HashMap::new(),
+        keep: Arc::new(keep),
     };
+    follower.gate.open();
+    let cache = cache.clone();
     process.spawn("custom resources", async move {
         prerequisite.await;
         let stop_waiting = async {
-            let _ = timeout(LONGEST_SYNC, follower.cache.synced()).await;
-            follower.cache.mark_synced();
+            if timeout(LONGEST_SYNC, cache.synced()).await.is_err() {
+                tracing::warn!("going on before every kind of custom resource has been listed");
+                cache.mark_synced();
+            }
         };
         tokio::join!(follower.run(), stop_waiting);
     });
@@ -64,17 +64,21 @@ struct Plan {
     kinds: Vec<Kind>,
 }
 
+type Keep<V> = dyn Fn(&[Template]) -> Option<V> + Send + Sync;
+
 struct Follower<V, I> {
     client: Client,
-    /// A key's name is `<kind>/<object>/<number of the pod>`.
+    /// This is closed while the process may not read the rules.
+    gate: Gate,
+    /// The values of all kinds. A key's name is `<kind>/<object>`.
     cache: Cache<V, I>,
-    keep: Box<dyn Fn(Template) -> Option<V> + Send + Sync>,
-    /// The kinds whose first list has neither ended nor failed.
-    unanswered: Mutex<HashSet<String>>,
+    /// The cache that each kind's watch feeds, and whose changes are copied to `cache`.
+    by_kind: HashMap<String, Cache<V>>,
+    keep: Arc<Keep<V>>,
 }
 
-impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Follower<V, I> {
-    async fn run(&self) {
+impl<V: Clone + Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Follower<V, I> {
+    async fn run(&mut self) {
         let mut plan = loop {
             if let Some(plan) = self.read_plan(&Rules::shipped()).await {
                 break plan;
@@ -84,14 +88,10 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Follower<V,
         };
         loop {
             self.adopt(&plan);
-            let watches = async {
-                join_all(plan.kinds.iter().map(|kind| self.watch(&plan.rules, kind))).await;
-                std::future::pending().await
-            };
             let next = tokio::select! {
                 next = self.next_plan(&plan) => Some(next),
                 () = self.cache.relist_requested() => None,
-                () = watches => None,
+                () = self.watch(&plan) => None,
             };
             plan = next.unwrap_or(plan);
         }
@@ -110,122 +110,77 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Follower<V,
 
     async fn read_plan(&self, earlier: &Rules) -> Option<Plan> {
         let reading = async {
-            let mut rules = match Rules::read(&self.client).await {
-                Err(error) if has_code(&error, 403) => earlier.clone(),
-                outcome => outcome?,
-            };
+            let mut rules = Rules::read(&self.client).await?;
             rules.keep_while_invalid(earlier);
             let mut kinds = kinds::installed(&self.client, &rules).await?;
             kinds.retain(|kind| kind.is_namespaced);
             kube::Result::Ok(Plan { rules, kinds })
         };
-        let log = |error: &kube::Error| {
-            tracing::warn!("cannot look for custom resources: {}", describe(error));
-        };
-        reading.await.inspect_err(log).ok()
+        let outcome = reading.await;
+        match &outcome {
+            Ok(_) => self.gate.open(),
+            Err(error) if has_code(error, 403) => {
+                self.gate
+                    .close(format!("no permission: {}", describe(error)));
+            }
+            Err(error) => tracing::warn!("cannot look for custom resources: {}", describe(error)),
+        }
+        outcome.ok()
     }
 
-    /// Forgets the kinds that `plan` lacks.
-    fn adopt(&self, plan: &Plan) {
+    /// Adds a cache for each new kind, and forgets the kinds that `plan` lacks.
+    fn adopt(&mut self, plan: &Plan) {
         for problem in plan.rules.problems() {
             tracing::warn!("a rule for images is invalid: {problem}");
         }
-        let names: HashSet<String> = plan.kinds.iter().map(Kind::name).collect();
-        for key in self.cache.keys() {
-            if !names.contains(kind_in(&key)) {
-                self.cache.remove(&key);
+        let mut earlier = std::mem::take(&mut self.by_kind);
+        for name in plan.kinds.iter().map(Kind::name) {
+            let cache = earlier.remove(&name);
+            let cache = cache.unwrap_or_else(|| self.cache_for(name.clone()));
+            self.by_kind.insert(name, cache);
+        }
+        for cache in earlier.values() {
+            for key in cache.keys() {
+                cache.remove(&key);
             }
         }
-        if names.is_empty() {
+    }
+
+    fn cache_for(&self, kind: String) -> Cache<V> {
+        let all_kinds = self.cache.clone();
+        let cache = Cache::default();
+        cache.on_change(move |key, _, new: Option<&V>| {
+            let key = Key::new(key.namespace(), &format!("{kind}/{}", key.name()));
+            match new {
+                Some(value) => all_kinds.insert(&key, value.clone()),
+                None => all_kinds.remove(&key),
+            }
+        });
+        cache
+    }
+
+    /// Never returns.
+    async fn watch(&self, plan: &Plan) {
+        let watch_kind = |kind: &Kind| {
+            let resource = kind.resource.clone();
+            let keep = move |object: Object| match object.templates(&plan.rules, &resource) {
+                Ok(templates) => (self.keep)(&templates),
+                Err(why) => {
+                    tracing::warn!("skipping {} {}: {why}", resource.kind, Key::of(&object));
+                    None
+                }
+            };
+            let cache = self.by_kind[&kind.name()].clone();
+            cache.watching_if_allowed(self.client.clone(), kind.resource.clone(), keep)
+        };
+        let watches: Vec<_> = plan.kinds.iter().map(watch_kind).collect();
+        let sync = async {
+            for cache in self.by_kind.values() {
+                cache.synced().await;
+            }
             self.cache.mark_synced();
-        }
-        *self.unanswered.lock() = names;
+            std::future::pending::<()>().await;
+        };
+        tokio::join!(join_all(watches), sync);
     }
-
-    async fn watch(&self, rules: &Rules, kind: &Kind) {
-        let name = kind.name();
-        let api = Api::<Object>::all_with(self.client.clone(), &kind.resource);
-        let config = watcher::Config::default().page_size(PAGE_SIZE);
-        let mut events = pin!(watcher::watcher(api, config));
-        let mut unlisted = HashSet::new();
-        let mut has_reported = false;
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(Event::Init) => {
-                    unlisted = self.cache.keys().into_iter().collect();
-                    unlisted.retain(|key| kind_in(key) == name);
-                }
-                Ok(Event::InitApply(object) | Event::Apply(object)) => {
-                    for key in self.take_in(rules, kind, &object) {
-                        unlisted.remove(&key);
-                    }
-                }
-                Ok(Event::Delete(object)) => self.remove_from(kind, &object, 0),
-                Ok(Event::InitDone) => {
-                    for key in unlisted.drain() {
-                        self.cache.remove(&key);
-                    }
-                    self.note_answer(&name);
-                }
-                // The watch has expired, which is routine. A new list follows.
-                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                Err(error) => {
-                    if !has_reported {
-                        let cause = kuik_core::text::root_cause(&error);
-                        tracing::warn!("the images of {name} are not followed: {cause}");
-                        has_reported = true;
-                    }
-                    self.note_answer(&name);
-                    sleep(POLL_INTERVAL).await;
-                }
-            }
-        }
-    }
-
-    /// Replaces what the cache has of an object, and gives the keys that it has now.
-    fn take_in(&self, rules: &Rules, kind: &Kind, object: &Object) -> Vec<Key> {
-        let templates = object
-            .templates(rules, &kind.resource)
-            .unwrap_or_else(|why| {
-                tracing::warn!("skipping {} {}: {why}", kind.resource.kind, Key::of(object));
-                Vec::new()
-            });
-        let mut keys = Vec::new();
-        for value in templates.into_iter().filter_map(&self.keep) {
-            let key = key_of(kind, object, keys.len());
-            self.cache.insert(&key, value);
-            keys.push(key);
-        }
-        self.remove_from(kind, object, keys.len());
-        keys
-    }
-
-    /// Removes an object's pods, from the one with the number `first` on.
-    fn remove_from(&self, kind: &Kind, object: &Object, first: usize) {
-        for number in first.. {
-            let key = key_of(kind, object, number);
-            if self.cache.get(&key).is_none() {
-                return;
-            }
-            self.cache.remove(&key);
-        }
-    }
-
-    fn note_answer(&self, kind: &str) {
-        let mut unanswered = self.unanswered.lock();
-        unanswered.remove(kind);
-        if unanswered.is_empty() {
-            self.cache.mark_synced();
-        }
-    }
-}
-
-fn key_of(kind: &Kind, object: &Object, number: usize) -> Key {
-    let name = format!("{}/{}/{number}", kind.name(), object.name_any());
-    Key::new(&object.namespace().unwrap_or_default(), &name)
-}
-
-fn kind_in(key: &Key) -> &str {
-    let (kind, _) = key.name().split_once('/').unwrap_or_default();
-    kind
 }

@@ -1,13 +1,17 @@
 //! Which kinds name images, and in which fields.
 
-use controller_kit::has_code;
 use jsonpath_rust::{
     parser::{model::JpQuery, parse_json_path},
     query::js_path_process,
 };
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
-use kuik_core::{bounded::Limit, names::is_object_name, text::shorten, yaml};
+use kuik_core::{
+    bounded::Limit,
+    names::is_object_name,
+    text::{shorten, some_of},
+    yaml,
+};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -135,12 +139,13 @@ impl Rules {
         Ok(rules)
     }
 
-    /// Like [`Self::read`], but a role from before these rules gets the shipped ones.
-    pub async fn read_if_allowed(client: &Client) -> kube::Result<Self> {
-        match Self::read(client).await {
-            Err(error) if has_code(&error, 403) => Ok(Self::shipped()),
-            outcome => outcome,
+    /// Fails if any rule is invalid, for a caller that would otherwise leave images out in silence.
+    pub fn all_valid(self) -> anyhow::Result<Self> {
+        if self.problems.is_empty() {
+            return Ok(self);
         }
+        let problems = some_of(&self.problems, 3);
+        anyhow::bail!("a rule for images is invalid: {problems}")
     }
 
     /// Adds the rules of a YAML file, whose documents are rules or lists of them. One that is

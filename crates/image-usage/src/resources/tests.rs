@@ -180,18 +180,20 @@ async fn only_a_valid_edit_of_the_rules_makes_a_follower_forget() {
     let answering = server.clone();
     let process = testing::process(move |request| answering.answer(&request));
     let cache = Cache::default();
-    follow(&process, &cache, async {}, |template| {
-        Some(written(&template.pod).join(" "))
+    follow(&process, &cache, async {}, |templates| {
+        Some(written(&templates.first()?.pod).join(" "))
     });
     cache.synced().await;
     let known = [Arc::new("runner:1".to_owned())];
     assert_eq!(cache.values(), known);
 
     let a_while = || sleep(Duration::from_secs(120));
-    for status in [403, 500, 429] {
+    for status in [500, 429, 403] {
         server.status.store(status, Ordering::Relaxed);
         a_while().await;
         assert_eq!(cache.values(), known, "{status}");
+        let is_ready = process.health.problems().is_empty();
+        assert_eq!(is_ready, status != 403, "{status}");
     }
     server.status.store(200, Ordering::Relaxed);
     *server.rules.lock() = "- group: [";

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use cache_client::route::{
-    Cover, Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, RewritePolicy, Scope,
-    decide,
+    Cover, Decision, Exclusion, Labels, Name, Obstacle, Occasion, Outlook, Placement,
+    RewritePolicy, Scope, decide,
 };
 use futures::{StreamExt, stream};
 use image_usage::{
@@ -22,7 +22,7 @@ use crate::{
     cluster::Cluster,
     output,
     routing::{
-        CacheView, Installation, Node, Routing, Subject,
+        CacheView, Installation, Routing,
         dry_run::{self, Admitted, Origin},
     },
 };
@@ -97,7 +97,7 @@ async fn with_routing(cluster: &Cluster, routing: &Routing, uses: &Uses) -> Vec<
                 Err(why) => Cover::Unchecked(format!("it is cached, but {why}")),
             },
         };
-        if cover == Cover::Served && routing.has_peers() && is_by_peers(routing, used, details) {
+        if cover == Cover::Served && routing.settings.peers && is_by_peers(routing, used, details) {
             covers.push(Cover::ServedByPeers);
         } else {
             covers.push(cover);
@@ -146,8 +146,9 @@ fn assess(routing: &Routing, used: &Use, details: &Details) -> Assessment {
         }
     }
 
+    let proxies = routing.observed.proxies_of(Placement::EachOf(&nodes));
     // A mirror needs neither the webhook nor the repair.
-    if routing.settings.has_mirror() && routing.proxies_of(&nodes).are_ready {
+    if routing.settings.has_mirror() && proxies.are_ready {
         return Assessment::Served;
     }
     let is_routed = routing.pod_scope(&used.namespace, &details.pod) == Scope::Routed;
@@ -164,10 +165,10 @@ fn assess(routing: &Routing, used: &Use, details: &Details) -> Assessment {
     if !is_routed {
         return Assessment::Served;
     }
-    Assessment::NeedsWebhook(dry_run_key(routing, details, &subjects))
+    Assessment::NeedsWebhook(dry_run_key(routing, details))
 }
 
-fn missing_proxies(routing: &Routing, nodes: &[&Node]) -> String {
+fn missing_proxies(routing: &Routing, nodes: &[&str]) -> String {
     if !routing.has_any_proxy() {
         return "no kuik proxy is ready".into();
     }
@@ -176,11 +177,8 @@ fn missing_proxies(routing: &Routing, nodes: &[&Node]) -> String {
 }
 
 /// Selectors see only a pod's namespace and labels. Match conditions can see anything.
-fn dry_run_key(routing: &Routing, details: &Details, subjects: &[Subject]) -> DryRunKey {
-    let shares_a_name = subjects
-        .iter()
-        .any(|subject| routing.shares_proxy_name(*subject));
-    if routing.has_match_conditions() || shares_a_name {
+fn dry_run_key(routing: &Routing, details: &Details) -> DryRunKey {
+    if routing.has_match_conditions() {
         return DryRunKey::Own(details.origin.clone());
     }
     let mut labels = details.pod.metadata.labels.clone().unwrap_or_default();

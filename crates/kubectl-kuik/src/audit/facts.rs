@@ -2,9 +2,10 @@
 
 use cache_client::route::Cover;
 use kuik_core::ImageRef;
+use registry_access::pull_secrets::PullIdentity;
 
 use super::{
-    probe::{Answers, Question},
+    probe::{Answers, Depth, Question},
     uses::{Details, Use, Uses},
     verdict::{self, Alternate, Answer, Facts, Offer, Verdict},
 };
@@ -43,7 +44,7 @@ impl Observed<'_> {
                 facts.upstream_state = object.upstream_state();
             }
             facts.is_registry_down = self.is_down(image, image);
-            facts.upstream = answer(answers, image, details);
+            facts.upstream = answer(answers, image, details, Depth::Name);
             facts.offer = self.offer(&used.namespace, image, details, answers);
         }
         facts
@@ -64,7 +65,7 @@ impl Observed<'_> {
         image: &ImageRef,
         details: &Details,
         answers: &Answers,
-    ) -> Option<Offer> {
+    ) -> Option<Offer<'_>> {
         let source = self.sources.deciding(namespace, image)?;
         let mut alternates = Vec::new();
         let mut is_any_down = false;
@@ -72,35 +73,20 @@ impl Observed<'_> {
             if self.is_down(&alternate.image, image) {
                 is_any_down = true;
             } else {
-                let answer = answer(answers, &alternate.image, details);
-                let mut running = details.running.iter();
-                let is_newer_copy = match &answer {
-                    Some(Ok(digest)) => running.any(|running| {
-                        source
-                            .status
-                            .copy_stands_for(&alternate.image, digest, running)
-                    }),
-                    _ => false,
-                };
                 alternates.push(Alternate {
-                    answer,
-                    is_newer_copy,
+                    answer: answer(answers, &alternate.image, details, Depth::Whole),
                     image: alternate.image,
                 });
             }
         }
         // The failover checks the images of pods, and not those of templates.
         let is_running = !details.running.is_empty();
-        let indexes = &source.status.indexes;
         Some(Offer {
             alternates,
-            allows_other_content: source.spec.allow_different_content,
+            spec: &source.spec,
+            status: &source.status,
             is_vouched_for: is_running && !is_any_down && source.vouches_for(namespace, image),
             failed_check: source.failed_check(namespace, image).map(Into::into),
-            is_partial_copy: details
-                .running
-                .iter()
-                .any(|digest| indexes.contains_key(digest.as_str())),
         })
     }
 
@@ -111,12 +97,14 @@ impl Observed<'_> {
         if !details.is_pulled || matches!(verdict, Verdict::Cached | Verdict::OnNodes) {
             return Vec::new();
         }
-        let alternates = facts.offer.unwrap_or_default().alternates;
-        let images = details
-            .image
-            .iter()
-            .chain(alternates.iter().map(|alternate| &alternate.image));
-        images.map(|image| question(image, details)).collect()
+        let mut questions = Vec::new();
+        if let Some(image) = &details.image {
+            questions.push(question(image, details, Depth::Name));
+        }
+        for alternate in facts.offer.iter().flat_map(|offer| &offer.alternates) {
+            questions.push(question(&alternate.image, details, Depth::Whole));
+        }
+        questions
     }
 
     /// Whether one of these workloads has an image or an alternate on `registry`.
@@ -138,13 +126,16 @@ impl Observed<'_> {
     }
 }
 
-fn question(image: &ImageRef, details: &Details) -> Question {
+fn question(image: &ImageRef, details: &Details, depth: Depth) -> Question {
     Question {
         image: image.clone(),
-        identity: details.identity.clone(),
+        identity: PullIdentity::clone(&details.identity)
+            .after_admission()
+            .into(),
+        depth,
     }
 }
 
-fn answer(answers: &Answers, image: &ImageRef, details: &Details) -> Answer {
-    answers.get(&question(image, details)).cloned()
+fn answer(answers: &Answers, image: &ImageRef, details: &Details, depth: Depth) -> Answer {
+    answers.get(&question(image, details, depth)).cloned()
 }

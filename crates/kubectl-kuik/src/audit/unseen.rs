@@ -3,15 +3,14 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use controller_kit::has_code;
 use image_usage::{
-    resources::{self, RULES_NAME, RULES_NAMESPACE, Rules},
+    resources::{self, Rules},
     workloads::Template,
 };
 use kube::{api::ListParams, core::ObjectMeta};
 use serde::Serialize;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, rules_are_hidden};
 
 /// Where images may be named that the audit has not judged. Each entry is a sentence.
 #[derive(Default, Serialize)]
@@ -34,16 +33,10 @@ pub async fn list_custom_resources(
     selected: &ListParams,
 ) -> anyhow::Result<CustomResources> {
     let mut unseen = Unseen::default();
-    let rules = match Rules::read(&cluster.client).await {
-        Err(error) if has_code(&error, 403) => {
-            unseen.caveats.insert(format!(
-                "only the shipped rules were used: you may not get the ConfigMap \
-                 {RULES_NAMESPACE}/{RULES_NAME}"
-            ));
-            Rules::shipped()
-        }
-        outcome => outcome.context("cannot read the rules for images")?,
-    };
+    let rules = cluster.image_rules_if_allowed().await?.unwrap_or_else(|| {
+        unseen.caveats.insert(rules_are_hidden());
+        Rules::shipped()
+    });
     unseen.unread.extend(rules.problems().iter().cloned());
 
     let listing = resources::list(&cluster.client, &rules, namespace, selected).await;

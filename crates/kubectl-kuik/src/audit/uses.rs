@@ -19,7 +19,7 @@ use registry_access::pull_secrets::PullIdentity;
 use super::unseen::{self, Unseen};
 use crate::{
     cluster::Cluster,
-    owners::{Owners, Workload, pod_from},
+    owners::{ListedOwners, Workload},
     routing::{Subject, dry_run::Origin},
 };
 
@@ -77,12 +77,9 @@ impl Details {
         self.containers.insert(named.slot.name.into());
         self.is_pulled |= named.may_be_pulled();
         self.is_volume |= matches!(named.slot.place, Place::Volume { .. });
-        if let Some(status) = named.slot.status(pod)
-            && let Some((_, digest)) = status.image_id.split_once('@')
-            && let Ok(digest) = digest.parse()
-        {
-            self.running.insert(digest);
-        }
+        let status = named.slot.status(pod);
+        self.running
+            .extend(status.and_then(|status| status.digest()));
         if self.failing_pod.is_none() && may_lack_image(pod, named.slot) {
             self.failing_pod = Some(origin.name.clone());
         }
@@ -108,16 +105,15 @@ pub async fn gather(
     let templates = workloads::list(&cluster.client, namespace, selected)
         .await
         .context("cannot list workloads")?;
-    let owners = Owners::of(&templates);
     let mut custom = unseen::list_custom_resources(cluster, namespace, selected).await?;
+    let owners = ListedOwners::of(templates.iter().chain(&custom.templates));
     let mut uses = Uses::new();
     for template in &templates {
         custom.note_owner_of(&template.metadata);
-        // A Deployment speaks for its ReplicaSets.
-        if template.is_pending() && template.revision().is_none() {
+        if template.is_current() {
             let workload = owners.top(&template.kind, &template.metadata);
             let origin = origin(&template.kind, &template.metadata);
-            add_pod(&mut uses, &workload, &origin, pod_from(template));
+            add_pod(&mut uses, &workload, &origin, template.next_pod());
         }
     }
 
@@ -146,7 +142,7 @@ pub async fn gather(
             custom_labels: Some(template.pod.metadata.labels.clone().unwrap_or_default()),
             ..origin(&template.kind, &template.metadata)
         };
-        add_pod(&mut uses, &workload, &origin, pod_from(template));
+        add_pod(&mut uses, &workload, &origin, template.next_pod());
     }
     Ok((uses, custom.unseen))
 }

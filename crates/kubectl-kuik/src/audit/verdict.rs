@@ -1,7 +1,14 @@
 //! Judges what would become of one image of one workload in an outage. Nothing here does I/O.
 
 use cache_client::route::Cover;
-use kuik_core::{Digest, ImageRef, api::cache::upstream_state};
+use kuik_core::{
+    Digest, ImageRef,
+    api::{
+        cache::upstream_state,
+        failover::{SourceSpec, SourceStatus},
+    },
+    content::{ImageContent, Requirements},
+};
 use oci_registry::Error;
 use serde::Serialize;
 
@@ -54,28 +61,24 @@ impl Verdict {
 }
 
 /// What a registry said of an image, unless it was not asked.
-pub type Answer = Option<Result<Digest, Error>>;
+pub type Answer = Option<Result<ImageContent, Error>>;
 
 pub struct Alternate {
     pub image: ImageRef,
     pub answer: Answer,
-    /// Whether it is a copy by the failover that stands for what the pods run.
-    pub is_newer_copy: bool,
 }
 
 /// What the source that lists an image offers.
-#[derive(Default)]
-pub struct Offer {
+pub struct Offer<'a> {
     /// The alternates on registries that are supposed to be up.
     pub alternates: Vec<Alternate>,
-    pub allows_other_content: bool,
+    pub spec: &'a SourceSpec,
+    pub status: &'a SourceStatus,
     /// Whether the failover's last check passed the image, and can only have done so by one of
     /// `alternates`.
     pub is_vouched_for: bool,
     /// What the alternates answered, if that check found none that works.
     pub failed_check: Option<String>,
-    /// Whether that check met another digest too, and so compared platform by platform.
-    pub is_partial_copy: bool,
 }
 
 pub struct Facts<'a> {
@@ -88,7 +91,7 @@ pub struct Facts<'a> {
     pub is_failover_down: bool,
     pub is_registry_down: bool,
     pub upstream: Answer,
-    pub offer: Option<Offer>,
+    pub offer: Option<Offer<'a>>,
 }
 
 pub fn judge(facts: &Facts) -> Judgement {
@@ -180,7 +183,8 @@ fn expected_digests<'a>(facts: &'a Facts) -> Vec<&'a Digest> {
         return facts.details.running.iter().collect();
     }
     match (&facts.cached_digest, &facts.upstream) {
-        (Some(digest), _) | (None, Some(Ok(digest))) => vec![digest],
+        (Some(digest), _) => vec![digest],
+        (None, Some(Ok(content))) => vec![&content.digest],
         _ => Vec::new(),
     }
 }
@@ -192,18 +196,12 @@ fn check_alternate(
 ) -> Result<(), String> {
     let image = &alternate.image;
     match &alternate.answer {
-        Some(Ok(digest)) => {
-            // The failover looks deeper than the tag, and acts on what it finds.
+        Some(Ok(content)) => {
+            // The failover knows the platform of each pod's node, and acts on what it finds.
             if let Some(answers) = &offer.failed_check {
                 return Err(no_working_alternate(answers));
             }
-            let is_same = expected.is_empty() || expected.contains(&digest);
-            let is_same_by_platform = offer.is_vouched_for && offer.is_partial_copy;
-            if is_same
-                || is_same_by_platform
-                || alternate.is_newer_copy
-                || offer.allows_other_content
-            {
+            if qualifies(image, content, offer, expected) {
                 return Ok(());
             }
             Err(format!("the alternate {image} has other content"))
@@ -218,12 +216,36 @@ fn check_alternate(
     }
 }
 
+/// The failover's own rule, for each platform that the alternate has. That those are all that the
+/// pods need is known only from the failover's check, so without it the whole image must be the same.
+fn qualifies(name: &ImageRef, content: &ImageContent, offer: &Offer, expected: &[&Digest]) -> bool {
+    let content_of = |digest: &&Digest| {
+        let index = ImageContent::from_status(digest, offer.status);
+        index.unwrap_or_else(|| ImageContent::bare((*digest).clone()))
+    };
+    let running: Vec<_> = expected.iter().map(content_of).collect();
+    let qualifies_on = |platform| {
+        let wanted = Requirements {
+            spec: offer.spec,
+            status: offer.status,
+            platform,
+            running: &running,
+        };
+        content.qualifies(name, &wanted).is_ok()
+    };
+    let mut platforms = content.platforms.iter().map(|(platform, _)| Some(platform));
+    let is_checked_by_platform = offer.is_vouched_for && !content.platforms.is_empty();
+    qualifies_on(None) || (is_checked_by_platform && platforms.all(qualifies_on))
+}
+
 fn no_working_alternate(answers: &str) -> String {
     format!("the failover's last check found no working alternate: {answers}")
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
+
     use image_usage::pods::PodSpec;
 
     use super::*;
@@ -271,23 +293,33 @@ mod tests {
         judge(&facts)
     }
 
-    fn verdict_with(offer: Offer) -> Verdict {
+    fn verdict_with(offer: Offer<'static>) -> Verdict {
         judge_uncached(|facts| facts.offer = Some(offer)).verdict
     }
 
-    fn offer(answer: Answer) -> Offer {
+    static SPEC: LazyLock<SourceSpec> = LazyLock::new(SourceSpec::default);
+    /// The failover has noted that the running image has one manifest for each of two platforms.
+    static STATUS: LazyLock<SourceStatus> = LazyLock::new(|| {
+        let index =
+            ["linux/amd64", "linux/arm64"].map(|name| (name.into(), Digest::of(name).to_string()));
+        SourceStatus {
+            indexes: [(Digest::of("running").to_string(), index.into())].into(),
+            ..SourceStatus::default()
+        }
+    });
+
+    fn offer(answer: Answer) -> Offer<'static> {
         let image = "m.example/a:1".parse().unwrap();
         Offer {
-            alternates: vec![Alternate {
-                image,
-                answer,
-                is_newer_copy: false,
-            }],
-            ..Offer::default()
+            alternates: vec![Alternate { image, answer }],
+            spec: &SPEC,
+            status: &STATUS,
+            is_vouched_for: false,
+            failed_check: None,
         }
     }
 
-    fn vouched_offer(answer: Answer) -> Offer {
+    fn vouched_offer(answer: Answer) -> Offer<'static> {
         Offer {
             is_vouched_for: true,
             ..offer(answer)
@@ -295,7 +327,7 @@ mod tests {
     }
 
     fn found(content: &str) -> Answer {
-        Some(Ok(Digest::of(content)))
+        Some(Ok(ImageContent::bare(Digest::of(content))))
     }
 
     fn not_found() -> Answer {
@@ -365,11 +397,25 @@ mod tests {
 
         let pushed_since_the_check = vouched_offer(found("newer"));
         assert_eq!(verdict_with(pushed_since_the_check), Verdict::AtRisk);
-        let partial = Offer {
-            is_partial_copy: true,
-            ..vouched_offer(found("some platforms"))
+    }
+
+    #[test]
+    fn a_partial_copy_counts_only_while_each_of_its_platforms_is_what_runs() {
+        let copy_with = |manifest: &str| {
+            let mut content = ImageContent::bare(Digest::of("some platforms"));
+            content.platforms = vec![("linux/amd64".parse().unwrap(), Digest::of(manifest))];
+            Some(Ok(content))
         };
-        assert_eq!(verdict_with(partial), Verdict::Alternate);
+        assert_eq!(
+            verdict_with(vouched_offer(copy_with("linux/amd64"))),
+            Verdict::Alternate
+        );
+        assert_eq!(
+            verdict_with(offer(copy_with("linux/amd64"))),
+            Verdict::AtRisk
+        );
+        let pushed_since_the_check = vouched_offer(copy_with("newer"));
+        assert_eq!(verdict_with(pushed_since_the_check), Verdict::AtRisk);
     }
 
     #[test]

@@ -4,9 +4,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Context;
-use controller_kit::watch::list_pages;
-use image_usage::{images::named_by, pods::Pod, resources, workloads};
-use kube::api::ListParams;
+use image_usage::{images::named_by, in_use, pods::Pod};
 use kuik_core::ImageRef;
 
 use crate::cluster::Cluster;
@@ -18,28 +16,15 @@ pub async fn used_in_named_namespace(
     let Some(namespace) = cluster.named_scope() else {
         return Ok(None);
     };
-    let all = ListParams::default();
     let mut images = BTreeSet::new();
-    let mut add = |pod: Pod| {
-        if pod.is_live() {
-            let pulled = named_by(&pod).filter(|named| named.may_be_pulled());
-            images.extend(pulled.filter_map(|named| named.parse().ok()));
-        }
+    let add = |pod: &Pod| {
+        let pulled = named_by(pod).filter(|named| named.may_be_pulled());
+        images.extend(pulled.filter_map(|named| named.parse().ok()));
     };
-
-    let templates = workloads::list(&cluster.client, Some(namespace), &all).await;
-    let mut templates = templates.context("cannot list workloads")?;
     let rules = cluster.image_rules().await?;
-    let custom = resources::list(&cluster.client, &rules, Some(namespace), &all).await;
-    let custom = custom.context("cannot list custom resources")?;
-    for unread in custom.unread {
+    let listed = in_use::list(&cluster.client, &rules, Some(namespace), add).await;
+    for unread in listed.context("cannot list the pods and the workloads")? {
         eprintln!("warning: this leaves out the images of {unread}");
     }
-    templates.extend(custom.templates);
-    for template in workloads::recent(templates) {
-        add(template.pod);
-    }
-    let listed = list_pages(&cluster.within(Some(namespace)), &all, add).await;
-    listed.context("cannot list pods")?;
     Ok(Some(images))
 }

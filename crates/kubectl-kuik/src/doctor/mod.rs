@@ -48,7 +48,7 @@ pub async fn run(cluster: &Cluster, flags: &DoctorFlags) -> anyhow::Result<Findi
     if let Some(installation) = &installation {
         checks.extend(parts::cache(cluster, &survey, installation).await?);
     }
-    if routing.is_some_and(|routing| routing.is_cache_ready()) {
+    if routing.is_some_and(|routing| routing.observed.is_cache_ready()) {
         checks.extend(pulls::prove(cluster, flags, &survey, &settings).await?);
     }
 

@@ -128,7 +128,7 @@ fn proxies(survey: &Survey, routing: &Routing) -> Check {
     let nodes = survey.linux_nodes().filter(|node| node.is_ready);
     let mut names: Vec<_> = nodes.map(|node| &node.name).collect();
     let total = names.len();
-    names.retain(|name| !routing.has_proxy(name));
+    names.retain(|name| !routing.observed.has_proxy(name));
     if names.is_empty() {
         return TOPIC.ok(format!("each of {total} nodes has one that is ready"));
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use cache_client::route::{Exclusion, Explanation, Scope};
+use controller_kit::watch::Key;
 use image_usage::pods::Pod;
 use kuik_core::text::some_of;
 
@@ -67,7 +68,7 @@ impl Installation {
         };
 
         let mut flaws = Vec::new();
-        if !routing.is_cache_ready() {
+        if !routing.observed.is_cache_ready() {
             flaws.push(Flaw::CacheDown);
         }
         flaws.extend(check_proxies(routing));
@@ -114,12 +115,12 @@ fn check_proxies(routing: &Routing) -> Option<Flaw> {
 
 /// Admits a dry-run pod in a namespace that is routed. The caller's own is tried first.
 async fn check_webhook(cluster: &Cluster, routing: &Routing) -> Option<Flaw> {
-    let mut namespaces: Vec<&String> = routing.namespaces.keys().collect();
-    namespaces.sort();
-    namespaces.insert(0, &cluster.namespace);
+    let all = routing.observed.namespaces.keys();
+    let own = cluster.namespace.as_str();
+    let mut namespaces = [own].into_iter().chain(all.iter().map(Key::name));
     let is_routed =
-        |namespace: &&String| routing.pod_scope(namespace, &Pod::default()) == Scope::Routed;
-    let Some(namespace) = namespaces.into_iter().find(is_routed) else {
+        |namespace: &&str| routing.pod_scope(namespace, &Pod::default()) == Scope::Routed;
+    let Some(namespace) = namespaces.find(is_routed) else {
         let why = "the webhook selects no plain pod to try it with; kubectl kuik audit tries your \
                    workloads";
         return Some(Flaw::Unchecked(why.into()));
@@ -127,7 +128,7 @@ async fn check_webhook(cluster: &Cluster, routing: &Routing) -> Option<Flaw> {
 
     match dry_run::any_pod(cluster, namespace).await {
         Ok(pod) if dry_run::was_seen_by_webhook(&pod) => None,
-        Ok(_) => Some(Flaw::WebhookUnreachable(namespace.clone())),
+        Ok(_) => Some(Flaw::WebhookUnreachable(namespace.into())),
         Err(why) => Some(Flaw::Unchecked(why)),
     }
 }

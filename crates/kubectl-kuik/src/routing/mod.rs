@@ -1,35 +1,35 @@
 //! How the image cache would route a pod.
 //!
-//! The plugin reads the same facts as the cache's webhook and its repair, and asks the same
-//! function. The cache has them in watch caches, and the plugin lists them once.
+//! The plugin gathers the facts with the cache's own code. The cache feeds that from watches, and the
+//! plugin from lists.
 
 pub mod dry_run;
 mod flaws;
 mod nodes;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use anyhow::Context;
 use cache_client::{
-    peers::{self, Holder},
+    peers::PeerEntry,
     route::{
-        CACHE_PODS_SELECTOR, Facts, ImageFacts, Labels, NodeOnly, Obstacle, Part, Proxies,
-        ROUTER_LEASE, RegistryKey, Scope, Settings, WebhookSelectors,
+        self, Facts, ImageFacts, Labels, ListedPods, Observed, Obstacle, OwnPod, Part, Placement,
+        ROUTER_LEASE, Scope, Settings, Webhook,
     },
 };
 use controller_kit::{
-    describe, has_code,
-    watch::{list_if_installed, list_pages},
+    describe, has_code, if_found,
+    watch::{Cache, Key, list_if_installed, list_pages},
 };
-use image_usage::{images::Slot, pods::Pod};
+use image_usage::{images::Slot, nodes::empty_platforms, pods::Pod};
+use jiff::Timestamp;
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Namespace,
 };
-use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
+use kube::{ResourceExt, api::ListParams, core::PartialObjectMeta};
 use kuik_core::{
-    ImageRef, Platform, Repo,
+    ImageRef,
     api::{cache::CachedImage, peer::ImagePeer},
-    rewrite,
     transfer::CACHE_NAME,
 };
 
@@ -65,15 +65,10 @@ pub struct Routing {
     pub settings: Settings,
     pub configuration: MutatingWebhookConfiguration,
     pub nodes: Vec<Node>,
-    /// The labels of each namespace.
-    pub namespaces: HashMap<String, Labels>,
     /// Whether the Lease of the replica that repairs pods has run out.
     pub is_repair_down: bool,
-    selectors: Option<WebhookSelectors>,
-    ready_parts: HashSet<Part>,
-    holders: Vec<Holder>,
-    images: HashMap<ImageRef, ImageFacts>,
-    registries: HashSet<RegistryKey>,
+    pub observed: Observed,
+    pods: ListedPods,
 }
 
 /// One image of a pod or a template.
@@ -114,6 +109,8 @@ impl CacheView {
             }
             Err(error) => return Err(error).context("cannot list CachedImages"),
         };
+        let keyed_facts = |object: &CachedImage| Some((Key::of(object), ImageFacts::of(object)?));
+        let images = listed.iter().filter_map(keyed_facts).collect();
         // Those that are ready come last, and so replace any other for their image.
         listed.sort_by_key(CachedImage::is_ready);
         let objects = listed
@@ -121,7 +118,7 @@ impl CacheView {
             .filter_map(|object| Some((object.image()?, object)))
             .collect();
 
-        let installation = match Routing::read(cluster, &objects).await {
+        let installation = match Routing::read(cluster, images).await {
             Ok(Some(routing)) => Installation::Routing(Box::new(routing)),
             Ok(None) => Installation::NoWebhook,
             Err(why) => Installation::Unknown(why),
@@ -141,20 +138,26 @@ fn unreadable(what: &str, error: &kube::Error) -> String {
     format!("{what} could not be read: {}", describe(error))
 }
 
-async fn read_ready_parts(cluster: &Cluster, namespace: &str) -> Result<HashSet<Part>, String> {
-    let api: Api<Pod> = cluster.within(Some(namespace));
-    let ours = ListParams::default().labels(CACHE_PODS_SELECTOR);
-    let mut parts = HashSet::new();
-    let (listed, leader) = tokio::join!(
-        list_pages(&api, &ours, |pod| parts.extend(Part::shown_by(&pod))),
-        cluster.leader(CACHE_NAME),
-    );
-    listed.map_err(|error| unreadable("the cache's pods", &error))?;
+/// The cache's own pods, and what all other pods show.
+async fn read_pods(
+    cluster: &Cluster,
+    settings: &Settings,
+    observed: &Observed,
+) -> Result<ListedPods, String> {
     // The pod of a node that has died stays Ready for a while, but its Lease runs out.
-    if leader == Leader::Gone {
-        parts.remove(&Part::Controller);
-    }
-    Ok(parts)
+    let is_leader_gone = cluster.leader(CACHE_NAME).await == Leader::Gone;
+    let mut pods = ListedPods::default();
+    let add = |pod: Pod| {
+        pods.add(settings, &pod);
+        let key = Key::of(&pod);
+        let is_dead = is_leader_gone && Part::shown_by(&pod).contains(&Part::Controller);
+        if key.namespace() == settings.namespace && !is_dead {
+            observed.parts.insert(&key, OwnPod::of(&pod));
+        }
+    };
+    let listed = list_pages(&cluster.everywhere(), &ListParams::default(), add).await;
+    listed.map_err(|error| unreadable("the pods", &error))?;
+    Ok(pods)
 }
 
 async fn read_nodes(cluster: &Cluster) -> Result<Vec<Node>, String> {
@@ -166,23 +169,20 @@ async fn read_nodes(cluster: &Cluster) -> Result<Vec<Node>, String> {
 }
 
 /// A caller who may not list ImagePeers is told of no cover by other nodes.
-async fn read_holders(cluster: &Cluster) -> Result<Vec<Holder>, String> {
-    let keep = |peer: ImagePeer| Holder::of(&peer);
-    match list_if_installed(&cluster.everywhere(), &ListParams::default(), keep).await {
-        Ok(holders) => Ok(holders.unwrap_or_default()),
-        Err(error) if has_code(&error, 403) => Ok(Vec::new()),
-        Err(error) => Err(unreadable("the ImagePeers", &error)),
+async fn read_peers(cluster: &Cluster, peers: &Cache<PeerEntry>) -> Result<(), String> {
+    let add = |peer: ImagePeer| peers.insert(&Key::of(&peer), PeerEntry::of(peer));
+    match if_found(list_pages(&cluster.everywhere(), &ListParams::default(), add).await) {
+        Err(error) if !has_code(&error, 403) => Err(unreadable("the ImagePeers", &error)),
+        Ok(_) | Err(_) => Ok(()),
     }
 }
 
-async fn read_namespaces(cluster: &Cluster) -> Result<HashMap<String, Labels>, String> {
-    let mut namespaces = HashMap::new();
-    let keep = |namespace: PartialObjectMeta<Namespace>| {
-        namespaces.insert(namespace.name_any(), namespace.labels().clone());
+async fn read_namespaces(cluster: &Cluster, namespaces: &Cache<Labels>) -> Result<(), String> {
+    let add = |namespace: PartialObjectMeta<Namespace>| {
+        namespaces.insert(&Key::of(&namespace), namespace.labels().clone());
     };
-    let listed = list_pages(&cluster.everywhere(), &ListParams::default(), keep).await;
-    listed.map_err(|error| unreadable("the namespaces", &error))?;
-    Ok(namespaces)
+    let listed = list_pages(&cluster.everywhere(), &ListParams::default(), add).await;
+    listed.map_err(|error| unreadable("the namespaces", &error))
 }
 
 impl Routing {
@@ -190,7 +190,7 @@ impl Routing {
     /// checked.
     async fn read(
         cluster: &Cluster,
-        objects: &HashMap<ImageRef, CachedImage>,
+        images: Vec<(Key, ImageFacts)>,
     ) -> Result<Option<Self>, String> {
         let api = cluster.everywhere::<MutatingWebhookConfiguration>();
         let configuration = match api.get_opt(CACHE_NAME).await {
@@ -201,33 +201,28 @@ impl Routing {
         let settings = Settings::published_on(&configuration).ok_or(
             "the cache has not published its settings: it has never run, or is version 0.1",
         )?;
-        let (ready_parts, holders, nodes, namespaces, repairer) = tokio::join!(
-            read_ready_parts(cluster, &settings.namespace),
-            read_holders(cluster),
+        let observed = Observed::new(empty_platforms(), Cache::default(), Cache::default());
+        let (pods, nodes, (), (), repairer) = tokio::try_join!(
+            read_pods(cluster, &settings, &observed),
             read_nodes(cluster),
-            read_namespaces(cluster),
-            cluster.leader(ROUTER_LEASE),
-        );
-
-        let images: HashMap<_, _> = objects
-            .values()
-            .filter_map(ImageFacts::of)
-            .map(|facts| (facts.image.clone(), facts))
-            .collect();
+            read_peers(cluster, &observed.peers),
+            read_namespaces(cluster, &observed.namespaces),
+            async { Ok(cluster.leader(ROUTER_LEASE).await) },
+        )?;
+        observed.images.preload(images);
+        let webhook = Webhook::of(configuration.clone());
+        observed.webhooks.insert(&Key::global(CACHE_NAME), webhook);
+        for node in &nodes {
+            let key = Key::global(&node.name);
+            observed.nodes.insert(&key, node.platform.clone());
+        }
         Ok(Some(Self {
-            ready_parts: ready_parts?,
-            holders: holders?,
-            nodes: nodes?,
-            namespaces: namespaces?,
-            is_repair_down: repairer == Leader::Gone,
-            selectors: WebhookSelectors::of(&configuration),
-            registries: images
-                .values()
-                .flat_map(ImageFacts::registry_keys)
-                .collect(),
             settings,
             configuration,
-            images,
+            nodes,
+            is_repair_down: repairer == Leader::Gone,
+            observed,
+            pods,
         }))
     }
 
@@ -239,71 +234,45 @@ impl Routing {
             .any(|conditions| !conditions.is_empty())
     }
 
-    /// Whether any node serves others.
-    pub fn has_peers(&self) -> bool {
-        !self.holders.is_empty()
-    }
-
     /// Whether only a node has said what an image's tag means.
     pub fn is_unconfirmed(&self, image: &ImageRef) -> bool {
-        let facts = self.images.get(image);
+        let facts = self.observed.image(image);
         facts.is_some_and(|facts| facts.is_unconfirmed)
     }
 
-    pub fn is_cache_ready(&self) -> bool {
-        self.ready_parts.contains(&Part::Controller)
-    }
-
-    /// The names of those of `nodes` that have no proxy that is ready.
-    pub fn without_proxy<'a>(&self, nodes: &[&'a Node]) -> Vec<&'a str> {
-        let names = nodes.iter().map(|node| node.name.as_str());
-        names.filter(|name| !self.has_proxy(name)).collect()
-    }
-
-    pub fn has_proxy(&self, node: &str) -> bool {
-        self.ready_parts.contains(&Part::Proxy(node.into()))
+    /// Those of `nodes` that have no proxy that is ready.
+    pub fn without_proxy<'a>(&self, nodes: &[&'a str]) -> Vec<&'a str> {
+        let names = nodes.iter().copied();
+        names
+            .filter(|name| !self.observed.has_proxy(name))
+            .collect()
     }
 
     pub fn has_any_proxy(&self) -> bool {
-        self.ready_parts
-            .iter()
-            .any(|part| matches!(part, Part::Proxy(_)))
-    }
-
-    /// What is known of the proxies of all of `nodes`.
-    pub fn proxies_of(&self, nodes: &[&Node]) -> Proxies {
-        let shows = |part: fn(String) -> Part, node: &Node| {
-            self.ready_parts.contains(&part(node.name.clone()))
-        };
-        let are_ready = self.has_any_proxy() && nodes.iter().all(|node| shows(Part::Proxy, node));
-        let are_running = nodes.iter().all(|node| shows(Part::RunningProxy, node));
-        Proxies {
-            are_ready,
-            are_running: are_ready || (are_running && !nodes.is_empty()),
-            has_cri_o: nodes.iter().any(|node| shows(Part::CriO, node)),
-        }
+        self.observed.proxies_of(Placement::AnyNode).are_ready
     }
 
     /// The Linux nodes that a pod may get, by its node selector and its tolerations.
-    pub fn nodes_for(&self, pod: &Pod) -> Vec<&Node> {
-        self.nodes.iter().filter(|node| node.may_run(pod)).collect()
+    pub fn nodes_for(&self, pod: &Pod) -> Vec<&str> {
+        let nodes = self.nodes.iter().filter(|node| node.may_run(pod));
+        nodes.map(|node| node.name.as_str()).collect()
     }
 
     pub fn pod_scope(&self, namespace: &str, pod: &Pod) -> Scope {
-        let labels = self.namespaces.get(namespace);
-        self.settings.pod_scope(namespace, labels, pod).selected_by(
-            self.selectors.as_ref(),
-            labels,
-            pod,
-        )
+        let scope = self.scope_by_settings(namespace, pod);
+        self.observed.selected(scope, namespace, pod)
     }
 
-    /// Calls `judge` with the facts of a container that runs on any of `nodes`. If there are no
-    /// such nodes, the container is judged for one that is yet to be added.
+    fn scope_by_settings(&self, namespace: &str, pod: &Pod) -> Scope {
+        let labels = self.observed.namespaces.get(&Key::global(namespace));
+        self.settings.pod_scope(namespace, labels.as_deref(), pod)
+    }
+
+    /// Calls `judge` with the facts of a container that runs on any of `nodes`.
     pub fn with_facts<T>(
         &self,
         subject: Subject,
-        nodes: &[&Node],
+        nodes: &[&str],
         judge: impl FnOnce(&Facts) -> T,
     ) -> T {
         let Subject {
@@ -313,60 +282,26 @@ impl Routing {
             written,
             image,
         } = subject;
-        let identity = pod.spec.pull_identity(namespace);
-        let mut platforms: Vec<Platform> = nodes.iter().map(|node| node.platform.clone()).collect();
-        platforms.sort();
-        platforms.dedup();
-        let registry = image.repo().registry();
-        let pull_policy = slot.pull_policy;
-        let cached = self.images.get(image);
-        // This looks at every node, so it is skipped where it cannot matter.
-        let is_held_by_peers = cached.is_some_and(|cached| {
-            !(self.is_cache_ready() && cached.is_ready)
-                && peers::hold_for_all(&self.holders, cached, &platforms, |node| {
-                    self.has_proxy(node)
-                })
-        });
-        judge(&Facts {
-            settings: &self.settings,
-            scope: self.settings.container_scope(
-                &self.pod_scope(namespace, pod),
-                written,
-                image,
-                pull_policy,
-            ),
-            pull_policy,
-            identity: &identity,
-            platforms: &platforms,
-            is_short_name: rewrite::is_short_name(written),
-            proxies: self.proxies_of(nodes),
-            is_cache_ready: self.is_cache_ready(),
-            image: cached,
-            is_held_by_peers,
-            node_only: NodeOnly::of(registry, &identity, |key| self.registries.contains(key)),
-            is_registry_failing: self
-                .registries
-                .contains(&RegistryKey::Failing(registry.into())),
-        })
+        let settings = &self.settings;
+        let pod_scope = self.scope_by_settings(namespace, pod);
+        let subject = route::Subject {
+            pod,
+            image,
+            written,
+            pull_policy: slot.pull_policy,
+            scope: settings.container_scope(&pod_scope, written, image, slot.pull_policy),
+            identity: &pod.spec.pull_identity(namespace),
+            placement: Placement::EachOf(nodes),
+            proxied_beside: &[],
+        };
+        self.observed
+            .with_facts(settings, &self.pods, subject, Timestamp::now(), judge)
     }
 
     /// Whether a new pod on any of `nodes` would get the image from the cache in an outage.
-    pub fn survives_outage(&self, subject: Subject, nodes: &[&Node]) -> Result<(), Obstacle> {
+    pub fn survives_outage(&self, subject: Subject, nodes: &[&str]) -> Result<(), Obstacle> {
         self.with_facts(subject, nodes, |facts| {
             facts.survives_outage_at(subject.slot.place)
         })
-    }
-
-    /// Whether another cached image may have the same name through the proxy, so that only the
-    /// webhook knows who gets it.
-    pub fn shares_proxy_name(&self, subject: Subject) -> bool {
-        let is_cached = |other: &Repo| {
-            let key = RegistryKey::Cached(other.registry().into());
-            self.registries.contains(&key)
-        };
-        !self
-            .settings
-            .proxy()
-            .is_name_free(subject.written, is_cached)
     }
 }

@@ -8,7 +8,7 @@ use kuik_core::names::is_object_name;
 
 use crate::{
     cluster::Cluster,
-    owners::{Owners, Workload, pod_from},
+    owners::{ListedOwners, Workload},
 };
 
 /// Each kind with its short name.
@@ -64,7 +64,7 @@ pub async fn find(cluster: &Cluster, target: &str) -> anyhow::Result<Pod> {
         kind: kind.into(),
         name: name.into(),
     };
-    let owners = Owners::of(&templates);
+    let owners = ListedOwners::of(&templates);
     let mut pods = Vec::new();
     let keep_own = |pod: Pod| {
         if pod.is_live() && owners.chain("Pod", &pod.metadata).contains(&workload) {
@@ -76,7 +76,7 @@ pub async fn find(cluster: &Cluster, target: &str) -> anyhow::Result<Pod> {
         .context("cannot list pods")?;
 
     pods.sort_by_key(|pod| (lacks_an_image(pod), pod.metadata.creation_timestamp.clone()));
-    Ok(pods.pop().unwrap_or_else(|| pod_from(template)))
+    Ok(pods.pop().unwrap_or_else(|| template.next_pod()))
 }
 
 fn lacks_an_image(pod: &Pod) -> bool {

@@ -7,16 +7,9 @@ use std::{
 };
 
 use cache_client::cached_images;
-use controller_kit::watch::list_pages;
 use futures::StreamExt;
-use image_usage::{
-    images, nodes,
-    pods::Pod,
-    resources::{self, Rules},
-    workloads,
-};
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
+use image_usage::{images, in_use, nodes, pods::Pod, resources::Rules};
+use kube::{ResourceExt, api::ListParams};
 use kuik_core::{ImageRef, Platform};
 use oci_registry::{Credential, Finding, Retry};
 use registry_access::pull_secrets::{self, PullIdentity};
@@ -42,7 +35,7 @@ pub struct LastCopies {
 impl LastCopies {
     /// Their names, or patterns as wide as it takes to fit in `room` bytes.
     pub async fn find(&self, room: usize) -> kube::Result<Vec<String>> {
-        let rules = Rules::read_if_allowed(&self.client).await?;
+        let rules = Rules::read(&self.client).await?;
         // Any image may be one that an invalid rule was meant to find.
         if let Some(problem) = rules.problems().first() {
             tracing::warn!("every image counts as a last copy, since a rule is invalid: {problem}");
@@ -57,7 +50,7 @@ impl LastCopies {
             }
         }
 
-        let platforms = &self.platforms().await?;
+        let platforms = &nodes::list_platforms(&self.client).await?;
         let deadline = Instant::now() + TOTAL_TIMEOUT;
         let probes = futures::stream::iter(named).map(|(image, identities)| async move {
             let is_upstream = self
@@ -75,28 +68,12 @@ impl LastCopies {
         Ok(fit(&last_copies, room))
     }
 
-    async fn platforms(&self) -> kube::Result<Vec<Platform>> {
-        let mut platforms = BTreeSet::new();
-        let add =
-            |node: PartialObjectMeta<Node>| platforms.extend(nodes::platform_of(node.labels()));
-        list_pages(&Api::all(self.client.clone()), &ListParams::default(), add).await?;
-        Ok(platforms.into_iter().collect())
-    }
-
     async fn named_images(&self, rules: &Rules) -> kube::Result<Named> {
-        let all = ListParams::default();
         let mut named = Named::new();
-        let mut templates = workloads::list(&self.client, None, &all).await?;
-        let custom = resources::list(&self.client, rules, None, &all).await?;
-        for unread in custom.unread {
+        let add = |pod: &Pod| add_images(&mut named, pod);
+        for unread in in_use::list(&self.client, rules, None, add).await? {
             tracing::warn!("keepLastCopy does not see the images of {unread}");
         }
-        templates.extend(custom.templates);
-        for template in workloads::recent(templates) {
-            add_images(&mut named, template.metadata.namespace, &template.pod);
-        }
-        let add_pod = |pod: Pod| add_images(&mut named, pod.namespace(), &pod);
-        list_pages(&Api::all(self.client.clone()), &all, add_pod).await?;
         Ok(named)
     }
 
@@ -127,7 +104,7 @@ impl LastCopies {
             Finding::from(remote.check_image(&image.reference(), platforms).await)
         };
         match ask(Vec::new()).await {
-            Finding::Present(()) => return true,
+            Finding::Present(_) => return true,
             // A login has a rate limit of its own, but is of no help against an outage.
             Finding::Unknown(error) if error.is_transient() && !error.is_rate_limit() => {
                 return false;
@@ -137,17 +114,18 @@ impl LastCopies {
         let mut credentials = Vec::new();
         for identity in identities.iter().take(MAX_IDENTITIES) {
             let found = pull_secrets::credentials(&self.client, identity, image.repo()).await;
+            if found.is_incomplete {
+                // Without the right login the answer is no, which keeps the image.
+                tracing::warn!(%image, "{}", found.problems.join("; "));
+            }
             credentials.extend(found.credentials);
         }
-        !credentials.is_empty() && matches!(ask(credentials).await, Finding::Present(()))
+        !credentials.is_empty() && matches!(ask(credentials).await, Finding::Present(_))
     }
 }
 
-fn add_images(named: &mut Named, namespace: Option<String>, pod: &Pod) {
-    if !pod.is_live() {
-        return;
-    }
-    let identity = pod.spec.pull_identity(&namespace.unwrap_or_default());
+fn add_images(named: &mut Named, pod: &Pod) {
+    let identity = pod.spec.pull_identity(&pod.namespace().unwrap_or_default());
     for image in images::named_by(pod).filter_map(|image| image.parse().ok()) {
         named.entry(image).or_default().insert(identity.clone());
     }

@@ -27,7 +27,7 @@ pub fn content_file(store: &Path, digest: &Digest) -> PathBuf {
 
 impl Runtime {
     /// Every name of an image, with the digest of the index or the manifest that it stands for. An
-    /// image's ID is no name.
+    /// image's ID is no name, and would read as a tag of Docker Hub's repository `sha256`.
     pub async fn names(&mut self) -> Result<Vec<(String, Digest)>, Error> {
         let path = "/containerd.services.images.v1.Images/List";
         let reply = self.call::<ImageList>(path, Empty {}).await;

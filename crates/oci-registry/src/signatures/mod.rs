@@ -21,7 +21,10 @@ use serde_json::Value;
 
 pub use self::key::{InvalidKey, PublicKey};
 use self::signature::{BUNDLE_TYPE, SIGNATURE_ANNOTATION, Signature};
-use crate::{Content, Descriptor, Error, Referrers, Remote};
+use crate::{
+    Content, Descriptor, Error, Referrers, Remote,
+    attachments::{descriptors_in, list_tag},
+};
 
 /// How many signatures of each format are tried, the newest first.
 const MAX_SIGNATURES: usize = 32;
@@ -124,12 +127,10 @@ impl Search<'_> {
             .collect()
     }
 
-    /// On a registry without the referrers API, the tag without a suffix holds their list.
     async fn listed_under_tag(&mut self) -> Option<Vec<Value>> {
-        let tag = Reference::Tag(Attached::tag(self.subject, "").into());
+        let tag = Reference::Tag(list_tag(self.subject).into());
         let index = self.remote.manifest(&tag).await;
-        let index: Value = serde_json::from_slice(&self.found(index)?.bytes).ok()?;
-        index["manifests"].as_array().cloned()
+        Some(descriptors_in(&self.found(index)?))
     }
 
     /// Notes an answer that settles nothing.

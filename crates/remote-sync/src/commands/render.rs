@@ -95,8 +95,7 @@ fn read_rules(paths: &[PathBuf]) -> Result<Rules> {
         let file = File::open(path).and_then(|file| Rules::MAX_FILE.read(file));
         rules.add(&origin, &file.with_context(|| origin.clone())?);
     }
-    ensure!(rules.problems().is_empty(), rules.problems().join("; "));
-    Ok(rules)
+    rules.all_valid()
 }
 
 /// serde_yaml writes YAML 1.2, which leaves text such as `yes` bare. Where kubectl would misread

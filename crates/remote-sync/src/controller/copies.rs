@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
-use controller_kit::{Process, has_code, secrets, watch::Key};
+use controller_kit::{Process, if_found, secrets, watch::Key};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api,
@@ -88,15 +88,9 @@ impl Copies {
     }
 
     pub async fn discard(&self, owner: &Key) -> kube::Result<()> {
-        match self
-            .api
-            .delete(&secret_name(owner), &DeleteParams::default())
-            .await
-        {
-            // Under the Role of 0.1.0, no copy could have been stored either.
-            Err(error) if has_code(&error, 404) || has_code(&error, 403) => Ok(()),
-            outcome => outcome.map(drop),
-        }
+        let name = secret_name(owner);
+        if_found(self.api.delete(&name, &DeleteParams::default()).await)?;
+        Ok(())
     }
 }
 

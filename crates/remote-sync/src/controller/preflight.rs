@@ -104,18 +104,10 @@ impl Preflight {
     /// Which fields name images, by the rules of the controller's own cluster. With an invalid
     /// rule, a package might pass unchecked, so that is an error.
     pub async fn rules(&self) -> Result<Rules, String> {
-        let rules = Rules::read_if_allowed(&self.process.client)
-            .await
-            .map_err(|error| {
-                format!("the rules for images cannot be read: {}", describe(&error))
-            })?;
-        match rules.problems() {
-            [] => Ok(rules),
-            problems => Err(format!(
-                "a rule for images is invalid: {}",
-                some_of(problems, 3)
-            )),
-        }
+        let rules = Rules::read(&self.process.client).await.map_err(|error| {
+            format!("the rules for images cannot be read: {}", describe(&error))
+        })?;
+        rules.all_valid().map_err(|error| error.to_string())
     }
 
     /// Fails with what the registries said of each image that they did not show.
@@ -167,12 +159,15 @@ impl Preflight {
     async fn ask_registry(&self, lookup: &Lookup) -> Result<(), NotShown> {
         let Lookup { image, identity } = lookup;
         let found = pull_secrets::credentials(&self.process.client, identity, image.repo()).await;
-        let remote = self.registry.remote(image.repo(), found.credentials);
+        let remote = self
+            .registry
+            .remote(image.repo(), found.credentials.clone());
         let explain = |error| {
             let causes = with_secret_problems(&error, &found.problems);
             format!("({image}: {causes})")
         };
-        match remote.digest(&image.reference()).await.into() {
+        let answer = remote.digest(&image.reference()).await;
+        match answer.map_err(|error| found.interpret(error)).into() {
             Finding::Present(_) => Ok(()),
             Finding::Absent(error) => Err(NotShown::Absent(explain(error))),
             Finding::Unknown(error) => Err(NotShown::Unknown(explain(error))),

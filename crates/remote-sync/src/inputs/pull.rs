@@ -113,7 +113,7 @@ impl Puller {
             return match self.logins.credential(cloud, repo.registry()).await {
                 Ok(credential) => Ok(Found {
                     credentials: vec![credential],
-                    problems: Vec::new(),
+                    ..Found::default()
                 }),
                 Err(error) => Err(Failure::retrying("PullFailed", error.to_string())),
             };

@@ -8,7 +8,7 @@ use controller_kit::{
     Process, explain, if_found,
     watch::{Cache, Key},
 };
-use kube::{Api, ResourceExt, api::Patch};
+use kube::{Api, ResourceExt, api::Patch, core::DeserializeGuard};
 use kuik_core::{
     ImageRef, Repo,
     api::{
@@ -37,10 +37,15 @@ impl CacheLink {
     }
 
     pub fn watch(&self) {
-        self.requested
-            .watch_optional(&self.process, |object: CachedImage| {
-                Summary::of(&object).filter(|summary| !requesters(summary).is_empty())
-            });
+        let keep = |guarded: DeserializeGuard<CachedImage>| {
+            let warn = |error: &_| tracing::warn!("skipping a CachedImage: {error}");
+            let summary = Summary::of(&guarded.0.inspect_err(warn).ok()?)?;
+            (!requesters(&summary).is_empty()).then_some(summary)
+        };
+        // This controller may run under Flux's own role, which knows nothing of CachedImages.
+        let client = self.process.client.clone();
+        let watch = self.requested.clone().watching_if_allowed(client, (), keep);
+        self.process.spawn("cachedimages", watch);
     }
 
     /// Asks for the choice with the repository's credentials. The error says why it is not cached

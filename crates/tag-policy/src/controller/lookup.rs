@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use controller_kit::{KeyedSemaphore, Permit};
 use kube::ResourceExt;
 use kuik_core::{
     Digest, Platform, Reference,
@@ -19,14 +20,13 @@ use super::{
     access::Connector,
     choose::{MAX_PROBES, Shortlist},
     settings::Settings,
-    turns::{Turn, Turns},
 };
 use crate::policy::dropped::Step;
 
 pub struct Lookup<'a> {
     pub client: &'a kube::Client,
     pub connector: &'a Connector,
-    pub turns: &'a Turns,
+    pub per_registry: &'a KeyedSemaphore<String>,
     pub policy: &'a ImagePolicy,
     pub repository: &'a ImageRepository,
     pub settings: &'a Settings,
@@ -37,7 +37,7 @@ pub struct Lookup<'a> {
 /// The repository, for as long as it is this policy's turn at the registry.
 pub struct Session {
     pub remote: Remote,
-    _turn: Turn,
+    _permit: Permit,
 }
 
 /// What the image of a tag must have.
@@ -60,11 +60,11 @@ pub fn cannot_look_up(tag: &str, cause: impl Display) -> Failure {
 impl Lookup<'_> {
     pub async fn open(&self) -> Result<Session, Failure> {
         let repo = &self.settings.repo;
-        let turn = self.turns.wait_for(repo.registry()).await;
+        let permit = self.per_registry.acquire(repo.registry().into()).await;
         let connection = self.connector.connect(self.repository, repo).await?;
         Ok(Session {
             remote: connection.remote,
-            _turn: turn,
+            _permit: permit,
         })
     }
 
@@ -196,9 +196,7 @@ async fn digest_if_complete(
     platforms: &[Platform],
 ) -> Result<Option<Digest>, Error> {
     let manifest = remote.manifest(tag).await?;
-    let digest = manifest.digest.clone();
-    let offered = remote.platforms(manifest).await?;
-    let is_offered =
-        |wanted: &Platform| offered.iter().any(|(platform, _)| wanted.accepts(platform));
-    Ok(platforms.iter().all(is_offered).then_some(digest))
+    let content = remote.content(manifest).await?;
+    let is_offered = |wanted: &Platform| content.manifest_for(wanted).is_some();
+    Ok(platforms.iter().all(is_offered).then_some(content.digest))
 }

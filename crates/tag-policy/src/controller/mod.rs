@@ -21,13 +21,11 @@ mod repository;
 mod scan;
 mod scope;
 mod settings;
-mod turns;
-mod weak_map;
 
 use std::sync::Arc;
 
 use controller_kit::{
-    Controller, Process,
+    Controller, KeyedSemaphore, Process,
     queue::{Passes, Queue},
     watch::{Cache, Key, is_edited},
 };
@@ -43,8 +41,10 @@ use self::{
 };
 
 /// The queue's own limit would let a registry that hangs hold up all others. So passes are bounded
-/// by [`places`] instead, and take [`turns`] at each registry.
+/// by [`places`] instead, and by a semaphore for each registry.
 const PASSES_AT_ONCE: usize = usize::MAX;
+/// Scans have this many permits at each registry, and so have the look-ups of policies.
+const AT_ONCE_PER_REGISTRY: usize = 16;
 
 pub struct TagPolicy {
     process: Process,
@@ -97,7 +97,7 @@ impl TagPolicy {
             process: process.clone(),
             scope: Scope::new(&process, flags),
             durations,
-            turns: Default::default(),
+            per_registry: KeyedSemaphore::new(AT_ONCE_PER_REGISTRY),
             no_cross_namespace_refs: flags.no_cross_namespace_refs,
             policies,
             repositories,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use controller_kit::{
-    Process,
+    KeyedSemaphore, Process,
     queue::{Action, Queue, backoff},
     watch::{Cache, Key},
     write,
@@ -32,7 +32,6 @@ use super::{
     report::{self, FIRST_RETRY, LONGEST_RETRY},
     scope::Scope,
     settings::{SHORTEST_INTERVAL, Settings},
-    turns::Turns,
 };
 use crate::{
     policy::{Policy, dropped::Step},
@@ -52,7 +51,7 @@ pub struct PolicyReconciler {
     pub repository_queue: Queue<Key>,
     pub history: Arc<ScanHistory>,
     pub connector: Arc<Connector>,
-    pub turns: Turns,
+    pub per_registry: KeyedSemaphore<String>,
     pub cache: CacheLink,
     pub notifier: Arc<Notifier>,
     pub durations: Durations,
@@ -162,7 +161,7 @@ impl Evaluation<'_> {
         let lookup = Lookup {
             client: &self.reconciler.process.client,
             connector: &self.reconciler.connector,
-            turns: &self.reconciler.turns,
+            per_registry: &self.reconciler.per_registry,
             policy: self.object,
             repository: &repository,
             settings: &settings,

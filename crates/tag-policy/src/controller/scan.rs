@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use controller_kit::{KeyedSemaphore, WeakMap};
 use jiff::Timestamp;
 
 use super::{
+    AT_ONCE_PER_REGISTRY,
     access::{Access, Connection},
-    turns::Turns,
-    weak_map::WeakMap,
 };
 use crate::tags::{Builder, Tags};
 
@@ -21,10 +21,18 @@ pub struct Scan {
 /// someone holds it.
 pub type Slot = Arc<tokio::sync::Mutex<Option<Scan>>>;
 
-#[derive(Default)]
 pub struct Scanner {
     slots: WeakMap<Access, tokio::sync::Mutex<Option<Scan>>>,
-    turns: Turns,
+    per_registry: KeyedSemaphore<String>,
+}
+
+impl Default for Scanner {
+    fn default() -> Self {
+        Self {
+            slots: WeakMap::default(),
+            per_registry: KeyedSemaphore::new(AT_ONCE_PER_REGISTRY),
+        }
+    }
 }
 
 impl Scanner {
@@ -43,7 +51,10 @@ impl Scanner {
             return Ok((scan.clone(), slot.clone()));
         }
 
-        let _turn = self.turns.wait_for(remote.repo().registry()).await;
+        let _permit = self
+            .per_registry
+            .acquire(remote.repo().registry().into())
+            .await;
         let started = Timestamp::now();
         let mut builder = Builder::default();
         // This is boxed, so that the many scans which wait for their turn stay small.

@@ -131,6 +131,7 @@ async fn hosts_ports_and_hub_users_reach_the_right_upstream() -> Result<()> {
         "registry-5000/app:1"
     );
     world.ready_images(5).await?;
+    crate::audit::expect(&world.api, "lookalike", "at-risk", "has the same name").await?;
     assert_eq!(
         world.pull("registry:5000/app:1").await?,
         dotless.digest.as_str(),

@@ -5,6 +5,7 @@ use kuik_core::Digest;
 use kuik_tests::{
     api::{condition, items},
     cache::object_name,
+    cosign::{self, Format},
     eventually,
     front::Fault,
     image::{INDEX, Image, MANIFEST},
@@ -21,23 +22,19 @@ impl World {
         Ok(items(&listed["manifests"]).len())
     }
 
-    /// Signs as cosign 3 does, with a referrer, or as cosign 2 did, with a tag.
-    async fn sign(&self, path: &str, content: &Image, with_referrer: bool) -> Result<()> {
+    /// Gives an image a signature and an attestation.
+    async fn sign(&self, path: &str, content: &Image, format: Format) -> Result<()> {
         let image = format!("{}/{path}@{}", self.upstream.host, content.digest);
-        let format = format!("--new-bundle-format={with_referrer}");
-        let offline = [
-            "--key=cosign.key",
-            "--yes",
-            "--use-signing-config=false",
-            "--tlog-upload=false",
-            &format,
-        ];
-        self.cosign(&[&["sign", &image], &offline[..]].concat())
-            .await?;
+        cosign::sign(&self.sandbox, &image, format).await?;
         let predicate = self.sandbox.write("predicate.json", "{}")?;
-        self.cosign(&[&["attest", &image, "--predicate", &predicate], &offline[..]].concat())
-            .await
-            .map(drop)
+        let attest = [
+            "attest",
+            "--key=cosign.key",
+            "--predicate",
+            &predicate,
+            &image,
+        ];
+        cosign::attach(&self.sandbox, &attest, format).await
     }
 
     async fn verify(&self, command: &str, image: &str, key: &str) -> Result<String> {
@@ -60,19 +57,23 @@ async fn cosign_verifies_through_the_proxy_with_upstream_dead() -> Result<()> {
         .cosign(&["generate-key-pair", "--output-key-prefix=other"])
         .await?;
     let mut images = Vec::new();
-    for (name, with_referrer) in [("referrer", true), ("tag", false), ("late", false)] {
+    for (name, format) in [
+        ("referrer", Format::Bundle),
+        ("tag", Format::Tag),
+        ("late", Format::Tag),
+    ] {
         let content = Image::multi_platform(name);
         let image = world.publish(&format!("{name}:1"), &content).await?;
         if name == "late" {
             world.use_image(name, &image, "Ready").await?;
             assert!(world.verify("verify", &image, "cosign.pub").await.is_err());
-            world.sign(name, &content, with_referrer).await?;
+            world.sign(name, &content, format).await?;
             eventually("the late signature", async || {
                 world.verify("verify", &image, "cosign.pub").await
             })
             .await?;
         } else {
-            world.sign(name, &content, with_referrer).await?;
+            world.sign(name, &content, format).await?;
             world.use_image(name, &image, "Ready").await?;
         }
         images.push((image, content));

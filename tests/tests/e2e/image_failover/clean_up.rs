@@ -9,7 +9,7 @@ use kuik_tests::{
     cosign::{self, Format},
     front::Fault,
     image::Image,
-    objects::{pod, with},
+    objects::{pod, pod_spec, with, workload},
 };
 use serde_json::{Value, json};
 
@@ -156,4 +156,29 @@ async fn only_an_own_copy_that_nothing_needs_is_deleted() -> Result<()> {
     world.until_in_mirror(&signature("used"), None).await?;
     assert_eq!(world.in_mirror("app:used").await?, Some(digest("newer")));
     Ok(())
+}
+
+#[tokio::test]
+async fn the_copy_that_a_rollback_needs_stays() -> Result<()> {
+    let world = World::start(&[]).await?;
+    let fill = json!({"interval": "1s", "deleteUnusedAfter": "1s"});
+    let source = world.filling(&world.upstream.host, fill);
+    world.api.create(source).await?;
+    let content = |tag: &str| Image::new(tag);
+    for tag in ["1", "2", "3"] {
+        let name = format!("app:{tag}");
+        let image = world.upstream.push(&name, &content(tag)).await?;
+        let deployment = workload("Deployment", "web", pod_spec(&[&image]));
+        world
+            .api
+            .apply(&[with(deployment, "/spec/replicas", 0)])
+            .await?;
+        world
+            .until_in_mirror(&name, Some(&content(tag).digest))
+            .await?;
+    }
+
+    world.until_in_mirror("app:1", None).await?;
+    let is_kept = async || Ok(world.in_mirror("app:2").await?.is_some());
+    consistently(3, "the previous revision keeps its copy", is_kept).await
 }

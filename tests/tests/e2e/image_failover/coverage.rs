@@ -79,14 +79,22 @@ async fn workloads_without_pods_count_and_a_missing_copy_is_called_that() -> Res
         .api
         .create(object("batch/v1", "CronJob", "cron", never))
         .await?;
+    let held = format!("{}:suspended", web[0]);
+    let spec = with(pod_spec(&[&held]), "/restartPolicy", "Never");
+    let suspended = json!({"suspend": true, "template": {"spec": spec}});
+    world
+        .api
+        .create(object("batch/v1", "Job", "suspended", suspended))
+        .await?;
     let at_zero = with(
         workload("Deployment", "idle", pod_spec(&[&idle])),
         "/spec/replicas",
         0,
     );
     world.api.create(at_zero).await?;
-    uncovered(&world, &[&cron, &idle]).await?;
+    uncovered(&world, &[&cron, &idle, &held]).await?;
 
+    world.api.delete("Job", "suspended").await?;
     world.api.delete("CronJob", "cron").await?;
     world.api.delete("Deployment", "idle").await?;
     world.deploy("running", &running).await?;

@@ -182,7 +182,7 @@ async fn a_crash_an_edit_and_a_second_job_neither_repeat_nor_lose_a_node() -> Re
             .await?;
     }
     consistently(2, "two nodes are at work at most", async || {
-        world.pods(2).await
+        Ok(world.pods_now().await?.len() == 2)
     })
     .await?;
 

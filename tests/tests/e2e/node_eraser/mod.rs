@@ -118,11 +118,15 @@ impl World {
     /// Waits until there are `count` pods of jobs, and gives them.
     async fn pods(&self, count: usize) -> Result<Vec<Value>> {
         eventually(&format!("{count} pods"), async || {
-            let pods =
-                items(&self.api.get("Pod", &format!("{NAMESPACE}/")).await?["items"]).to_vec();
+            let pods = self.pods_now().await?;
             anyhow::ensure!(pods.len() == count, "there are {}", pods.len());
             Ok(pods)
         })
         .await
+    }
+
+    async fn pods_now(&self) -> Result<Vec<Value>> {
+        let list = self.api.get("Pod", &format!("{NAMESPACE}/")).await?;
+        Ok(items(&list["items"]).into())
     }
 }

@@ -8,7 +8,7 @@ use base64::{
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
 use kuik_tests::{
-    controller::kustomize,
+    controller::apply_roles_with,
     front::{Fault, Front, Seen},
     objects::{secret, with},
     pki::Authority,
@@ -100,18 +100,7 @@ fn registries(seen: &Seen) -> Option<Fault> {
 
 /// Applies the ClusterRole as the shipped component leaves it.
 async fn allow_tokens(world: &World) -> Result<()> {
-    let directory = world.sandbox.path("overlay");
-    std::fs::create_dir(&directory)?;
-    let shipped = kuik_tests::workspace().join("kustomize");
-    std::os::unix::fs::symlink(shipped, directory.join("shipped"))?;
-    let overlay = json!({
-        "resources": ["shipped/base/tag-policy"],
-        "components": ["shipped/components/workload-identity"],
-    });
-    std::fs::write(directory.join("kustomization.yaml"), overlay.to_string())?;
-    let mut objects = kustomize(&world.sandbox, &directory.to_string_lossy()).await?;
-    objects.retain(|object| object["kind"] == "ClusterRole");
-    world.api.apply(&objects).await
+    apply_roles_with(&world.api, "base/tag-policy", "workload-identity").await
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::Result;
 use kuik_tests::{
     api::condition,
+    cosign::{self, Format},
     front::Fault,
     image::Image,
     objects::{secret, with},
@@ -15,14 +16,12 @@ use super::{POLICY, REPOSITORY, World, flux, policy, repository};
 use crate::assert_mentions;
 
 /// How cosign is told to write a signature.
-const COSIGN_2: &str = "--new-bundle-format=false";
-const COSIGN_3: &str = "--new-bundle-format=true";
+const COSIGN_2: Format = Format::Tag;
+const COSIGN_3: Format = Format::Bundle;
 
-async fn sign(world: &World, tag: &str, key: &str, format: &str) -> Result<()> {
+async fn sign(world: &World, tag: &str, key: &str, format: Format) -> Result<()> {
     let image = format!("{}/app@{}", world.upstream.host, Image::new(tag).digest);
-    let offline = ["--yes", "--use-signing-config=false", "--tlog-upload=false"];
-    let args = [&["sign", &image, "--key", key, format], &offline[..]].concat();
-    world.cosign(&args).await.map(drop)
+    cosign::attach(&world.sandbox, &["sign", &image, "--key", key], format).await
 }
 
 #[tokio::test]

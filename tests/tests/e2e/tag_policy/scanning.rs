@@ -6,6 +6,7 @@ use anyhow::Result;
 use axum::Json;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kuik_tests::{
+    api::{condition, text},
     consistently,
     front::{Auth, Fault, Front},
     objects::{pull_secret, secret, with},
@@ -100,12 +101,13 @@ async fn secrets_certificates_and_proxies_are_used_and_recovered_from() -> Resul
     for name in ["by-secret", "by-account"] {
         world.api.reason(REPOSITORY, name, "Succeeded").await?;
     }
+    let api = &world.api;
+    api.reason(REPOSITORY, "anonymous", "ReadOperationFailed")
+        .await?;
     let refused = async || {
-        Ok(world
-            .api
-            .reason(REPOSITORY, "anonymous", "ReadOperationFailed")
-            .await?
-            .contains("401"))
+        let repository = api.get(REPOSITORY, "anonymous").await?;
+        let ready = condition(&repository, "Ready");
+        Ok(ready["reason"] == "ReadOperationFailed" && text(&ready["message"]).contains("401"))
     };
     consistently(3, "a scan is not shared across credentials", refused).await
 }

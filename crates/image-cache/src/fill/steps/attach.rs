@@ -7,16 +7,11 @@ use kuik_core::{
     Digest,
     record::{Attached, Record},
 };
-use oci_registry::Remote;
+use oci_registry::{Remote, attachments::Discovery};
 
 use super::{Fetched, Fill, is_same_image};
 use crate::{
-    fill::{
-        FillError,
-        attached::{self, Discovery},
-        manifests::Manifests,
-        resolve::Resolved,
-    },
+    fill::{FillError, attached, manifests::Manifests, resolve::Resolved},
     store::{PinnedImage, Trust},
 };
 
@@ -34,7 +29,7 @@ impl Fill<'_> {
         let wanted = &discovery.attached;
         let (whole, failure) =
             attached::include(source, bare.clone(), wanted, earlier, |_| true).await;
-        let flaw = discovery.doubt.or(failure).map(FillError::from);
+        let flaw = discovery.unsettled.or(failure).map(FillError::from);
         let error = match self.store_variant(whole, remote).await {
             Ok(image) => return Ok(Fetched { image, flaw }),
             Err(error) => error,

@@ -181,8 +181,10 @@ impl Fill<'_> {
         Ok(described)
     }
 
+    /// A store that fails here only costs a request to a node.
     async fn stored_manifest(&self, digest: &Digest) -> Option<Manifest> {
-        let bytes = self.store.manifest(digest).await.ok()??;
+        let warn = |error: &_| tracing::warn!(%error, "cannot read {digest} from the store");
+        let bytes = self.store.manifest(digest).await.inspect_err(warn).ok()??;
         Manifest::parse(digest.clone(), None, bytes).ok()
     }
 

@@ -7,13 +7,13 @@ mod stand_in;
 
 use std::{sync::Arc, time::Duration};
 
+use controller_kit::Permit;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
 use kuik_core::{
     Digest, Repo,
     record::{Record, Visibility},
 };
 use oci_registry::{Finding, Manifest, RegistryHealth, Remote};
-use tokio::sync::OwnedMutexGuard;
 
 use super::{
     FillError, Filler, Priority, Progress, attached,
@@ -220,7 +220,7 @@ impl<'a> Fill<'a> {
         self.filler.credentials.registry.health(repo.registry())
     }
 
-    async fn lock_quota(&self, repo: &Repo) -> Option<OwnedMutexGuard<()>> {
+    async fn lock_quota(&self, repo: &Repo) -> Option<Permit> {
         let health = self.health_of(repo);
         let lock = self.filler.background.lock_quota(repo.registry(), &health);
         self.control.unless_urgent(lock).await?

@@ -1,10 +1,10 @@
 //! The cache's view of every node: what it holds, what it was asked to pull, and whether its proxy
 //! is ready.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use cache_client::{
-    peers::Holder,
+    peers::PeerEntry,
     route::{CACHE_PODS_SELECTOR, Labels, Part},
 };
 use controller_kit::{
@@ -15,10 +15,7 @@ use image_usage::{nodes::platform_of, pods::Pod};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, core::PartialObjectMeta, runtime::watcher};
-use kuik_core::{
-    Digest, ImageRef, Repo,
-    api::peer::{ImagePeer, NameHash, PullOrder, PullResult},
-};
+use kuik_core::{Digest, ImageRef, Repo, api::peer::NameHash};
 
 /// Clones share the caches, which stay empty unless [`Self::watch`] is called.
 #[derive(Clone)]
@@ -30,29 +27,11 @@ pub struct Directory {
     pub ready_proxies: Cache<String, String>,
 }
 
-/// What is kept of an ImagePeer.
-#[derive(PartialEq)]
-pub struct PeerEntry {
-    pub holder: Option<Holder>,
-    pub orders: BTreeMap<String, PullOrder>,
-    pub results: BTreeMap<String, PullResult>,
-}
-
 /// What is kept of a Node.
 #[derive(PartialEq)]
 pub struct NodeEntry {
     pub labels: Labels,
     pub created: Timestamp,
-}
-
-impl PeerEntry {
-    pub fn of(peer: ImagePeer) -> Self {
-        Self {
-            holder: Holder::of(&peer),
-            orders: peer.spec.pulls,
-            results: peer.status.unwrap_or_default().pulls,
-        }
-    }
 }
 
 impl NodeEntry {

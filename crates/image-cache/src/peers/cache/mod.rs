@@ -8,6 +8,6 @@ pub mod scheduler;
 mod stranded_nodes;
 
 pub use self::{
-    directory::{Directory, NodeEntry, PeerEntry},
+    directory::{Directory, NodeEntry},
     stranded_nodes::StrandedNodes,
 };

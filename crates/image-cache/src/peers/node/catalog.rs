@@ -35,10 +35,15 @@ impl Catalog {
 
     async fn list(&self, repo: &Repo) -> Listing {
         let listing = cached_images::of_repository(&self.client, repo);
-        let objects = match timeout(API_DEADLINE, listing).await.ok()? {
-            Ok(objects) => objects?,
-            Err(error) => {
+        // Without the list nothing is served to or from other nodes, and upstream is asked.
+        let objects = match timeout(API_DEADLINE, listing).await {
+            Ok(Ok(objects)) => objects?,
+            Ok(Err(error)) => {
                 tracing::warn!(%repo, "cannot list CachedImages: {}", describe(&error));
+                return None;
+            }
+            Err(_) => {
+                tracing::warn!(%repo, "cannot list CachedImages: the API server is too slow");
                 return None;
             }
         };

@@ -64,11 +64,11 @@ impl LocalNode {
         let api = Api::all(process.client.clone());
         local
             .nodes
-            .watch_only_if_allowed(process, api, watch::named(name), without_status);
+            .watch_only(process, api, watch::named(name), without_status);
         let api = Api::all(process.client.clone());
         local
             .peers
-            .watch_only_if_allowed(process, api, watch::named(name), Some);
+            .watch_only(process, api, watch::named(name), Some);
         local
     }
 

@@ -15,5 +15,7 @@ mod local;
 pub mod offer;
 pub mod pull_ahead;
 pub mod startup;
+#[cfg(test)]
+mod tests;
 
 pub use self::{catalog::Catalog, local::LocalNode};

@@ -146,7 +146,12 @@ impl Detector {
                 );
                 false
             }
-            Err(_) => false,
+            Err(_) => {
+                tracing::warn!(
+                    "cannot tell whether the runtime uses the mirror: no answer in time"
+                );
+                false
+            }
         }
     }
 

@@ -13,6 +13,7 @@ use std::{
     sync::Arc,
 };
 
+use cache_client::peers::PeerEntry;
 use controller_kit::{Process, if_found, queue::Action, watch::Key, write};
 use jiff::Timestamp;
 use kube::{Api, api::Patch};
@@ -24,7 +25,7 @@ use kuik_core::api::{
 use serde_json::json;
 
 use self::plan::NodeView;
-use super::{Directory, PeerEntry};
+use super::Directory;
 use crate::demand::{Demand, Use};
 
 const PEERS_OFF: &str = "the cache runs without --peers; install the component peers";

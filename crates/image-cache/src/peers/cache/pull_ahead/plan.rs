@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use cache_client::route::ImageFacts;
+use cache_client::{peers::PeerEntry, route::ImageFacts};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
@@ -20,10 +20,7 @@ use kuik_core::{
     text::{shorten, some_of},
 };
 
-use crate::{
-    demand::identity_of,
-    peers::cache::{NodeEntry, PeerEntry},
-};
+use crate::{demand::identity_of, peers::cache::NodeEntry};
 
 /// A node that has pulled for this long no longer makes the others wait.
 pub const TURN_LENGTH: Duration = Duration::from_secs(600);

@@ -1,5 +1,6 @@
 use std::{collections::BTreeMap, sync::Arc};
 
+use cache_client::peers::PeerEntry;
 use jiff::Timestamp;
 use kuik_core::{
     Digest,
@@ -12,7 +13,7 @@ use kuik_core::{
 use serde_json::{Value, json};
 
 use super::plan::{NodeView, TURN_LENGTH, plan};
-use crate::peers::cache::{NodeEntry, PeerEntry};
+use crate::peers::cache::NodeEntry;
 
 const IMAGE: &str = "r.example/app:1";
 

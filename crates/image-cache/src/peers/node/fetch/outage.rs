@@ -142,7 +142,8 @@ impl FromPeers {
         }
         let node = &self.fetcher.local.name;
         let pullers = self.node_pods.pullers(node, facts.image.repo(), freshness);
-        let Ok(pullers) = pullers.await else {
+        let warn = |why: &_| tracing::warn!("the pull is left to upstream: {why}");
+        let Ok(pullers) = pullers.await.inspect_err(warn) else {
             return false;
         };
         let identities = pullers.identities(name_of(pull));
@@ -184,7 +185,10 @@ impl FromPeers {
         let Fetcher { process, local, .. } = &*self.fetcher;
         let listing = holders::find(&process.client, local, pinned);
         let warn = |error: &_| tracing::warn!("cannot list ImagePeers: {}", describe(error));
-        let holders = timeout(API_DEADLINE, listing).await.ok()?;
+        let Ok(holders) = timeout(API_DEADLINE, listing).await else {
+            tracing::warn!("cannot list ImagePeers: the API server is too slow");
+            return None;
+        };
         let holders = holders.inspect_err(warn).ok()?;
 
         let fetch = |digest: Digest| {
@@ -200,9 +204,9 @@ impl FromPeers {
         };
         let root = fetch(root.clone()).await?;
         let platforms = [local.platform()?];
-        let described = peers::describe(pinned, root, &platforms, fetch)
-            .await
-            .ok()?;
+        let warn = |error: &_| tracing::warn!(%error, "{pinned} is not taken from other nodes");
+        let described = peers::describe(pinned, root, &platforms, fetch).await;
+        let described = described.inspect_err(warn).ok()?;
         Some(Arc::new(Found { holders, described }))
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use anyhow::{anyhow, ensure};
 use kuik_core::{Digest, Reference};
 use oci_serve::{Answer, Failure, Pull, Relay, Source};
 use parking_lot::Mutex;
@@ -85,7 +86,7 @@ impl<C: Source> InTurns<C> {
 
     async fn blob_in_turn(&self, pull: &Pull, digest: &Digest) -> Answer {
         let session = Session::open(&self.desk, pull);
-        let ticket = session.say(protocol::ASK).await;
+        let ticket = session.request(protocol::ASK).await;
         let Some((sharing, ticket)) =
             ticket.and_then(|ticket| Some((ticket.sharing.clone()?, ticket)))
         else {
@@ -139,21 +140,26 @@ impl Session {
         }
     }
 
-    /// Gives `None` unless the cache answers with a ticket.
-    async fn say(&self, step: &str) -> Option<Ticket> {
+    /// Gives `None` unless the cache answers with a ticket. The blob then comes from the cache, whose
+    /// own answer tells the runtime what is wrong.
+    async fn request(&self, step: &str) -> Option<Ticket> {
+        let log = |error: &_| tracing::debug!(step, "the cache gave no ticket: {error:#}");
+        self.try_request(step).await.inspect_err(log).ok()
+    }
+
+    async fn try_request(&self, step: &str) -> anyhow::Result<Ticket> {
         let faulty = self.desk.fetcher.standings.faulty(protocol::MAX_AVOIDED);
         let request = self.pull.clone().with_param(protocol::TURN_PARAM, step);
         let request = request.with_param(protocol::AVOID_PARAM, &faulty.join(","));
-        let reply = match self.line.ask_securely(&request).await {
-            Ok(reply) if reply.header("content-type") == Some(protocol::TICKET_TYPE) => reply,
-            Err(Failure::Unreachable(_)) => {
-                *self.desk.paused_until.lock() = Instant::now() + PAUSE;
-                return None;
-            }
-            Ok(_) | Err(_) => return None,
-        };
-        let body = reply.read(protocol::MAX_TICKET_BYTES).await.ok()?;
-        serde_json::from_slice(&body).ok()
+        let answer = self.line.ask_securely(&request).await;
+        if let Err(Failure::Unreachable(_)) = answer {
+            *self.desk.paused_until.lock() = Instant::now() + PAUSE;
+        }
+        let reply = answer.map_err(|failure| anyhow!("{failure}"))?;
+        let is_ticket = reply.header("content-type") == Some(protocol::TICKET_TYPE);
+        ensure!(is_ticket, "its reply has another type");
+        let body = reply.read(protocol::MAX_TICKET_BYTES).await?;
+        Ok(serde_json::from_slice(&body)?)
     }
 
     /// Asks again for as long as it is told to wait.
@@ -161,7 +167,7 @@ impl Session {
         let deadline = Instant::now() + LONGEST_WAIT;
         while matches!(turn, Turn::Wait)
             && Instant::now() < deadline
-            && let Some(ticket) = self.say(protocol::ASK).await
+            && let Some(ticket) = self.request(protocol::ASK).await
         {
             turn = ticket.turn;
             sharing = ticket.sharing.unwrap_or(sharing);
@@ -198,7 +204,7 @@ impl Session {
         } else {
             protocol::ENDED
         };
-        self.say(step).await;
+        self.request(step).await;
         self.close();
     }
 }

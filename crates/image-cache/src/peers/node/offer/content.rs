@@ -21,7 +21,8 @@ pub struct NodeContent {
 pub(super) async fn read_manifest(holdings: &Holdings, digest: &Digest) -> Option<Manifest> {
     let path = holdings.file(digest);
     let read = move || MAX_MANIFEST.read(File::open(path)?);
-    let bytes = blocking(read).await.ok()?;
+    let log = |error: &_| tracing::debug!(%error, "{digest} is not offered");
+    let bytes = blocking(read).await.inspect_err(log).ok()?;
     Manifest::parse(digest.clone(), None, bytes.into()).ok()
 }
 
@@ -75,40 +76,5 @@ impl Source for NodeContent {
     /// A runtime keeps no signatures.
     async fn referrers(&self, _: &Pull, _: &Digest, artifact_type: Option<&str>) -> Answer {
         Ok(Reply::referrers(&[], artifact_type))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use kuik_core::rewrite::Proxy;
-    use oci_serve::testing::{Sample, check_source};
-
-    use super::*;
-    use crate::peers::node::offer::holdings::{HeldImage, Inventory};
-
-    #[tokio::test]
-    async fn a_nodes_content_is_served_as_the_protocol_demands() {
-        let directory = tempfile::tempdir().unwrap();
-        std::fs::create_dir_all(directory.path().join("blobs/sha256")).unwrap();
-        let holdings = Arc::new(Holdings::new(directory.path().into()));
-        let sample = Sample::default();
-        // The suite asks for "other", which the node has a file of for some other image.
-        for bytes in [&sample.manifest[..], &sample.layer[..], b"other"] {
-            std::fs::write(holdings.file(&Digest::of(bytes)), bytes).unwrap();
-        }
-        let held = HeldImage {
-            root: sample.digest(),
-            content: [sample.digest(), sample.layer_digest()].into(),
-        };
-        holdings.replace(Inventory::new(
-            [(sample.digest(), Arc::new(held))].into(),
-            &[("r.example/app:1".into(), sample.digest())],
-            &Proxy::new(7439),
-        ));
-        check_source(NodeContent {
-            holdings,
-            sent_bytes: Counter::default(),
-        })
-        .await;
     }
 }

@@ -10,7 +10,7 @@
 use std::{sync::Arc, time::Duration};
 
 use cache_client::route::ImageFacts;
-use controller_kit::{memo::Memo, watch::list_pages};
+use controller_kit::{describe, memo::Memo, watch::list_pages};
 use http::StatusCode;
 use kube::{Api, ResourceExt, api::ListParams};
 use kuik_core::{Digest, Reference, Repo, api::peer::ImagePeer, names::is_object_name};
@@ -140,7 +140,8 @@ impl Gate {
             return None;
         }
         let peer = Api::<ImagePeer>::all(self.client.clone()).get(node).await;
-        peer.ok()?.status?.certificate
+        let log = |error: &_| tracing::debug!(node, "it is refused: {}", describe(error));
+        peer.inspect_err(log).ok()?.status?.certificate
     }
 
     async fn runs_entitled_pod(&self, node: &str, images: &[&ImageFacts]) -> bool {
@@ -161,7 +162,8 @@ impl Gate {
             });
         };
         let listed = list_pages(&Api::all(self.client.clone()), &on_node, check).await;
-        listed.is_ok() && is_entitled
+        let warn = |error: &_| tracing::warn!(node, "it is refused: {}", describe(error));
+        listed.inspect_err(warn).is_ok() && is_entitled
     }
 }
 

@@ -151,10 +151,9 @@ impl Inventory {
     }
 }
 
-/// The images that one of the runtime's names can stand for. An ID stands for none.
+/// The images that one of the runtime's names can stand for.
 pub fn meanings(name: &str, proxy: &Proxy) -> Vec<ImageRef> {
-    // An ID would read as a tag of Docker Hub's repository `sha256`.
-    let (Ok(image), Err(_)) = (name.parse::<ImageRef>(), name.parse::<Digest>()) else {
+    let Ok(image) = name.parse::<ImageRef>() else {
         return Vec::new();
     };
     if proxy.strip(name).is_none() {
@@ -184,7 +183,6 @@ mod tests {
             ),
             ("localhost:7439/nginx:1".into(), Digest::of("cached")),
             ("r.example/app:2".into(), Digest::of("incomplete")),
-            (Digest::of("an ID").to_string(), Digest::of("own")),
         ];
         let images = [held("own"), held("cached")].into();
         let holdings = Holdings::new(PathBuf::new());

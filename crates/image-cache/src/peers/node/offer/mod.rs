@@ -9,6 +9,8 @@ mod holdings;
 mod report;
 mod scan;
 
+#[cfg(test)]
+pub use self::holdings::{HeldImage, Inventory};
 pub use self::{
     content::NodeContent, gate::Gate, holdings::Holdings, report::Reporter, scan::Scanner,
 };

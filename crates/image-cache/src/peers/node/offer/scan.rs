@@ -142,10 +142,9 @@ impl Scanner {
         let read = |digest: Digest| async move { read_manifest(&self.holdings, &digest).await };
         let manifest = read(root.clone()).await?;
         let platforms = std::slice::from_ref(platform);
-        let record = describe(image, manifest, platforms, read)
-            .await
-            .ok()?
-            .record;
+        let log = |error: &_| tracing::debug!(%error, "{image} is not offered");
+        let described = describe(image, manifest, platforms, read).await;
+        let record = described.inspect_err(log).ok()?.record;
         if record.blobs.is_empty() {
             return None;
         }

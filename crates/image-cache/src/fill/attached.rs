@@ -1,9 +1,26 @@
-//! Adds attachments to an image's record, each on its own, so that a broken one costs no other.
+//! Adds signatures and attestations to an image's record, each on its own. A broken one costs no
+//! other, and never fails its image.
 
-use kuik_core::{Digest, record::Attached};
-use oci_registry::{Child, Error, GatherError};
+use kuik_core::{
+    Digest,
+    record::{Attached, Record},
+};
+use oci_registry::{
+    Child, Error, GatherError,
+    attachments::{self, Discovery, MAX_REFERRERS},
+};
 
 use crate::fill::{manifests::Manifests, resolve::Resolved};
+
+/// What is attached to `image`, and to each of its platforms. `earlier` is what the stored copy has.
+pub async fn discover(source: &Manifests<'_>, image: &Record, earlier: &Attached) -> Discovery {
+    let manifests: Vec<_> = image.manifests.keys().cloned().collect();
+    let discovery = attachments::discover(source, &image.root, &manifests, earlier).await;
+    if discovery.is_cut {
+        tracing::warn!("only {MAX_REFERRERS} referrers of each manifest are cached");
+    }
+    discovery
+}
 
 /// The image with those of its build attestations and of `wanted` that can be had, and the first
 /// error that is worth another try.

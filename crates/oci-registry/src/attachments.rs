@@ -1,34 +1,62 @@
-//! Asks upstream what is attached to an image. Tags are probed by HEAD, which is not metered.
+//! Asks a registry what is attached to an image: cosign's tags, and OCI referrers.
+//!
+//! Tags are probed by HEAD, which is not metered. What was known before is dropped only when the
+//! registry clearly says that it is gone.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use futures::{StreamExt, future::join_all};
 use kuik_core::{
     Digest, Reference,
-    record::{Attached, Record, TAG_SUFFIXES},
+    record::{Attached, TAG_SUFFIXES},
 };
-use oci_registry::{Error, Finding, Referrers};
 use serde_json::Value;
 
-use crate::fill::manifests::Manifests;
+use crate::{Error, Finding, Manifest, Referrers, Remote};
 
-const MAX_SUBJECTS: usize = 16;
-const MAX_REFERRERS: usize = 32;
+/// This many of an image's manifests are asked about, its root first.
+const MAX_SUBJECTS: usize = 32;
+/// This many referrers of each are taken.
+pub const MAX_REFERRERS: usize = 64;
 const MAX_DESCRIPTOR_BYTES: usize = 8 << 10;
 const SUBJECTS_AT_ONCE: usize = 2;
 
 /// What is attached to an image, as far as is known.
 #[derive(Default)]
 pub struct Discovery {
+    /// What was found, and what was known before where nothing was settled.
     pub attached: Attached,
-    /// The error of a look-up that has settled nothing. What was known of it before is in
-    /// `attached`.
-    pub doubt: Option<Error>,
+    /// The error of a look-up that has settled nothing.
+    pub unsettled: Option<Error>,
+    /// Whether a manifest has more than [`MAX_REFERRERS`], so that some were left out.
+    pub is_cut: bool,
+}
+
+/// Gives the manifests of one repository. A caller that has some at hand can spare their GETs.
+pub trait ManifestSource: Sync {
+    /// The repository.
+    fn remote(&self) -> &Remote;
+
+    /// One of its manifests.
+    fn get(&self, digest: &Digest) -> impl Future<Output = Result<Manifest, Error>> + Send;
+}
+
+impl ManifestSource for Remote {
+    fn remote(&self) -> &Remote {
+        self
+    }
+
+    async fn get(&self, digest: &Digest) -> Result<Manifest, Error> {
+        self.manifest(&Reference::Digest(digest.clone())).await
+    }
 }
 
 impl Discovery {
     fn of_referrers(subject: &Digest, descriptors: Vec<Value>) -> Self {
-        let mut found = Self::default();
+        let mut found = Self {
+            is_cut: descriptors.len() > MAX_REFERRERS,
+            ..Self::default()
+        };
         let descriptors = within_limits(descriptors);
         if !descriptors.is_empty() {
             found
@@ -42,16 +70,23 @@ impl Discovery {
     fn merge(&mut self, other: Self) {
         self.attached.tags.extend(other.attached.tags);
         self.attached.referrers.extend(other.attached.referrers);
-        self.doubt = self.doubt.take().or(other.doubt);
+        self.unsettled = self.unsettled.take().or(other.unsettled);
+        self.is_cut |= other.is_cut;
     }
 }
 
-/// What is attached to `image`, and to each of its platforms. `earlier` is what the stored copy
-/// has.
-pub async fn discover(source: &Manifests<'_>, image: &Record, earlier: &Attached) -> Discovery {
+/// What is attached to any of an image's `manifests`, which include its `root`. `earlier` is what
+/// was known before.
+pub async fn discover(
+    source: &impl ManifestSource,
+    root: &Digest,
+    manifests: &[Digest],
+    earlier: &Attached,
+) -> Discovery {
     let search = Search {
         source,
-        image,
+        root,
+        manifests,
         earlier,
     };
     let discovery = search.run().await;
@@ -61,29 +96,47 @@ pub async fn discover(source: &Manifests<'_>, image: &Record, earlier: &Attached
 
     // A registry in trouble can answer 404 for everything. So a loss counts only if the image is
     // still there, and the attachment is still missing after that.
-    match source
-        .remote
-        .find(&Reference::Digest(image.root.clone()))
-        .await
-    {
+    match source.remote().find(&Reference::Digest(root.clone())).await {
         Finding::Present(_) => search.run().await,
         Finding::Absent(error) | Finding::Unknown(error) => Discovery {
             attached: search.earlier_of_subjects(),
-            doubt: Some(error),
+            unsettled: Some(error),
+            is_cut: false,
         },
     }
 }
 
-struct Search<'a> {
-    source: &'a Manifests<'a>,
-    image: &'a Record,
+/// The tags under which something is attached to `subject` itself. This sends only HEADs, and so
+/// tells cheaply whether a signature has come or gone.
+pub async fn tags_of(remote: &Remote, subject: &Digest) -> Result<BTreeMap<String, Digest>, Error> {
+    let search = Search {
+        source: remote,
+        root: subject,
+        manifests: std::slice::from_ref(subject),
+        earlier: &Attached::default(),
+    };
+    let mut tags = BTreeMap::new();
+    for suffix in TAG_SUFFIXES {
+        let found = search.under_tag(Attached::tag(subject, suffix)).await;
+        if let Some(error) = found.unsettled {
+            return Err(error);
+        }
+        tags.extend(found.attached.tags);
+    }
+    Ok(tags)
+}
+
+struct Search<'a, S> {
+    source: &'a S,
+    root: &'a Digest,
+    manifests: &'a [Digest],
     earlier: &'a Attached,
 }
 
-impl Search<'_> {
+impl<S: ManifestSource> Search<'_, S> {
     fn subjects(&self) -> Vec<&Digest> {
-        let root = &self.image.root;
-        let children = self.image.manifests.keys().filter(|digest| *digest != root);
+        let root = self.root;
+        let children = self.manifests.iter().filter(|digest| *digest != root);
         [root]
             .into_iter()
             .chain(children)
@@ -145,18 +198,18 @@ impl Search<'_> {
         let earlier = self.earlier.tags.get(&tag);
         let digest = match self
             .source
-            .remote
+            .remote()
             .find(&Reference::Tag(tag.as_str().into()))
             .await
         {
             // GitLab takes such a tag for the digest that it spells, and answers with the image.
-            Finding::Present(digest) if self.image.manifests.contains_key(&digest) => None,
+            Finding::Present(digest) if self.manifests.contains(&digest) => None,
             Finding::Present(digest) => Some(digest),
             Finding::Absent(_) => None,
             Finding::Unknown(error) => {
                 // Some registries refuse every tag that they lack. To try again would not help.
-                if error.is_transient() || earlier.is_some() {
-                    found.doubt = Some(error);
+                if !error.is_refusal() || earlier.is_some() {
+                    found.unsettled = Some(error);
                 }
                 earlier.cloned()
             }
@@ -169,7 +222,7 @@ impl Search<'_> {
     }
 
     async fn referrers(&self, subject: &Digest) -> Discovery {
-        let error = match self.source.remote.find_referrers(subject).await {
+        let error = match self.source.remote().find_referrers(subject).await {
             Referrers::Listed(descriptors) => return Discovery::of_referrers(subject, descriptors),
             Referrers::NoApi(error) => {
                 let found = self.referrers_under_tag(subject).await;
@@ -186,7 +239,7 @@ impl Search<'_> {
         if let Some(list) = self.earlier.tags.get(&list_tag) {
             kept.attached.tags.insert(list_tag, list.clone());
         }
-        kept.doubt = Some(error);
+        kept.unsettled = Some(error);
         kept
     }
 
@@ -196,10 +249,13 @@ impl Search<'_> {
         let Some(list) = found.attached.tags.get(&list_tag) else {
             return found;
         };
-        let descriptors = self.descriptors_in(list).await.unwrap_or_else(|error| {
-            found.doubt = Some(error);
-            self.earlier_referrers(subject)
-        });
+        let descriptors = match self.source.get(list).await {
+            Ok(index) => descriptors_in(&index),
+            Err(error) => {
+                found.unsettled = Some(error);
+                self.earlier_referrers(subject)
+            }
+        };
         found.merge(Discovery::of_referrers(subject, descriptors));
         found
     }
@@ -215,24 +271,24 @@ impl Search<'_> {
         }
         let listed: HashSet<Digest> = found.attached.roots().collect();
         let mut digests = earlier.iter().filter_map(Attached::digest);
-        found.doubt.is_none() && digests.all(|digest| listed.contains(&digest))
+        found.unsettled.is_none() && digests.all(|digest| listed.contains(&digest))
     }
 
     fn earlier_referrers(&self, subject: &Digest) -> Vec<Value> {
         let descriptors = self.earlier.referrers.get(subject);
         descriptors.cloned().unwrap_or_default()
     }
+}
 
-    /// The descriptors in an index, with every field that upstream has given them.
-    async fn descriptors_in(&self, index: &Digest) -> Result<Vec<Value>, Error> {
-        let index = self.source.get(index).await?;
-        let json: Value = serde_json::from_slice(&index.bytes).unwrap_or_default();
-        Ok(json["manifests"].as_array().cloned().unwrap_or_default())
-    }
+/// The descriptors in an index, with every field that its registry has given them.
+pub(crate) fn descriptors_in(index: &Manifest) -> Vec<Value> {
+    // A manifest has been parsed once already, so it is JSON.
+    let json: Value = serde_json::from_slice(&index.bytes).unwrap_or_default();
+    json["manifests"].as_array().cloned().unwrap_or_default()
 }
 
 /// On a registry without the referrers API, the tag without a suffix holds their list.
-fn list_tag(subject: &Digest) -> String {
+pub fn list_tag(subject: &Digest) -> String {
     Attached::tag(subject, "")
 }
 

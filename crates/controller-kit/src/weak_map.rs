@@ -8,6 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+/// The values that are in use, by key.
 pub struct WeakMap<K, V> {
     entries: Mutex<HashMap<K, Weak<V>>>,
 }
@@ -21,6 +22,7 @@ impl<K, V> Default for WeakMap<K, V> {
 }
 
 impl<K: Eq + Hash, V> WeakMap<K, V> {
+    /// The value that others hold under `key`, or else a new one.
     pub fn get_or_make(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
         let mut entries = self.entries.lock();
         if let Some(value) = entries.get(&key).and_then(Weak::upgrade) {
@@ -33,5 +35,10 @@ impl<K: Eq + Hash, V> WeakMap<K, V> {
         let value = Arc::new(make());
         entries.insert(key, Arc::downgrade(&value));
         value
+    }
+
+    #[cfg(test)]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.lock().len()
     }
 }
