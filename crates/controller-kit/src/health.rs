@@ -22,7 +22,7 @@ pub struct Health {
     lines: Arc<Mutex<Vec<Option<String>>>>,
 }
 
-/// One part's say in readiness.
+/// Keeps the process unready while one of its parts does not work.
 #[derive(Clone)]
 pub struct Gate {
     health: Health,

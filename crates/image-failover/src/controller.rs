@@ -15,7 +15,7 @@ use crate::{
     mirror::{Filler, Progress},
     probe::{Prober, check::Checker},
     source::{Source, Sources},
-    status::{StatusWriter, report::Reports, switch_log::Ledger},
+    status::{StatusWriter, report::Reports, switch_log::SwitchLog},
     switch::{
         Switcher,
         back::SwitchBack,
@@ -41,7 +41,7 @@ pub struct Failover {
     pods: Pods,
     sources: Sources,
     workloads: SwitchedWorkloads,
-    ledger: Arc<Ledger>,
+    switch_log: Arc<SwitchLog>,
     switcher: Switcher,
     checker: Checker,
     switch_back: SwitchBack,
@@ -63,7 +63,7 @@ impl Failover {
         let prober = Prober::new(&process, flags, registry.clone(), platforms.clone());
         let prober = Arc::new(prober);
         let template_images = TemplateImages::default();
-        let ledger = Arc::new(Ledger::new(queue.clone()));
+        let switch_log = Arc::new(SwitchLog::new(queue.clone()));
         let reports = Arc::new(Reports::new(queue.clone()));
         let counter = SwitchCounter::new(&process.metrics);
         let templates = Templates {
@@ -82,7 +82,7 @@ impl Failover {
             owners: template_images.clone(),
             prober: prober.clone(),
             templates: templates.clone(),
-            ledger: ledger.clone(),
+            switch_log: switch_log.clone(),
             reports: reports.clone(),
             counter,
         };
@@ -120,13 +120,13 @@ impl Failover {
             sources: sources.clone(),
             prober,
             templates,
-            ledger: ledger.clone(),
+            switch_log: switch_log.clone(),
             available_since: Default::default(),
         };
         let status = StatusWriter {
             process: process.clone(),
             sources: sources.clone(),
-            ledger: ledger.clone(),
+            switch_log: switch_log.clone(),
             reports,
             progress,
         };
@@ -137,7 +137,7 @@ impl Failover {
             pods,
             sources,
             workloads,
-            ledger,
+            switch_log,
             switcher,
             checker,
             switch_back,
@@ -245,14 +245,14 @@ impl Failover {
     /// Reads back what an earlier leader has switched, and gives all that a new one must look at.
     fn take_over(&self) -> Vec<Work> {
         for pod in self.pods.values() {
-            self.ledger
+            self.switch_log
                 .recover(&self.sources, pod.key.namespace(), &pod.journal);
         }
         let failing = self.pods.find_keys(&Index::Failing);
         let mut work: Vec<Work> = failing.into_iter().map(Work::Pod).collect();
         for workload in self.workloads.keys() {
             if let Some(switched) = self.workloads.get(&workload) {
-                self.ledger
+                self.switch_log
                     .recover(&self.sources, workload.key.namespace(), &switched.journal);
             }
             work.push(Work::SwitchBack(workload));

@@ -19,11 +19,11 @@ const MAX_HOPS: usize = 8;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Journal {
-    pub trails: BTreeMap<String, Trail>,
+    pub trails: BTreeMap<String, ContainerHistory>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trail {
+pub struct ContainerHistory {
     /// The image before the first switch.
     pub original: String,
     /// `namespace/name`, or `name` for a cluster-scoped source.
@@ -53,8 +53,8 @@ impl Journal {
     pub fn with(mut self, source: String, switch: &Switch) -> Self {
         let container = &switch.target.container;
         let mut trail = match self.trails.remove(container) {
-            Some(trail) if trail.ends_at(&switch.old_image) => Trail { source, ..trail },
-            _ => Trail {
+            Some(trail) if trail.ends_at(&switch.old_image) => ContainerHistory { source, ..trail },
+            _ => ContainerHistory {
                 original: switch.old_image.clone(),
                 source,
                 switches: Vec::new(),
@@ -81,7 +81,7 @@ impl Journal {
     }
 }
 
-impl Trail {
+impl ContainerHistory {
     /// Whether the last switch was to `image`.
     pub fn ends_at(&self, image: &str) -> bool {
         self.switches

@@ -74,7 +74,8 @@ pub struct Shared {
     /// Look in every namespace
     #[arg(short = 'A', long, global = true)]
     pub all_namespaces: bool,
-    /// A label selector: of pods and workloads for audit, and of CachedImages for export and cache list
+    /// A label selector: of pods and workloads for audit, and of CachedImages for export and cache
+    /// list
     #[arg(short = 'l', long, global = true)]
     pub selector: Option<String>,
     /// How results are printed

@@ -135,7 +135,7 @@ pub(crate) async fn answer(
 
 /// Answers the challenge of a host that the registry has redirected to. That host and its token
 /// service are shown no credential and no client certificate.
-pub(crate) async fn answer_as_stranger(
+pub(crate) async fn answer_anonymously(
     transport: &Transport,
     from: &Url,
     challenge: &Challenge,

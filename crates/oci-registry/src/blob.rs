@@ -24,7 +24,7 @@ use crate::{
 /// However much each attempt brings, a download is resumed at most this often.
 const MAX_RESUMES: u32 = 100;
 
-/// A download must get this much further within the remote's patience.
+/// A download must get this much further within the remote's stall timeout.
 const LEAST_BYTES: u64 = 32 << 10;
 
 /// How one connection is keeping to the least rate.
@@ -109,10 +109,10 @@ impl Blob {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
         while let Some(reply) = &mut self.reply {
             let started = Instant::now();
-            let time_left = self.remote.patience.saturating_sub(self.pace.waited);
+            let time_left = self.remote.stall_timeout.saturating_sub(self.pace.waited);
             let next = timeout(time_left, reply.chunk()).await;
             self.pace.waited += started.elapsed();
-            let is_too_slow = self.pace.waited >= self.remote.patience;
+            let is_too_slow = self.pace.waited >= self.remote.stall_timeout;
             let next = match next {
                 Ok(Err(_)) if is_too_slow => None,
                 next => next.ok(),

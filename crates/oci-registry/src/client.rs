@@ -10,7 +10,7 @@ use kuik_core::Repo;
 
 use crate::{
     ConfigError, Credential, ProxySetting, RegistryHealth, Remote, Retry, Tls, auth::Tokens,
-    health::HealthBook, transport::Transport,
+    health::HealthTracker, transport::Transport,
 };
 
 /// The settings of a [`Client`].
@@ -50,9 +50,9 @@ impl Default for Config {
 pub struct Client {
     pub(crate) transport: Arc<Transport>,
     pub(crate) tokens: Arc<Tokens>,
-    pub(crate) health: Arc<HealthBook>,
+    pub(crate) health: Arc<HealthTracker>,
     pub(crate) retry: Retry,
-    pub(crate) patience: Duration,
+    pub(crate) stall_timeout: Duration,
 }
 
 impl Client {
@@ -60,7 +60,7 @@ impl Client {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
         Ok(Self {
             retry: config.retry,
-            patience: config.stall_timeout,
+            stall_timeout: config.stall_timeout,
             health: Arc::default(),
             transport: Arc::new(Transport::new(config)?),
             tokens: Arc::default(),

@@ -134,7 +134,7 @@ impl<'a> Exchange<'a> {
         let Some(challenge) = Challenge::of(&refusal) else {
             return Ok(refusal);
         };
-        let Some(token) = auth::answer_as_stranger(transport, refusal.url(), &challenge).await?
+        let Some(token) = auth::answer_anonymously(transport, refusal.url(), &challenge).await?
         else {
             return Ok(refusal);
         };

@@ -128,7 +128,7 @@ pub struct RegistryHealth {
 
 /// The health of every registry.
 #[derive(Default)]
-pub(crate) struct HealthBook {
+pub(crate) struct HealthTracker {
     registries: Mutex<HashMap<String, Registry>>,
 }
 
@@ -205,7 +205,7 @@ impl Attempt<'_> {
     }
 }
 
-impl HealthBook {
+impl HealthTracker {
     /// Fails with the earlier error if the request is not to be sent now.
     pub fn permit(&self, attempt: Attempt, now: Instant) -> Result<(), Error> {
         self.with(attempt.repo, now, |registry| {
@@ -238,7 +238,7 @@ impl HealthBook {
                 _ => 0,
             };
             match outcome {
-                Ok(()) => registry.forgive(attempt, now),
+                Ok(()) => registry.lift_penalty(attempt, now),
                 Err(error) if result == RequestResult::RateLimited => {
                     registry.pause(attempt, error, now)
                 }
@@ -326,7 +326,7 @@ impl Registry {
         self.pauses.insert(key, penalty, now, MEMORY);
     }
 
-    fn forgive(&mut self, attempt: Attempt, now: Instant) {
+    fn lift_penalty(&mut self, attempt: Attempt, now: Instant) {
         self.failed_logins.remove(&attempt.login_key());
         // A request that was sent before a pause began says nothing about that pause.
         let key = attempt.pause_key();
@@ -401,7 +401,7 @@ mod tests {
         let [app, sibling, elsewhere] =
             ["r.example/a", "r.example/b", "s.example/a"].map(|name| name.parse().unwrap());
         let login = Credential::basic("user", "password");
-        let book = HealthBook::default();
+        let book = HealthTracker::default();
         let start = Instant::now();
         book.record(
             attempt(&app, &login),
@@ -431,7 +431,7 @@ mod tests {
     fn a_pause_without_a_length_doubles_up_to_the_cap_and_a_success_resets_it() {
         let repo = "r.example/a".parse().unwrap();
         let attempt = attempt(&repo, &Credential::Anonymous);
-        let book = HealthBook::default();
+        let book = HealthTracker::default();
         let mut now = Instant::now();
         let mut pauses = Vec::new();
         for _ in 0..12 {
@@ -451,7 +451,7 @@ mod tests {
     fn a_registry_is_failing_from_two_failures_in_a_row_until_any_answer() {
         let repo = "r.example/a".parse().unwrap();
         let attempt = attempt(&repo, &Credential::Anonymous);
-        let book = HealthBook::default();
+        let book = HealthTracker::default();
         let now = Instant::now();
         let is_failing_after = |code| {
             book.record(attempt, Err(&status(code, None)), now);

@@ -30,7 +30,7 @@ pub struct Remote {
     pub(crate) client: Client,
     pub(crate) repo: Repo,
     pub(crate) retry: Retry,
-    pub(crate) patience: Duration,
+    pub(crate) stall_timeout: Duration,
     pub(crate) access: Access,
     /// See [`Self::afresh`].
     is_afresh: bool,
@@ -46,7 +46,7 @@ impl Remote {
         }
         Self {
             retry: client.retry,
-            patience: client.patience,
+            stall_timeout: client.stall_timeout,
             client,
             repo,
             access: Access::Pull,
@@ -62,8 +62,11 @@ impl Remote {
     }
 
     /// The same repository with a shorter [`stall_timeout`](crate::Config::stall_timeout).
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn with_stall_timeout(self, stall_timeout: Duration) -> Self {
+        Self {
+            stall_timeout,
+            ..self
+        }
     }
 
     /// The same repository, with tokens that allow a push.
@@ -130,7 +133,7 @@ impl Remote {
     }
 
     /// Repeats `attempt` after passing failures, but not once the registry has used up our
-    /// patience.
+    /// stall timeout.
     pub(crate) async fn retrying<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
@@ -140,19 +143,20 @@ impl Remote {
         loop {
             match attempt().await {
                 Ok(value) => return Ok(value),
-                Err(error) if started.elapsed() >= self.patience => return Err(error),
+                Err(error) if started.elapsed() >= self.stall_timeout => return Err(error),
                 Err(error) => pauses.after(error).await?,
             }
         }
     }
 
-    /// Gives up on `work` once it has taken all our patience, however steadily its bytes drip in.
+    /// Gives up on `work` once it has taken the whole stall timeout, however steadily its bytes
+    /// drip in.
     pub(crate) async fn within_deadline<T>(
         &self,
         kind: RequestKind,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        match timeout(self.patience, work).await {
+        match timeout(self.stall_timeout, work).await {
             Ok(outcome) => outcome,
             Err(_) => Err(self.stalled(kind)),
         }

@@ -273,7 +273,7 @@ impl Upload<'_, '_> {
             while left > 0 {
                 let piece = reader.next(left).await.map_err(PushError::Read)?;
                 left -= piece.len() as u64;
-                match timeout(remote.patience, sender.send(Ok(piece))).await {
+                match timeout(remote.stall_timeout, sender.send(Ok(piece))).await {
                     Ok(Ok(())) => {}
                     // The request has ended early, and its outcome tells why.
                     Ok(Err(_)) => break,
@@ -289,7 +289,7 @@ impl Upload<'_, '_> {
             reply = &mut sending => return reply.map_err(PushError::Write),
         }
         let finishing = Duration::from_secs(self.size / BYTES_FINISHED_PER_SECOND);
-        match timeout(remote.patience.saturating_add(finishing), sending).await {
+        match timeout(remote.stall_timeout.saturating_add(finishing), sending).await {
             Ok(reply) => reply.map_err(PushError::Write),
             Err(_) => Err(stalled()),
         }

@@ -31,21 +31,21 @@ const CLIENTS: u64 = 3;
 const SETTLE: Duration = Duration::from_secs(180);
 
 /// What is done to the cluster, each as often as it is listed.
-const FAULTS: [Blow; 10] = [
-    Blow::KillReplica,
-    Blow::KillReplica,
-    Blow::KillReplica,
-    Blow::KillReplica,
-    Blow::FreezeReplica,
-    Blow::KillProxy,
-    Blow::KillStore,
-    Blow::KillUpstream,
-    Blow::KillUpstream,
-    Blow::DamageReplies,
+const FAULTS: [Crash; 10] = [
+    Crash::KillReplica,
+    Crash::KillReplica,
+    Crash::KillReplica,
+    Crash::KillReplica,
+    Crash::FreezeReplica,
+    Crash::KillProxy,
+    Crash::KillStore,
+    Crash::KillUpstream,
+    Crash::KillUpstream,
+    Crash::DamageReplies,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Blow {
+enum Crash {
     KillReplica,
     FreezeReplica,
     KillProxy,
@@ -115,34 +115,34 @@ pub async fn run(local: &Local, seed: u64, faults: usize, narrator: &impl Narrat
 
     narrator.step(&format!("Inject {faults} faults, with the seed {seed}"));
     let whole = AtomicU64::new(0);
-    let mut blows = BTreeMap::<_, usize>::new();
+    let mut counts = BTreeMap::<_, usize>::new();
     let clients = futures::future::try_join_all(
         (1..=CLIENTS).map(|client| keep_pulling(&subjects, seed ^ client, &whole)),
     );
-    let strike = async {
+    let inject = async {
         let mut rng = Rng::with_seed(seed);
-        let mut deck = Vec::new();
+        let mut pending = Vec::new();
         for done in 0..faults {
-            if deck.is_empty() {
-                deck = FAULTS.to_vec();
-                rng.shuffle(&mut deck);
+            if pending.is_empty() {
+                pending = FAULTS.to_vec();
+                rng.shuffle(&mut pending);
             }
-            let blow = deck.pop().context("the deck is empty")?;
+            let fault = pending.pop().context("no fault is left")?;
             cluster.churn(&mut rng).await?;
-            cluster.strike(blow, &mut rng).await?;
+            cluster.inject(fault, &mut rng).await?;
             cluster
                 .check_ready()
                 .await
-                .with_context(|| format!("after fault {}, {blow:?}", done + 1))?;
-            *blows.entry(blow).or_default() += 1;
+                .with_context(|| format!("after fault {}, {fault:?}", done + 1))?;
+            *counts.entry(fault).or_default() += 1;
         }
         anyhow::Ok(())
     };
     tokio::select! {
         outcome = clients => drop(outcome?),
-        outcome = strike => outcome?,
+        outcome = inject => outcome?,
     }
-    narrator.show(&format!("{blows:?}"));
+    narrator.show(&format!("{counts:?}"));
     narrator.show(&format!(
         "{} files were pulled whole, {} fills seen Ready",
         whole.load(Relaxed),
@@ -264,7 +264,7 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    async fn strike(&mut self, blow: Blow, rng: &mut Rng) -> Result<()> {
+    async fn inject(&mut self, fault: Crash, rng: &mut Rng) -> Result<()> {
         sleep(Duration::from_millis(rng.u64(..300))).await;
         let pause = Duration::from_millis(rng.u64(100..900));
         let replica = if rng.bool() {
@@ -272,9 +272,9 @@ impl Cluster<'_> {
         } else {
             &mut self.second
         };
-        match blow {
-            Blow::KillReplica | Blow::KillProxy => {
-                let victim = if blow == Blow::KillProxy {
+        match fault {
+            Crash::KillReplica | Crash::KillProxy => {
+                let victim = if fault == Crash::KillProxy {
                     &mut self.cache.proxies[0]
                 } else {
                     replica
@@ -283,22 +283,22 @@ impl Cluster<'_> {
                 sleep(pause).await;
                 victim.start().await
             }
-            Blow::FreezeReplica => {
+            Crash::FreezeReplica => {
                 replica.process()?.signal(Signal::STOP)?;
                 sleep(pause * 6).await;
                 replica.process()?.signal(Signal::CONT)
             }
-            Blow::KillStore => {
+            Crash::KillStore => {
                 self.bucket.stop();
                 sleep(pause).await;
                 self.bucket.resume().await
             }
-            Blow::KillUpstream => {
+            Crash::KillUpstream => {
                 self.local.upstream.stop();
                 sleep(pause).await;
                 self.local.upstream.resume().await
             }
-            Blow::DamageReplies => {
+            Crash::DamageReplies => {
                 let mut rng = rng.fork();
                 self.front.when(move |_| {
                     Some(if rng.bool() {

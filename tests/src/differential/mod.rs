@@ -104,7 +104,7 @@ pub async fn play<C: Breakable>(
         for_each(revoked, |subject| subject.be_refused(scene)).await?;
     }
     if day == Day::JustRecovered {
-        scene.suffer_an_outage(cases.len()).await?;
+        scene.go_through_an_outage(cases.len()).await?;
     }
     for_each(&mut subjects, |subject| subject.change_tag(cluster)).await?;
     registry.behave(match day {
@@ -193,7 +193,7 @@ impl<'a, C: Breakable> Scene<'a, C> {
     }
 
     /// Takes the registry down, and has the cache serve a pod in its place.
-    async fn suffer_an_outage(&self, unused_number: usize) -> Result<()> {
+    async fn go_through_an_outage(&self, unused_number: usize) -> Result<()> {
         let case = Case::new(Access::Public, Tag::Same);
         let victim = self.prepare(unused_number, case, Side::Ours).await?;
         self.cluster.scripted().behave(Behaviour::Down);

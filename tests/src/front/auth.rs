@@ -61,12 +61,12 @@ impl Auth {
 }
 
 #[derive(Default)]
-pub(super) struct Gatekeeper {
+pub(super) struct Authenticator {
     auth: Auth,
     epoch: u32,
 }
 
-impl Gatekeeper {
+impl Authenticator {
     pub fn require(&mut self, auth: Auth) {
         *self = Self {
             auth,

@@ -134,7 +134,7 @@ struct Shared {
     http: reqwest::Client,
     rule: Mutex<Rule>,
     token_rule: Mutex<Rule>,
-    auth: Mutex<auth::Gatekeeper>,
+    auth: Mutex<auth::Authenticator>,
     seen: Mutex<Vec<Seen>>,
 }
 

@@ -67,7 +67,7 @@ pub struct Node {
     unreachable: Mutex<Vec<String>>,
     /// The content of the kubelet's own `config.json`.
     login: Mutex<Option<Vec<u8>>>,
-    hiccup: Mutex<Option<pull::Hiccup>>,
+    slow_recovery: Mutex<Option<pull::SlowRecovery>>,
     paused: watch::Sender<bool>,
     /// Changes when every container has ended.
     restarts: watch::Sender<()>,
@@ -92,7 +92,7 @@ impl Node {
     /// Makes the next pull fail. Those after it are slow: they go on once the token is cancelled.
     pub fn fail_once_and_slow_down(&self) -> CancellationToken {
         let released = CancellationToken::new();
-        *self.hiccup.lock() = Some(pull::Hiccup {
+        *self.slow_recovery.lock() = Some(pull::SlowRecovery {
             has_failed: false,
             released: released.clone(),
         });
@@ -154,7 +154,7 @@ impl Nodes {
             http: crate::sandbox::http(),
             unreachable: Mutex::default(),
             login: Mutex::default(),
-            hiccup: Mutex::default(),
+            slow_recovery: Mutex::default(),
             paused: watch::Sender::new(false),
             restarts: watch::Sender::new(()),
         });

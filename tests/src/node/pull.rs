@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// See [`Node::fail_once_and_slow_down`].
-pub(super) struct Hiccup {
+pub(super) struct SlowRecovery {
     pub has_failed: bool,
     pub released: CancellationToken,
 }
@@ -88,7 +88,7 @@ async fn download(api: &Api, node: &Node, pod: &Value, written: &str) -> Result<
             .any(|prefix| written.starts_with(prefix)),
         "no route to host"
     );
-    suffer_hiccup(node).await?;
+    recover_slowly(node).await?;
     let configs = docker_configs(api, node, pod).await;
     if *node.client.lock() != Client::Crane {
         return download_like_containerd(node, &image, &configs).await;
@@ -179,12 +179,12 @@ fn hosts_of(node: &Node, registry: &str) -> Vec<Host> {
 }
 
 /// Fails the first pull after [`Node::fail_once_and_slow_down`], and holds the later ones.
-async fn suffer_hiccup(node: &Node) -> Result<()> {
-    let released = match node.hiccup.lock().as_mut() {
+async fn recover_slowly(node: &Node) -> Result<()> {
+    let released = match node.slow_recovery.lock().as_mut() {
         None => return Ok(()),
-        Some(hiccup) if hiccup.has_failed => hiccup.released.clone(),
-        Some(hiccup) => {
-            hiccup.has_failed = true;
+        Some(slow_recovery) if slow_recovery.has_failed => slow_recovery.released.clone(),
+        Some(slow_recovery) => {
+            slow_recovery.has_failed = true;
             bail!("connection reset by peer");
         }
     };

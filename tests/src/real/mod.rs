@@ -38,7 +38,7 @@ use crate::{
 };
 
 /// Emulated nodes are slow, and a machine that runs them may be too.
-const PATIENCE: Duration = Duration::from_secs(1200);
+const DEADLINE: Duration = Duration::from_secs(1200);
 /// The tag of kuik's images.
 pub const TAG: &str = "e2e";
 
@@ -130,7 +130,7 @@ pub struct Real<M> {
 impl<M: Machines> Real<M> {
     /// Starts everything but kuik.
     pub async fn start(sandbox: &Arc<Sandbox>) -> Result<Self> {
-        crate::wait::set_usual_deadline(PATIENCE);
+        crate::wait::set_usual_deadline(DEADLINE);
         let (system, upstream) =
             tokio::try_join!(Registry::start(sandbox), Registry::start(sandbox))?;
         let private = PrivateRegistries::start(sandbox, &upstream)?;

@@ -9,7 +9,7 @@ use kuik_tests::{
     image::{Image, noise},
 };
 
-use super::{api_server::retain, filling, manners, row::Row, serving, timing::race};
+use super::{api_server::retain, filling, registry_load, row::Row, serving, timing::race};
 
 /// The flags of the kustomize base, and the one that sends every pull to the cache.
 pub const SHIPPED_FLAGS: [&str; 2] = ["--store-limit=45Gi", REWRITE_ALWAYS];
@@ -34,7 +34,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         "MiB",
         64.0,
     ));
-    rows.extend(manners::run(local, &cache, &front).await?);
+    rows.extend(registry_load::run(local, &cache, &front).await?);
     Ok(rows)
 }
 

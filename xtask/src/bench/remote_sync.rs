@@ -217,7 +217,7 @@ impl Bench<'_> {
         api.kubectl(&["delete", KIND, "--all"]).await?;
         self.controller.start().await?;
 
-        let accepted = bulky("accepted", 15, 750_000);
+        let accepted = large_files("accepted", 15, 750_000);
         self.push("largest", &accepted).await?;
         let waves = [
             json!({"kind": "Secret", "name": "target-0"}),
@@ -229,9 +229,9 @@ impl Bench<'_> {
 
         // The API server reads each of these objects, and then refuses it.
         for (name, package) in [
-            ("oversized", bulky("oversized", 5, 2_300_000)),
-            ("outsized", bulky("outsized", 5, 2_300_000)),
-            ("intricate", intricate()),
+            ("oversized", large_files("oversized", 5, 2_300_000)),
+            ("outsized", large_files("outsized", 5, 2_300_000)),
+            ("nested", deeply_nested_files()),
         ] {
             self.push("largest", &package).await?;
             let has_been_refused = async || {
@@ -252,7 +252,7 @@ impl Bench<'_> {
 }
 
 /// Four files of ConfigMaps that hardly compress. Each ConfigMap has `noise_bytes` in base64.
-fn bulky(prefix: &str, objects_per_file: usize, noise_bytes: usize) -> Vec<String> {
+fn large_files(prefix: &str, objects_per_file: usize, noise_bytes: usize) -> Vec<String> {
     let document = |name: String| {
         let text = BASE64_STANDARD.encode(noise(&name, noise_bytes));
         format!(
@@ -268,11 +268,11 @@ fn bulky(prefix: &str, objects_per_file: usize, noise_bytes: usize) -> Vec<Strin
 }
 
 /// Objects of nearly the most maps that one may have, which take the most memory as trees.
-fn intricate() -> Vec<String> {
+fn deeply_nested_files() -> Vec<String> {
     let maps = "{a: 1},".repeat(24_900);
     let document = |n| {
         format!(
-            "---\n{{apiVersion: v1, kind: ConfigMap, metadata: {{name: intricate-{n}}}, data: [{maps}]}}\n"
+            "---\n{{apiVersion: v1, kind: ConfigMap, metadata: {{name: nested-{n}}}, data: [{maps}]}}\n"
         )
     };
     vec![(0..80).map(document).collect()]

@@ -42,7 +42,7 @@ const KINDS: [Kind; 5] = [
 
 /// What is up. Neither name needs cluster DNS, and a node that loses power is a proxy that is away.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Weather {
+struct Availability {
     registry: bool,
     cache: bool,
     proxy: bool,
@@ -50,8 +50,8 @@ struct Weather {
     distrusted: bool,
 }
 
-fn every_weather() -> Vec<Weather> {
-    let of_bits = |bits: u8| Weather {
+fn every_weather() -> Vec<Availability> {
+    let of_bits = |bits: u8| Availability {
         registry: bits & 1 == 0,
         cache: bits & 2 == 0,
         proxy: bits & 4 == 0,
@@ -162,7 +162,12 @@ fn facts<'a>(
 }
 
 impl Model {
-    fn admit(kind: Kind, policy: RewritePolicy, held: Option<Name>, weather: Weather) -> Self {
+    fn admit(
+        kind: Kind,
+        policy: RewritePolicy,
+        held: Option<Name>,
+        availability: Availability,
+    ) -> Self {
         let held = match kind {
             Kind::OnlyOnNode => Some(Name::Original),
             // No proxy has ever served this one.
@@ -179,14 +184,14 @@ impl Model {
             moves: Vec::new(),
         };
         if let Decision::Use(name) =
-            model.with_facts(weather, |facts| decide(facts, Occasion::Admission))
+            model.with_facts(availability, |facts| decide(facts, Occasion::Admission))
         {
             model.name = name;
         }
         model
     }
 
-    fn with_facts<T>(&self, weather: Weather, judge: impl FnOnce(&Facts) -> T) -> T {
+    fn with_facts<T>(&self, availability: Availability, judge: impl FnOnce(&Facts) -> T) -> T {
         let settings = Settings {
             rewrite_policy: self.policy,
             ..Settings::default()
@@ -199,43 +204,43 @@ impl Model {
             } else {
                 PullPolicy::IfNotPresent
             },
-            proxies: proxies(weather.proxy),
-            is_cache_ready: weather.cache,
+            proxies: proxies(availability.proxy),
+            is_cache_ready: availability.cache,
             ..facts(&settings, &identity, Some(&image))
         })
     }
 
     /// Whether the container would really start under `name`.
-    fn starts(&self, name: Name, weather: Weather) -> bool {
+    fn starts(&self, name: Name, availability: Availability) -> bool {
         if self.held == Some(name) && self.kind != Kind::Always {
             return true;
         }
         let is_public = matches!(self.kind, Kind::Public | Kind::Always);
-        let is_served = weather.cache && (is_public || self.kind == Kind::BySecret);
+        let is_served = availability.cache && (is_public || self.kind == Kind::BySecret);
         match name {
-            Name::Original => weather.registry && self.kind != Kind::OnlyOnNode,
+            Name::Original => availability.registry && self.kind != Kind::OnlyOnNode,
             Name::Proxy => {
-                weather.proxy
-                    && !weather.distrusted
-                    && (is_served || (is_public && weather.registry))
+                availability.proxy
+                    && !availability.distrusted
+                    && (is_served || (is_public && availability.registry))
             }
         }
     }
 
     /// Whether the same pod would start in a cluster that never had kuik.
-    fn control_starts(&self, weather: Weather) -> bool {
+    fn control_starts(&self, availability: Availability) -> bool {
         let without_kuik = Self {
             held: self.held.map(|_| Name::Original),
             ..self.clone()
         };
-        without_kuik.starts(Name::Original, weather)
+        without_kuik.starts(Name::Original, availability)
     }
 
     /// Lets time pass, and tells whether the container has started.
-    fn run(&mut self, weather: Weather, seconds: i64) -> bool {
+    fn run(&mut self, availability: Availability, seconds: i64) -> bool {
         let end = self.now + seconds;
         while self.now < end {
-            if self.starts(self.name, weather) {
+            if self.starts(self.name, availability) {
                 return true;
             }
             self.now += 5;
@@ -253,7 +258,7 @@ impl Model {
                 pod_moved_at,
                 now: at(self.now),
             };
-            if let Decision::Use(name) = self.with_facts(weather, |facts| {
+            if let Decision::Use(name) = self.with_facts(availability, |facts| {
                 decide(facts, Occasion::FailedPull(failure))
             }) {
                 assert_ne!(name, self.name);
@@ -277,24 +282,27 @@ impl Model {
 #[test]
 fn in_every_situation_ours_starts_wherever_the_control_does_and_as_the_audit_says() {
     for kind in KINDS {
-        for weather in every_weather() {
+        for availability in every_weather() {
             for policy in [RewritePolicy::Always, RewritePolicy::OnFailure] {
                 for held in [None, Some(Name::Original), Some(Name::Proxy)] {
-                    let mut model = Model::admit(kind, policy, held, weather);
+                    let mut model = Model::admit(kind, policy, held, availability);
                     let is_covered =
-                        model.with_facts(weather, |facts| facts.survives_outage().is_ok());
-                    let must_start =
-                        model.control_starts(weather) || (is_covered && !weather.distrusted);
-                    let has_started = model.run(weather, 90);
+                        model.with_facts(availability, |facts| facts.survives_outage().is_ok());
+                    let must_start = model.control_starts(availability)
+                        || (is_covered && !availability.distrusted);
+                    let has_started = model.run(availability, 90);
                     assert!(
                         has_started || !must_start,
-                        "{weather:?} leaves {model:?} stuck"
+                        "{availability:?} leaves {model:?} stuck"
                     );
 
                     if !has_started && !is_covered {
-                        model.run(weather, 7200);
-                        assert_eq!(model.name, Name::Original, "{weather:?}");
-                        assert!(model.moves.len() <= 2, "{weather:?} makes {model:?} flap");
+                        model.run(availability, 7200);
+                        assert_eq!(model.name, Name::Original, "{availability:?}");
+                        assert!(
+                            model.moves.len() <= 2,
+                            "{availability:?} makes {model:?} flap"
+                        );
                     }
                 }
             }
@@ -316,8 +324,8 @@ proptest! {
         let mut model = Model::admit(kind, policy, held, history[0].0);
         // The history is kept hostile, since a container that has started tells nothing more.
         let mut has_started = false;
-        for (weather, seconds) in history {
-            let outage = Weather { registry: false, distrusted: true, ..weather };
+        for (availability, seconds) in history {
+            let outage = Availability { registry: false, distrusted: true, ..availability };
             has_started = has_started || model.run(outage, seconds);
         }
         has_started = has_started || model.run(last, SETTLE_SECONDS);

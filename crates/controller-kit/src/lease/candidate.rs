@@ -15,11 +15,11 @@ pub(super) struct Candidate {
     identity: String,
     duration: Duration,
     gate: Gate,
-    last_seen: Option<Sighting>,
+    last_seen: Option<ObservedLease>,
 }
 
 /// A version of the Lease, and when this candidate first saw it.
-struct Sighting {
+struct ObservedLease {
     version: Option<String>,
     since: Instant,
 }
@@ -136,12 +136,12 @@ impl Candidate {
     /// How long this candidate has seen the Lease as it is now.
     fn time_since_change(&mut self, lease: &Lease) -> Duration {
         let version = &lease.metadata.resource_version;
-        if let Some(sighting) = &self.last_seen
-            && sighting.version == *version
+        if let Some(observed) = &self.last_seen
+            && observed.version == *version
         {
-            return sighting.since.elapsed();
+            return observed.since.elapsed();
         }
-        self.last_seen = Some(Sighting {
+        self.last_seen = Some(ObservedLease {
             version: version.clone(),
             since: Instant::now(),
         });

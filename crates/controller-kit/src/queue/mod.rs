@@ -41,7 +41,7 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use self::schedule::{Ending, Schedule};
+use self::schedule::{PassOutcome, Schedule};
 pub use self::{action::Action, schedule::backoff};
 use crate::{Process, explain, has_code, metrics::Metrics};
 
@@ -164,19 +164,19 @@ async fn measure(
     metrics: Metrics,
     queue: &'static str,
     pass: impl Future<Output = anyhow::Result<Action>>,
-) -> Ending {
+) -> PassOutcome {
     let started = Instant::now();
     let outcome = match AssertUnwindSafe(pass).catch_unwind().await {
         Ok(outcome) => outcome,
         Err(_) => Err(anyhow::anyhow!("it panicked")),
     };
     let (ending, result) = match outcome {
-        Ok(action) if action.has_failed() => (Ending::Succeeded(action), "error"),
-        Ok(action) => (Ending::Succeeded(action), "ok"),
-        Err(error) if is_conflict(&error) => (Ending::Failed, "conflict"),
+        Ok(action) if action.has_failed() => (PassOutcome::Succeeded(action), "error"),
+        Ok(action) => (PassOutcome::Succeeded(action), "ok"),
+        Err(error) if is_conflict(&error) => (PassOutcome::Failed, "conflict"),
         Err(error) => {
             tracing::warn!("the pass failed: {}", explain(&error));
-            (Ending::Failed, "error")
+            (PassOutcome::Failed, "error")
         }
     };
     metrics.reconciled(queue, result, started.elapsed());

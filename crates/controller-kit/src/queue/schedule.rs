@@ -25,23 +25,23 @@ pub fn backoff(failures: u32, first: Duration, longest: Duration) -> Duration {
 }
 
 /// How a pass has ended.
-pub(super) enum Ending {
+pub(super) enum PassOutcome {
     Succeeded(Action),
     Failed,
 }
 
-/// A key's place in line.
+/// When a key is due. Keys that are due together keep their order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Turn {
+struct QueuePosition {
     due_at: Instant,
     /// This keeps requests for the same time in order.
     sequence: u64,
 }
 
-/// What is known of a key that is running, or has a turn.
+/// What is known of a key that is running, or is queued.
 #[derive(Default)]
 struct KeyRecord {
-    next_turn: Option<Turn>,
+    position: Option<QueuePosition>,
     is_running: bool,
     failures: u32,
 }
@@ -49,8 +49,8 @@ struct KeyRecord {
 pub(super) struct Schedule<K> {
     is_open: bool,
     keys: HashMap<K, KeyRecord>,
-    /// The keys that have a turn and are not running.
-    waiting: BTreeMap<Turn, K>,
+    /// The keys that are queued and are not running.
+    waiting: BTreeMap<QueuePosition, K>,
     last_sequence: u64,
 }
 
@@ -72,32 +72,34 @@ impl<K> Schedule<K> {
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        self.waiting.first_key_value().map(|(turn, _)| turn.due_at)
+        self.waiting
+            .first_key_value()
+            .map(|(position, _)| position.due_at)
     }
 }
 
 impl<K: Clone + Eq + Hash> Schedule<K> {
-    /// Gives the key a turn after `delay`, unless it has an earlier one.
+    /// Queues the key for after `delay`, unless it is due earlier.
     pub fn request(&mut self, key: K, now: Instant, delay: Duration) {
         if !self.is_open {
             return;
         }
         let due_at = now + delay.min(LONGEST_DELAY);
         let record = self.keys.entry(key.clone()).or_default();
-        if let Some(turn) = record.next_turn {
-            if turn.due_at <= due_at {
+        if let Some(position) = record.position {
+            if position.due_at <= due_at {
                 return;
             }
-            self.waiting.remove(&turn);
+            self.waiting.remove(&position);
         }
         self.last_sequence += 1;
-        let turn = Turn {
+        let position = QueuePosition {
             due_at,
             sequence: self.last_sequence,
         };
-        record.next_turn = Some(turn);
+        record.position = Some(position);
         if !record.is_running {
-            self.waiting.insert(turn, key);
+            self.waiting.insert(position, key);
         }
     }
 
@@ -108,29 +110,29 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
         }
         let (_, key) = self.waiting.pop_first()?;
         let record = self.keys.get_mut(&key)?;
-        record.next_turn = None;
+        record.position = None;
         record.is_running = true;
         Some(key)
     }
 
-    pub fn finish(&mut self, key: K, ending: Ending, now: Instant) {
+    pub fn finish(&mut self, key: K, ending: PassOutcome, now: Instant) {
         let Some(record) = self.keys.get_mut(&key) else {
             return;
         };
         record.is_running = false;
         let delay = match ending {
-            Ending::Succeeded(action) => {
+            PassOutcome::Succeeded(action) => {
                 record.failures = 0;
                 action.delay()
             }
-            Ending::Failed => {
+            PassOutcome::Failed => {
                 record.failures = record.failures.saturating_add(1);
                 Some(backoff(record.failures, FIRST_RETRY, LONGEST_RETRY))
             }
         };
         // A request that came during the pass gets in line now.
-        if let Some(turn) = record.next_turn {
-            self.waiting.insert(turn, key.clone());
+        if let Some(position) = record.position {
+            self.waiting.insert(position, key.clone());
         } else if delay.is_none() {
             self.keys.remove(&key);
         }
@@ -161,7 +163,7 @@ mod tests {
         }
         assert_eq!(schedule.start(now), None);
         assert_eq!(schedule.start(now + SECOND), Some('a'));
-        schedule.finish('a', Ending::Succeeded(Action::await_change()), now);
+        schedule.finish('a', PassOutcome::Succeeded(Action::await_change()), now);
         assert!(schedule.keys.is_empty() && schedule.waiting.is_empty());
     }
 
@@ -177,7 +179,11 @@ mod tests {
         assert_eq!(schedule.start(now), Some('b'));
         assert_eq!(schedule.start(now), None);
 
-        schedule.finish('a', Ending::Succeeded(Action::requeue(SECOND * 60)), now);
+        schedule.finish(
+            'a',
+            PassOutcome::Succeeded(Action::requeue(SECOND * 60)),
+            now,
+        );
         assert_eq!(schedule.start(now), Some('a'));
     }
 

@@ -20,7 +20,7 @@
 //! # }
 //! ```
 //!
-//! A watch has a say in readiness. The process is not ready before the first list is complete, and
+//! Readiness depends on each watch. The process is not ready before the first list is complete, and
 //! stays ready if the API server goes away afterwards, so that it goes on serving what it knows.
 
 mod cache;

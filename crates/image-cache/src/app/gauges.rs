@@ -13,7 +13,7 @@ use crate::{
     demand::{CachedImageEntry, Demand},
     fill::{Capacity, Fullness},
     metrics::keeper_name,
-    route::{Census, Router},
+    route::{Coverage, Router},
 };
 
 pub struct Gauges {
@@ -124,7 +124,8 @@ fn status_labels(entry: &CachedImageEntry) -> [(&'static str, String); 2] {
     ]
 }
 
-/// Exports how well the cluster is protected. No workload has a verdict until the watches are complete.
+/// Exports how well the cluster is protected. No workload has a verdict until the watches are
+/// complete.
 pub fn export_protection(process: &Process, demand: Arc<Demand>, router: Arc<Router>) {
     /// A pod that the webhook has missed counts for this long.
     const RECENT: Duration = Duration::from_secs(3600);
@@ -149,16 +150,16 @@ pub fn export_protection(process: &Process, demand: Arc<Demand>, router: Arc<Rou
             return;
         }
         let since = started.max(Timestamp::now() - RECENT);
-        let census = Census::take(observer, &demand.templates, since);
+        let coverage = Coverage::take(observer, &demand.templates, since);
         for (verdict, count) in [
-            ("cached", census.cached),
-            ("on-nodes", census.on_nodes),
-            ("at-risk", census.at_risk),
+            ("cached", coverage.cached),
+            ("on-nodes", coverage.on_nodes),
+            ("at-risk", coverage.at_risk),
         ] {
             let labels = [("verdict", verdict.to_owned())];
             workloads.get_or_create(&labels).set(count as i64);
         }
-        unadmitted_pods.set(census.unadmitted_pods as i64);
+        unadmitted_pods.set(coverage.unadmitted_pods as i64);
         nodes_without_proxy.set(observer.nodes_without_proxy() as i64);
     });
 }

@@ -14,7 +14,7 @@ use node_runtime::hosts::Directories;
 use oci_serve::{Chain, Relay, Server, Source};
 use tokio::net::TcpListener;
 
-use super::proxy_peers::{self, Basics};
+use super::proxy_peers::{self, BaseSources};
 use crate::{
     flags::ProxyFlags,
     proxy::{CacheDial, Counted, Origins, Requests, UpstreamSource, mirror},
@@ -41,7 +41,7 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     let upstream = UpstreamSource::new(process.client.clone(), registry, settings);
     upstream.watch_pods(&process, &flags.node_name);
     let origins = Origins::new(&process.metrics);
-    let basics = Basics {
+    let base = BaseSources {
         cache: Counted {
             source: Arc::new(Relay::new(dial.clone())),
             bytes: origins.cache.clone(),
@@ -58,12 +58,12 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     let requests = Arc::new(Requests::new(&process.metrics));
     let port = flags.listen_port.unwrap_or(flags.proxy_port);
     if let (Some(socket), Some(node_ip)) = (&flags.containerd_socket, flags.node_ip) {
-        let sources = proxy_peers::start(&process, flags, socket, node_ip, basics)?;
+        let sources = proxy_peers::start(&process, flags, socket, node_ip, base)?;
         serve(&process, Server::new(sources, address), port, &requests)?;
     } else {
         let sources = Chain {
-            first: basics.cache,
-            next: basics.upstream,
+            first: base.cache,
+            next: base.upstream,
         };
         serve(&process, Server::new(sources, address), port, &requests)?;
     }

@@ -15,8 +15,8 @@ use crate::{
     peers::{
         node::{
             Catalog, LocalNode,
-            fetch::{Fetcher, FromPeers, InTurns, Standings},
-            offer::{Gate, Holdings, NodeContent, Reporter, Scanner},
+            fetch::{Fetcher, FromPeers, PeerHealth, ScheduledSource},
+            offer::{AuthorizedContent, Holdings, NodeContent, Reporter, Scanner},
             pull_ahead::Puller,
             startup,
         },
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// What a proxy has with or without peers.
-pub struct Basics {
+pub struct BaseSources {
     pub dial: Arc<CacheDial>,
     pub cache: Counted<Arc<Relay<Arc<CacheDial>>>>,
     pub upstream: Counted<UpstreamSource>,
@@ -40,13 +40,13 @@ pub fn start(
     flags: &ProxyFlags,
     socket: &Path,
     node_ip: IpAddr,
-    basics: Basics,
+    base: BaseSources,
 ) -> anyhow::Result<impl Source + use<>> {
     let identity = NodeIdentity::generate()?;
     let local = LocalNode::watch(process, &flags.node_name, socket.into());
     let holdings = Arc::new(Holdings::new(flags.containerd_content_dir.clone()));
     let catalog = Arc::new(Catalog::new(process.client.clone()));
-    let pods = &basics.upstream.source.pods;
+    let pods = &base.upstream.source.pods;
     let this = local.clone();
     pods.on_change(move |_, old, new| {
         if old.map(|old| &old.images) != new.map(|new| &new.images) {
@@ -61,35 +61,35 @@ pub fn start(
             "Bytes of blobs that this node has sent to other nodes and to the cache",
         ),
     };
-    let gate = Gate::new(
+    let authorized = AuthorizedContent::new(
         content,
         catalog.clone(),
-        basics.dial.clone(),
-        basics.upstream.source.rules.clone(),
+        base.dial.clone(),
+        base.upstream.source.rules.clone(),
         process.client.clone(),
     );
-    let server = Server::new(gate, basics.proxy.clone()).with_tls(identity.acceptor()?);
+    let server = Server::new(authorized, base.proxy.clone()).with_tls(identity.acceptor()?);
     let reporter = Reporter {
         process: process.clone(),
         local: local.clone(),
         holdings: holdings.clone(),
-        origins: basics.origins.clone(),
+        origins: base.origins.clone(),
         address: listen(process, SocketAddr::new(node_ip, flags.peer_port), server),
         certificate: identity.pem.clone(),
     };
     let scanner = Scanner {
         local: local.clone(),
         holdings: holdings.clone(),
-        proxy: basics.proxy.clone(),
+        proxy: base.proxy.clone(),
     };
     process.spawn("scans of the runtime", scanner.run());
     process.spawn("the ImagePeer", reporter.run());
-    let puller = Puller::new(local.clone(), basics.proxy);
+    let puller = Puller::new(local.clone(), base.proxy);
     process.spawn("pulling ahead", puller.run());
     let lifting = startup::keep_taint_lifted(
         process.clone(),
         local.clone(),
-        basics.cache.source.clone(),
+        base.cache.source.clone(),
         flags.startup_taint_deadline,
     );
     process.spawn("the start-up taint", lifting);
@@ -98,18 +98,13 @@ pub fn start(
         process: process.clone(),
         local,
         identity: identity.as_client(),
-        standings: Standings::new(&process.metrics),
-        origins: basics.origins,
+        peer_health: PeerHealth::new(&process.metrics),
+        origins: base.origins,
         scratch: flags.scratch_dir.clone(),
     });
     Ok(Chain {
-        first: InTurns::new(fetcher.clone(), holdings, basics.dial, basics.cache),
-        next: FromPeers::new(
-            fetcher,
-            catalog,
-            basics.upstream,
-            flags.tag_timeout.duration,
-        ),
+        first: ScheduledSource::new(fetcher.clone(), holdings, base.dial, base.cache),
+        next: FromPeers::new(fetcher, catalog, base.upstream, flags.tag_timeout.duration),
     })
 }
 
@@ -117,7 +112,7 @@ pub fn start(
 fn listen(
     process: &Process,
     address: SocketAddr,
-    server: Server<Gate>,
+    server: Server<AuthorizedContent>,
 ) -> Result<SocketAddr, String> {
     let listener = server::bind(address).map_err(|error| {
         let why = format!("cannot listen on --peer-port: {error}");

@@ -139,7 +139,7 @@ impl Upstream {
             let permission = self.permission_of(login, record).await;
             is_still_shown = matches!(permission, Permission::Allowed);
         }
-        let mut doubt = None;
+        let mut unsettled = None;
         for (login, permission) in answers {
             match permission {
                 // Alone, a 404 may be a deleted image and a 403 a firewall. Neither is if another
@@ -147,11 +147,11 @@ impl Upstream {
                 Permission::Hidden | Permission::Forbidden if is_still_shown => {
                     grants.refuse(repo, &login).await;
                 }
-                Permission::Unknown(error) => doubt = Some(error),
+                Permission::Unknown(error) => unsettled = Some(error),
                 _ => {}
             }
         }
-        match (is_shown || is_any_accepted, doubt, anonymous) {
+        match (is_shown || is_any_accepted, unsettled, anonymous) {
             (true, Some(_), _) => Ok(Verdict::PartlyAccepted),
             (true, None, _) => Ok(Verdict::Accepted),
             (false, Some(error), _) | (false, None, Permission::Unknown(error)) => {
@@ -181,7 +181,7 @@ impl Upstream {
             .remote
             .with_credential(credential.clone())
             .with_retry(Retry::ONCE)
-            .with_patience(PERMISSION_DEADLINE);
+            .with_stall_timeout(PERMISSION_DEADLINE);
 
         let mut finding = remote.find(&Reference::Digest(record.root.clone())).await;
         // Registries drop a manifest once its tag has moved on.

@@ -6,7 +6,7 @@
 
 mod admitted;
 mod cached_image;
-mod provenance;
+mod metadata;
 mod pullers;
 mod repository;
 mod selection;
@@ -30,7 +30,7 @@ use tokio::sync::{Notify, futures::Notified};
 pub use self::{
     admitted::Admitted,
     cached_image::{CachedImageEntry, identity_of},
-    provenance::Provenance,
+    metadata::PodMetadata,
     pullers::{Freshness, NodePods, Pullers, name_of},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},

@@ -24,7 +24,7 @@ impl Template {
         let namespace = template.metadata.namespace.as_deref()?;
         let name = template.metadata.name.as_deref()?;
         let mut usage = Usage::of(rules, namespace, &template.pod, |_| false)?;
-        usage.provenance.workload_uid = template.metadata.uid.as_deref()?.into();
+        usage.metadata.workload_uid = template.metadata.uid.as_deref()?.into();
         Some(Self {
             name: format!("{} {namespace}/{name}", template.kind).into(),
             usage: Arc::new(usage),

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, Repo};
 use registry_access::pull_secrets::PullIdentity;
 
-use super::{Provenance, Rules, Selected};
+use super::{PodMetadata, Rules, Selected};
 
 pub type Pods = Cache<Usage, Use>;
 
@@ -24,7 +24,7 @@ pub struct Usage {
     pub identity: Arc<PullIdentity>,
     pub node: Option<Arc<str>>,
     pub failing: Option<Box<FailingPod>>,
-    pub provenance: Provenance,
+    pub metadata: PodMetadata,
 }
 
 /// One image of a pod.
@@ -186,7 +186,7 @@ impl Usage {
             identity: Arc::new(pod.spec.pull_identity(namespace)),
             node: pod.spec.node_name.as_deref().map(Into::into),
             failing: None,
-            provenance: Provenance::of(pod),
+            metadata: PodMetadata::of(pod),
         })
     }
 

@@ -80,7 +80,7 @@ impl Background {
     fn is_pod_pulling(&self) -> bool {
         let oldest = Timestamp::now() - LONGEST_PULL;
         let pods = self.demand.pods.find(&Use::Pulling);
-        pods.iter().any(|pod| pod.provenance.created > Some(oldest))
+        pods.iter().any(|pod| pod.metadata.created > Some(oldest))
     }
 
     /// Waits for as long as these bytes take under the limit, which all background downloads share.

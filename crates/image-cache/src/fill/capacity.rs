@@ -1,6 +1,6 @@
 //! Keeps the store within `--store-limit`, and warns before it is full.
 //!
-//! This carries evictions out. [`Accounts`] knows how full the store is, and which images must go.
+//! This carries evictions out. [`StoreUsage`] knows how full the store is, and which images must go.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::{
     FillError,
-    store_usage::{Accounts, Totals},
+    store_usage::{StoreUsage, Totals},
 };
 use crate::{
     demand::Demand,
@@ -32,7 +32,7 @@ pub struct Capacity {
     store: Arc<Store>,
     counters: Counters,
     limit: Option<u64>,
-    accounts: Accounts,
+    usage: StoreUsage,
     /// This is locked while room is made, so that two fills do not count on the same room.
     warning: Mutex<Warning>,
 }
@@ -54,7 +54,7 @@ pub struct Fullness {
 
 /// What is done if the images that cannot be evicted pass the limit by themselves.
 #[derive(Clone, Copy, PartialEq)]
-enum IfHopeless {
+enum IfProtectedExceedLimit {
     /// Nothing is evicted for an image that could not be stored anyway.
     Fail,
     EvictAll,
@@ -69,7 +69,7 @@ impl Capacity {
         limit: Option<u64>,
     ) -> Self {
         Self {
-            accounts: Accounts::new(demand.clone(), store.clone()),
+            usage: StoreUsage::new(demand.clone(), store.clone()),
             process,
             demand,
             store,
@@ -80,7 +80,7 @@ impl Capacity {
     }
 
     pub fn measure(&self) -> Fullness {
-        let Totals { stored, protected } = self.accounts.totals();
+        let Totals { stored, protected } = self.usage.totals();
         Fullness {
             stored,
             protected,
@@ -95,7 +95,7 @@ impl Capacity {
         newcomer.reserve_room();
         self.store.index.mark_as_changed(&newcomer.image);
 
-        if let Err(error) = self.evict_down_to_limit(IfHopeless::Fail).await {
+        if let Err(error) = self.evict_down_to_limit(IfProtectedExceedLimit::Fail).await {
             newcomer.release_room();
             return Err(error);
         }
@@ -106,23 +106,28 @@ impl Capacity {
     /// Evicts until the store is within its limit, which may have been lowered.
     pub async fn enforce_limit(&self) -> Result<(), FillError> {
         let mut warning = self.warning.lock().await;
-        self.evict_down_to_limit(IfHopeless::EvictAll).await?;
+        self.evict_down_to_limit(IfProtectedExceedLimit::EvictAll)
+            .await?;
         self.warn_if_almost_full(&mut warning).await;
         Ok(())
     }
 
-    async fn evict_down_to_limit(&self, if_hopeless: IfHopeless) -> Result<(), FillError> {
+    async fn evict_down_to_limit(
+        &self,
+        if_exceeded: IfProtectedExceedLimit,
+    ) -> Result<(), FillError> {
         let Some(limit) = self.limit else {
             return Ok(());
         };
-        if self.accounts.totals().stored > limit {
+        if self.usage.totals().stored > limit {
             self.store.drop_retired().await?;
         }
 
         // A victim may gain a user before its turn comes, and then another must go in its place.
         loop {
-            let victims = self.accounts.victims(limit);
-            if if_hopeless == IfHopeless::Fail && self.accounts.totals().protected > limit {
+            let victims = self.usage.victims(limit);
+            if if_exceeded == IfProtectedExceedLimit::Fail && self.usage.totals().protected > limit
+            {
                 return Err(FillError::OverLimit(ByteSize(limit)));
             }
             if victims.is_empty() {
@@ -140,7 +145,7 @@ impl Capacity {
     async fn evict(&self, image: &ImageRef) -> anyhow::Result<()> {
         let api = Api::all(self.process.client.clone());
         for entry in self.demand.cached_images_of(image) {
-            if !self.accounts.is_idle(image) || entry.is_being_deleted() {
+            if !self.usage.is_idle(image) || entry.is_being_deleted() {
                 continue;
             }
             // The deletion is conditional, so an image that has just been retained stays.
@@ -163,7 +168,7 @@ impl Capacity {
         }
 
         // The CachedImage's finalizer may have removed the image already.
-        if self.accounts.is_idle(image) || self.store.image(image).is_none() {
+        if self.usage.is_idle(image) || self.store.image(image).is_none() {
             if self.store.remove(image).await? {
                 self.counters.removed_images.inc();
             }

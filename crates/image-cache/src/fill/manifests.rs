@@ -19,10 +19,10 @@ pub struct Manifests<'a> {
 
 /// Whether a fill may use the last of a registry's quota.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Spending {
-    Freely,
+pub enum QuotaUse {
+    All,
     /// It leaves the reserve to pods, at a registry that is known to have a quota.
-    Sparingly,
+    LeaveReserve,
 }
 
 impl<'a> Manifests<'a> {
@@ -36,10 +36,10 @@ impl<'a> Manifests<'a> {
     }
 
     /// What the image's name stands for now. Upstream is always asked for this.
-    pub async fn root(&self, spending: Spending) -> Result<Manifest, FillError> {
+    pub async fn root(&self, quota_use: QuotaUse) -> Result<Manifest, FillError> {
         let reference = self.image.reference();
         // With nothing stored of the repository a HEAD cannot spare the GET, but it tells the quota.
-        if spending == Spending::Sparingly || self.store.index.has_repo(self.image.repo()) {
+        if quota_use == QuotaUse::LeaveReserve || self.store.index.has_repo(self.image.repo()) {
             match self.remote.head(&reference).await {
                 Ok(Some(head)) => {
                     if let Some(manifest) = self.known(&head.digest).await {
@@ -53,7 +53,7 @@ impl<'a> Manifests<'a> {
             }
         }
 
-        if spending == Spending::Sparingly
+        if quota_use == QuotaUse::LeaveReserve
             && let Some(quota) = self.remote.quota().filter(|quota| Quota::is_low(*quota))
         {
             return Err(FillError::QuotaLow(quota));

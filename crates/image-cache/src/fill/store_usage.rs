@@ -1,11 +1,11 @@
-//! Keeps the [`Ledger`] in step with the store and the cluster, without walking either.
+//! Keeps the [`ByteCounts`] in step with the store and the cluster, without walking either.
 //!
-//! Whatever changes an image's content or its users marks its name in the store's index, and only
-//! the marked names are counted again. Three things change without a mark:
+//! Whatever changes an image's content or its users marks the image as changed in the store's
+//! index, and a count looks only at the marked images. Three changes leave no mark:
 //!
-//! - A download adds a blob. Names with an incomplete image are therefore counted every time.
-//! - A protection runs out by the clock. Those names are counted every time too.
-//! - A pull or an admission touches an idle image. So a victim is counted again before it is chosen.
+//! - A download adds a blob. So every count also looks at the images that are still downloading.
+//! - An image stops being protected because time has passed. So every count looks at those too.
+//! - An idle image is pulled or admitted. So an image is looked at again just before it is evicted.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -17,21 +17,21 @@ use crate::{
     demand::{Demand, Use},
     store::{
         IndexedImage, Store,
-        byte_counts::{Account, Ledger},
+        byte_counts::{ByteCounts, ImageBytes},
     },
 };
 
-pub struct Accounts {
+pub struct StoreUsage {
     demand: Arc<Demand>,
     store: Arc<Store>,
-    books: Mutex<Books>,
+    counts: Mutex<Counts>,
 }
 
 #[derive(Default)]
-struct Books {
-    ledger: Ledger,
-    /// The names whose accounts can change without a mark.
-    unsettled: HashSet<ImageRef>,
+struct Counts {
+    bytes: ByteCounts,
+    /// The images whose counts can change without a mark.
+    always_recounted: HashSet<ImageRef>,
 }
 
 /// The bytes of all images.
@@ -43,7 +43,7 @@ pub struct Totals {
 
 /// Whether an image may be evicted.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Evictability {
     /// It has been neither wanted nor pulled since this time.
     Idle(Timestamp),
     Protected,
@@ -51,39 +51,39 @@ enum Standing {
     ProtectedForNow,
 }
 
-impl Accounts {
+impl StoreUsage {
     pub fn new(demand: Arc<Demand>, store: Arc<Store>) -> Self {
         let index = store.index.clone();
         demand.on_use_change(move |image| index.mark_as_changed(image));
         Self {
             demand,
             store,
-            books: Mutex::default(),
+            counts: Mutex::default(),
         }
     }
 
     pub fn totals(&self) -> Totals {
-        let mut books = self.books.lock();
-        self.catch_up(&mut books);
+        let mut counts = self.counts.lock();
+        self.catch_up(&mut counts);
         Totals {
-            stored: books.ledger.stored_bytes(),
-            protected: books.ledger.protected_bytes(),
+            stored: counts.bytes.stored_bytes(),
+            protected: counts.bytes.protected_bytes(),
         }
     }
 
     /// The images that must go for the rest to fit in `limit`, the least recently used first.
     pub fn victims(&self, limit: u64) -> Vec<ImageRef> {
-        let mut books = self.books.lock();
-        self.catch_up(&mut books);
+        let mut counts = self.counts.lock();
+        self.catch_up(&mut counts);
 
         let mut recounted = HashSet::new();
         loop {
-            let victims = books.ledger.victims(limit);
+            let victims = counts.bytes.victims(limit);
             if victims.iter().all(|image| recounted.contains(image)) {
                 return victims;
             }
             for image in victims {
-                self.recount(&mut books, &image);
+                self.recount(&mut counts, &image);
                 recounted.insert(image);
             }
         }
@@ -92,61 +92,61 @@ impl Accounts {
     /// Whether an image is stored, and may be evicted now.
     pub fn is_idle(&self, image: &ImageRef) -> bool {
         let versions = self.store.index.named(image);
-        matches!(self.standing(image, &versions), Standing::Idle(_))
+        matches!(self.evictability(image, &versions), Evictability::Idle(_))
     }
 
-    fn catch_up(&self, books: &mut Books) {
+    fn catch_up(&self, counts: &mut Counts) {
         let mut due = self.store.index.take_changed();
-        due.extend(std::mem::take(&mut books.unsettled));
+        due.extend(std::mem::take(&mut counts.always_recounted));
         for image in &due {
-            self.recount(books, image);
+            self.recount(counts, image);
         }
     }
 
-    fn recount(&self, books: &mut Books, image: &ImageRef) {
+    fn recount(&self, counts: &mut Counts, image: &ImageRef) {
         let versions = self.store.index.named(image);
         // This is read first, so that an image which is completed meanwhile is counted once more.
         let is_incomplete = versions.iter().any(|version| !version.is_complete());
-        let standing = self.standing(image, &versions);
-        if is_incomplete || standing == Standing::ProtectedForNow {
-            books.unsettled.insert(image.clone());
+        let evictability = self.evictability(image, &versions);
+        if is_incomplete || evictability == Evictability::ProtectedForNow {
+            counts.always_recounted.insert(image.clone());
         }
 
         let footprints = versions.iter().flat_map(|version| version.footprint());
         let content: HashSet<_> = footprints
             .map(|(digest, size)| (digest.clone(), size))
             .collect();
-        let account = Account {
+        let image_bytes = ImageBytes {
             content: content.into_iter().collect(),
-            idle_since: match standing {
-                Standing::Idle(since) => Some(since),
-                Standing::Protected | Standing::ProtectedForNow => None,
+            idle_since: match evictability {
+                Evictability::Idle(since) => Some(since),
+                Evictability::Protected | Evictability::ProtectedForNow => None,
             },
         };
-        books.ledger.set(image, account);
+        counts.bytes.set(image, image_bytes);
     }
 
     /// `versions` are all the images in the index under this name.
-    fn standing(&self, image: &ImageRef, versions: &[Arc<IndexedImage>]) -> Standing {
+    fn evictability(&self, image: &ImageRef, versions: &[Arc<IndexedImage>]) -> Evictability {
         let Some(stored) = self.store.image(image) else {
-            return Standing::Protected;
+            return Evictability::Protected;
         };
         let key = Use::Image(image.clone());
         if self.demand.has_workload_with(&key) {
-            return Standing::Protected;
+            return Evictability::Protected;
         }
         if !self.demand.is_synced()
             || self.demand.admitted.contains(&key)
             || versions.iter().any(|version| version.is_being_filled())
         {
-            return Standing::ProtectedForNow;
+            return Evictability::ProtectedForNow;
         }
 
         let mut idle_since = stored.pulled_at().max(stored.stored_at.0);
         for entry in self.demand.cached_images.find(&key) {
             let object = &entry.object;
             if object.spec.is_retained() || !object.spec.requests.is_empty() {
-                return Standing::Protected;
+                return Evictability::Protected;
             }
 
             // The leader warns of an unused last copy when it sets this time.
@@ -155,13 +155,13 @@ impl Accounts {
             if object.upstream_state() == Some(upstream_state::LOST)
                 && kept_until.is_none_or(|time| Timestamp::now() < time.0)
             {
-                return Standing::ProtectedForNow;
+                return Evictability::ProtectedForNow;
             }
 
             // Without this time, the image has only just become unused.
             let last_used = status.and_then(|status| status.last_used.as_ref());
             idle_since = idle_since.max(last_used.map_or(Timestamp::MAX, |time| time.0));
         }
-        Standing::Idle(idle_since)
+        Evictability::Idle(idle_since)
     }
 }

@@ -15,7 +15,7 @@ pub struct Pace {
 
 impl Pace {
     /// For a node that others can take over from.
-    pub const BRISK: Self = Self {
+    pub const WITH_FALLBACK: Self = Self {
         bytes: 2 << 20,
         within: Duration::from_secs(2),
     };
@@ -73,7 +73,7 @@ mod tests {
             tokio::time::sleep(Duration::from_millis(300)).await;
             Ok(chunk)
         });
-        let mut body = Paced::new(chunks.take(100).boxed(), Pace::BRISK);
+        let mut body = Paced::new(chunks.take(100).boxed(), Pace::WITH_FALLBACK);
         let mut count = 0;
         while body.chunk().await.is_ok() {
             count += 1;

@@ -10,7 +10,7 @@ use cache_client::peers::Contact;
 use kuik_core::{Digest, Repo};
 use serde::{Deserialize, Serialize};
 
-pub const TURN_PARAM: &str = "turn";
+pub const STEP_PARAM: &str = "turn";
 pub const ASK: &str = "ask";
 pub const KEPT: &str = "kept";
 pub const ENDED: &str = "ended";
@@ -18,7 +18,7 @@ pub const ENDED: &str = "ended";
 pub const AVOID_PARAM: &str = "avoid";
 pub const MAX_AVOIDED: usize = 16;
 
-/// A cache that knows nothing of turns answers with the blob, which has another type.
+/// A cache that has no scheduler answers with the blob, which has another type.
 pub const TICKET_TYPE: &str = "application/vnd.kuik.ticket+json";
 pub const MAX_TICKET_BYTES: usize = 256 << 10;
 
@@ -34,7 +34,8 @@ pub struct Ticket {
     pub size: u64,
     /// This is absent for a blob that is too small to be worth sharing.
     pub sharing: Option<Sharing>,
-    pub turn: Turn,
+    #[serde(rename = "turn")]
+    pub source: BlobSource,
 }
 
 /// Whom a node may pass the blob on to.
@@ -46,9 +47,10 @@ pub enum Sharing {
     WithPass(Arc<str>),
 }
 
+/// Where a node is to get the blob.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Turn {
+pub enum BlobSource {
     /// Fetch it from the cache.
     Cache,
     /// Every source is busy, so ask again.

@@ -1,7 +1,7 @@
 //! Asks upstream by HEAD about each cached image, so that a loss is known before an outage shows
 //! it.
 //!
-//! A pass over a CachedImage decides when its check is due. Each registry has a line of its own,
+//! A pass over a CachedImage decides when its check is due. Each registry has a queue of its own,
 //! which is worked off slowly. A check changes nothing but the image's status.
 //!
 //! Routers read a registry's health from those statuses. So when other work finds a registry
@@ -23,7 +23,7 @@ use tokio::time::sleep;
 use super::{Parts, triggers::Triggers};
 use crate::{credentials::Credentials, demand::Use, store::Store};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause between two checks at one registry, and the same while that registry is failing.
 const PAUSE: Duration = Duration::from_secs(1);
 const PAUSE_WHILE_FAILING: Duration = Duration::from_secs(5);
@@ -31,7 +31,7 @@ const HEALTH_POLL: Duration = Duration::from_secs(2);
 
 /// What upstream has said of an image, and when.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct Observation {
     pub at: Timestamp,
     /// This is absent for a private image that has no login at hand, about which nothing was asked.
     pub finding: Option<Finding<Digest>>,
@@ -42,14 +42,14 @@ pub struct UpstreamChecks {
     store: Arc<Store>,
     credentials: Arc<Credentials>,
     triggers: Triggers,
-    /// A registry is in here while a task works on its line.
-    lines: Mutex<HashMap<String, Line>>,
-    sightings: Mutex<HashMap<ImageRef, Sighting>>,
+    /// A registry is in here while a task works on its queue.
+    queues: Mutex<HashMap<String, CheckQueue>>,
+    observations: Mutex<HashMap<ImageRef, Observation>>,
 }
 
 /// The images of one registry that are to be checked. The first stays until its check has ended.
 #[derive(Default)]
-struct Line {
+struct CheckQueue {
     in_order: VecDeque<ImageRef>,
     members: HashSet<ImageRef>,
 }
@@ -61,18 +61,18 @@ impl UpstreamChecks {
             store: parts.store.clone(),
             credentials: parts.credentials.clone(),
             triggers,
-            lines: Mutex::default(),
-            sightings: Mutex::default(),
+            queues: Mutex::default(),
+            observations: Mutex::default(),
         })
     }
 
     /// The last check that this process has made of an image.
-    pub fn last(&self, image: &ImageRef) -> Option<Sighting> {
-        self.sightings.lock().get(image).cloned()
+    pub fn last(&self, image: &ImageRef) -> Option<Observation> {
+        self.observations.lock().get(image).cloned()
     }
 
     pub fn forget_removed(&self) {
-        self.sightings
+        self.observations
             .lock()
             .retain(|image, _| self.store.image(image).is_some());
     }
@@ -80,14 +80,14 @@ impl UpstreamChecks {
     /// Has an image checked in its turn, and its CachedImages reviewed after that.
     pub fn request(self: &Arc<Self>, image: &ImageRef) {
         let registry = image.repo().registry();
-        let mut lines = self.lines.lock();
-        if !lines.contains_key(registry) {
+        let mut queues = self.queues.lock();
+        if !queues.contains_key(registry) {
             self.process
                 .spawn("upstream checks", self.clone().work_off(registry.into()));
         }
-        let line = lines.entry(registry.into()).or_default();
-        if line.members.insert(image.clone()) {
-            line.in_order.push_back(image.clone());
+        let queue = queues.entry(registry.into()).or_default();
+        if queue.members.insert(image.clone()) {
+            queue.in_order.push_back(image.clone());
         }
     }
 
@@ -110,18 +110,18 @@ impl UpstreamChecks {
         while let Some(image) = self.first_in_line(&registry) {
             let finding = Box::pin(self.ask(&image)).await;
             let was_asked = finding.is_some();
-            let sighting = Sighting {
+            let observation = Observation {
                 at: Timestamp::now(),
                 finding,
             };
-            self.sightings.lock().insert(image.clone(), sighting);
-            if let Some(line) = self.lines.lock().get_mut(&registry) {
-                line.in_order.pop_front();
-                line.members.remove(&image);
+            self.observations.lock().insert(image.clone(), observation);
+            if let Some(queue) = self.queues.lock().get_mut(&registry) {
+                queue.in_order.pop_front();
+                queue.members.remove(&image);
             }
             self.triggers.review_images_with(&Use::Image(image));
 
-            if self.is_in_trouble(&registry) {
+            if self.is_failing(&registry) {
                 sleep(PAUSE_WHILE_FAILING).await;
             } else if was_asked {
                 sleep(PAUSE).await;
@@ -129,12 +129,12 @@ impl UpstreamChecks {
         }
     }
 
-    /// An empty line is removed under the same lock, so that the next request starts a new task.
+    /// An empty queue is removed under the same lock, so that the next request starts a new task.
     fn first_in_line(&self, registry: &str) -> Option<ImageRef> {
-        let mut lines = self.lines.lock();
-        let first = lines.get(registry)?.in_order.front().cloned();
+        let mut queues = self.queues.lock();
+        let first = queues.get(registry)?.in_order.front().cloned();
         if first.is_none() {
-            lines.remove(registry);
+            queues.remove(registry);
         }
         first
     }
@@ -153,11 +153,11 @@ impl UpstreamChecks {
         let remote = upstream
             .remote
             .with_retry(Retry::NEVER)
-            .with_patience(PATIENCE);
+            .with_stall_timeout(STALL_TIMEOUT);
         Some(remote.find(&image.reference()).await)
     }
 
-    fn is_in_trouble(&self, registry: &str) -> bool {
+    fn is_failing(&self, registry: &str) -> bool {
         let health = self.credentials.registry.health(registry);
         health.is_failing || !health.paused_for.is_zero()
     }
@@ -169,7 +169,7 @@ impl UpstreamChecks {
             sleep(HEALTH_POLL).await;
             let registries = self.credentials.registry.registries().into_keys();
             let in_trouble: HashSet<_> = registries
-                .filter(|registry| self.is_in_trouble(registry))
+                .filter(|registry| self.is_failing(registry))
                 .collect();
             for registry in in_trouble.difference(&were_in_trouble) {
                 self.check_one_of(registry);
@@ -194,9 +194,9 @@ impl UpstreamChecks {
 
     fn check_unknown_of(self: &Arc<Self>, registry: &str) {
         let mut unknown = Vec::new();
-        for (image, sighting) in self.sightings.lock().iter() {
+        for (image, observation) in self.observations.lock().iter() {
             if image.repo().registry() == registry
-                && matches!(sighting.finding, Some(Finding::Unknown(_)))
+                && matches!(observation.finding, Some(Finding::Unknown(_)))
             {
                 unknown.push(image.clone());
             }

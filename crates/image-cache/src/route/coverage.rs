@@ -15,7 +15,7 @@ use super::Observer;
 use crate::demand::{Templates, Usage};
 
 #[derive(Default)]
-pub struct Census {
+pub struct Coverage {
     pub cached: usize,
     pub on_nodes: usize,
     pub at_risk: usize,
@@ -23,21 +23,21 @@ pub struct Census {
     pub unadmitted_pods: usize,
 }
 
-impl Census {
+impl Coverage {
     /// A pod is recent if it was created after `since`.
     pub fn take(observer: &Observer, templates: &Templates, since: Timestamp) -> Self {
         let rules = observer.rules();
         let mut usages = observer.pods.values();
         usages.extend(templates.current().iter().map(|next| next.usage.clone()));
-        let mut census = Self::default();
+        let mut coverage = Self::default();
         let mut worst = HashMap::new();
         for usage in usages {
             let mut pod = Pod::default();
-            pod.metadata.labels = Some(usage.provenance.labels());
+            pod.metadata.labels = Some(usage.metadata.labels());
             let namespace = &usage.identity.namespace;
             let selected = |scope: Scope| observer.observed.selected(scope, namespace, &pod);
 
-            let own_uid = &usage.provenance.workload_uid;
+            let own_uid = &usage.metadata.workload_uid;
             let top_owner = templates.above(own_uid).last();
             let top_uid = top_owner.map_or_else(|| own_uid.clone(), |owner| owner.uid);
             let cover = cover_of(observer, &usage, &pod);
@@ -46,25 +46,25 @@ impl Census {
                 *known = cover;
             }
 
-            let is_recent = usage.provenance.created.is_some_and(|time| time > since);
+            let is_recent = usage.metadata.created.is_some_and(|time| time > since);
             let mut scopes = usage.images.iter().map(|used| selected(used.scope()));
             if is_recent
                 && rules.settings.rewrite_images
                 && pod.label(MANAGED_LABEL).is_none()
                 && scopes.any(|scope| scope == Scope::Routed)
             {
-                census.unadmitted_pods += 1;
+                coverage.unadmitted_pods += 1;
             }
         }
 
         for cover in worst.into_values() {
             match cover {
-                Cover::Served => census.cached += 1,
-                Cover::ServedByPeers => census.on_nodes += 1,
-                Cover::Unchecked(_) | Cover::NotServed(_) => census.at_risk += 1,
+                Cover::Served => coverage.cached += 1,
+                Cover::ServedByPeers => coverage.on_nodes += 1,
+                Cover::Unchecked(_) | Cover::NotServed(_) => coverage.at_risk += 1,
             }
         }
-        census
+        coverage
     }
 }
 

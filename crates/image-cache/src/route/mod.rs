@@ -28,7 +28,7 @@ use controller_kit::{
     watch::Key,
 };
 
-pub use self::{coverage::Census, facts::Observer, publish::Publisher};
+pub use self::{coverage::Coverage, facts::Observer, publish::Publisher};
 use crate::{demand::Use, serve::LoginJudge};
 
 /// A pass makes two requests and waits for nothing else, so many can run at once.

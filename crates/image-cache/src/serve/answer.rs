@@ -15,7 +15,7 @@ use super::{PullApi, logins::Subject};
 use crate::{
     credentials::Login,
     fill::{FillError, Origin, Priority},
-    peers::cache::scheduler::TurnRequest,
+    peers::cache::scheduler::ScheduleRequest,
     store::{Content, IndexedImage, Role},
 };
 
@@ -217,23 +217,23 @@ impl Exchange<'_> {
     }
 
     /// Tells a node where to get a blob, or takes its report.
-    pub async fn turn(&self, step: &str, digest: &Digest) -> Result<Reply, Refusal> {
+    pub async fn schedule(&self, step: &str, digest: &Digest) -> Result<Reply, Refusal> {
         let unsupported = |why| Refusal::failed(StatusCode::NOT_FOUND, why);
-        let Some(fan_out) = &self.api.fan_out else {
+        let Some(scheduler) = &self.api.scheduler else {
             return Err(unsupported("the cache runs without --peers"));
         };
         let (image, size) = self.owner_of(digest).await?;
         let Some(node) = self.api.authorizer.node_of(self.pull.token()).await? else {
-            return Err(unsupported("only a node's proxy takes turns"));
+            return Err(unsupported("only a node's proxy is scheduled"));
         };
-        let request = TurnRequest {
+        let request = ScheduleRequest {
             pull: self.pull,
             node,
             image: &image,
             digest,
             size,
         };
-        fan_out.answer(step, request).await
+        scheduler.answer(step, request).await
     }
 
     pub async fn blob(&mut self, digest: &Digest) -> Result<Reply, Refusal> {

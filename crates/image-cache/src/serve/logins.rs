@@ -190,7 +190,7 @@ impl LoginJudge {
             self.ask(subject.name, login),
             self.entitlement(subject, repo, login)
         );
-        let is_shown_to_others = verdict::needs_second_opinion(&answer, entitlement)
+        let is_shown_to_others = verdict::depends_on_other_logins(&answer, entitlement)
             && self.shown_to_users(subject.name).await.is_some();
 
         let grants = &self.credentials.grants;

@@ -6,7 +6,7 @@
 //! 2. [`authorize`] asks the registry what the name stands for, and whether this pull may have it.
 //! 3. [`names`] and [`answer`] reply from the store, or start a fill and follow it.
 //!
-//! A node that shares its layers first asks the [`FanOut`] where to get each.
+//! A node that shares its layers first asks the [`Scheduler`] where to get each.
 
 mod answer;
 mod authorize;
@@ -37,8 +37,8 @@ use crate::{
     headers,
     metrics::Counters,
     peers::{
-        cache::{Directory, scheduler::FanOut},
-        protocol::TURN_PARAM,
+        cache::{Directory, scheduler::Scheduler},
+        protocol::STEP_PARAM,
     },
     store::Store,
 };
@@ -72,7 +72,7 @@ pub struct PullApi {
     authorizer: Authorizer,
     stale_notices: Arc<StaleNotices>,
     /// This is absent without `--peers`.
-    fan_out: Option<FanOut>,
+    scheduler: Option<Scheduler>,
     counters: Counters,
 }
 
@@ -95,8 +95,8 @@ impl Source for PullApi {
         }
         let answer = async {
             let mut exchange = self.begin(pull).await?;
-            if let Some(step) = pull.param(TURN_PARAM) {
-                return Ok(Box::pin(exchange.turn(&step, digest)).await?);
+            if let Some(step) = pull.param(STEP_PARAM) {
+                return Ok(Box::pin(exchange.schedule(&step, digest)).await?);
             }
             let reply = exchange.blob(digest).await;
             self.end(&exchange, reply)
@@ -134,9 +134,9 @@ impl PullApi {
         let demand = credentials.demand.clone();
         let node_pods = NodePods::new(process.client.clone(), demand.rules.proxy.clone());
         let node_pods = Arc::new(node_pods);
-        let fan_out = |directory| FanOut::new(process.clone(), directory, store.clone());
+        let scheduler = |directory| Scheduler::new(process.clone(), directory, store.clone());
         Self {
-            fan_out: directory.clone().map(fan_out),
+            scheduler: directory.clone().map(scheduler),
             stale_notices: StaleNotices::new(
                 process.clone(),
                 demand.clone(),

@@ -24,7 +24,7 @@ use crate::{credentials::Credentials, registry_wait::wait_for_registry};
 /// with what the tag was before a push, and whoever has pushed expects the new content.
 const SHARING_WINDOW: Duration = Duration::from_millis(250);
 /// A CachedImage's status remembers for longer, but less exactly.
-const SIGHTING_MEMORY: Duration = Duration::from_secs(24 * 3600);
+const OBSERVATION_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
 /// With whose credentials a question is asked.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ pub struct Questions {
     timeout: Duration,
     open: Mutex<ExpiringMap<(ImageRef, Asker), Question>>,
     /// When a registry last showed each name as each digest.
-    sightings: Mutex<ExpiringMap<(ImageRef, Digest), Timestamp>>,
+    observations: Mutex<ExpiringMap<(ImageRef, Digest), Timestamp>>,
 }
 
 impl Questions {
@@ -53,7 +53,7 @@ impl Questions {
             credentials,
             timeout,
             open: Mutex::default(),
-            sightings: Mutex::default(),
+            observations: Mutex::default(),
         })
     }
 
@@ -83,7 +83,7 @@ impl Questions {
     /// When the registry last said that `image` is `digest`, if it did so in the last day.
     pub fn last_sighting(&self, image: &ImageRef, digest: &Digest) -> Option<Timestamp> {
         let key = (image.clone(), digest.clone());
-        self.sightings.lock().get(&key, Instant::now()).copied()
+        self.observations.lock().get(&key, Instant::now()).copied()
     }
 
     fn join_or_start(self: &Arc<Self>, image: &ImageRef, asker: Asker) -> Question {
@@ -103,12 +103,14 @@ impl Questions {
 
     async fn send(self: Arc<Self>, image: ImageRef, asker: Asker) -> RegistryAnswer {
         let remote = self.remote(&image, asker).await;
-        let remote = remote.with_retry(Retry::ONCE).with_patience(self.timeout);
+        let remote = remote
+            .with_retry(Retry::ONCE)
+            .with_stall_timeout(self.timeout);
         let finding = remote.find(&image.reference()).await;
         if let Finding::Present(digest) = &finding {
             let key = (image, digest.clone());
-            let mut sightings = self.sightings.lock();
-            sightings.insert(key, Timestamp::now(), Instant::now(), SIGHTING_MEMORY);
+            let mut observations = self.observations.lock();
+            observations.insert(key, Timestamp::now(), Instant::now(), OBSERVATION_MEMORY);
         }
         finding.into()
     }

@@ -75,8 +75,8 @@ impl StaleNotices {
                 latest = latest.max(seen.0);
             }
         }
-        let sighting = self.questions.last_sighting(&served.image, &served.root);
-        latest.max(sighting.unwrap_or(latest))
+        let observation = self.questions.last_sighting(&served.image, &served.root);
+        latest.max(observation.unwrap_or(latest))
     }
 
     async fn publish(self: Arc<Self>, pull: Pull, image: ImageRef, event: Event) {
@@ -96,14 +96,15 @@ impl StaleNotices {
             return;
         };
         for puller in pullers.behind(name_of(&pull)) {
-            if puller.reference == image.reference() && self.is_news_to(&puller.uid, &image) {
+            if puller.reference == image.reference() && self.is_unreported_for(&puller.uid, &image)
+            {
                 let pod = pods::reference(&puller.pod, &puller.uid);
                 event.publish(&self.process, &pod).await;
             }
         }
     }
 
-    fn is_news_to(&self, uid: &str, image: &ImageRef) -> bool {
+    fn is_unreported_for(&self, uid: &str, image: &ImageRef) -> bool {
         let key = (uid.to_owned(), image.clone());
         let now = Instant::now();
         let mut told = self.told.lock();

@@ -64,7 +64,7 @@ pub enum Verdict {
 }
 
 /// Whether [`judge`] depends on what the registry says to other logins.
-pub fn needs_second_opinion(answer: &RegistryAnswer, entitlement: Entitlement) -> bool {
+pub fn depends_on_other_logins(answer: &RegistryAnswer, entitlement: Entitlement) -> bool {
     judge(answer.clone(), entitlement, true) != judge(answer.clone(), entitlement, false)
 }
 

@@ -32,11 +32,11 @@ pub struct Leases {
     /// What the names of this process's leases start with.
     own_prefix: String,
     /// The leases of the last listing, by directory and then by name.
-    sightings: Mutex<HashMap<&'static str, HashMap<String, Sighting>>>,
+    observations: Mutex<HashMap<&'static str, HashMap<String, Observation>>>,
 }
 
 /// The version that a lease had when it was last listed, and since when it has had that.
-struct Sighting {
+struct Observation {
     version: String,
     since: Instant,
 }
@@ -106,7 +106,7 @@ impl Leases {
         Self {
             duration,
             own_prefix: format!("{:016x}-", fastrand::u64(..)),
-            sightings: Mutex::default(),
+            observations: Mutex::default(),
         }
     }
 
@@ -122,13 +122,13 @@ impl Leases {
         listed: Vec<ListedFile>,
         listing: std::ops::Range<Instant>,
     ) -> Sorted {
-        let mut all_sightings = self.sightings.lock();
-        let sightings = all_sightings.entry(directory).or_default();
-        let earlier = std::mem::take(sightings);
+        let mut all_sightings = self.observations.lock();
+        let observations = all_sightings.entry(directory).or_default();
+        let earlier = std::mem::take(observations);
         let mut sorted = Sorted::default();
         for ListedFile { name, version, .. } in listed {
             let since = match earlier.get(&name) {
-                Some(sighting) if sighting.version == version => sighting.since,
+                Some(observation) if observation.version == version => observation.since,
                 _ => listing.end,
             };
             if listing.start.saturating_duration_since(since) < self.duration {
@@ -136,7 +136,7 @@ impl Leases {
             } else {
                 sorted.dead.push(name.clone());
             }
-            sightings.insert(name, Sighting { version, since });
+            observations.insert(name, Observation { version, since });
         }
         sorted
     }

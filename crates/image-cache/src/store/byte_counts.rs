@@ -11,17 +11,17 @@ use kuik_core::{Digest, ImageRef};
 pub type SizedDigest = (Digest, u64);
 
 /// All that takes room under one image's name.
-pub struct Account {
+pub struct ImageBytes {
     /// Each blob and manifest, once.
     pub content: Box<[SizedDigest]>,
     /// Since when it has been unused. An image without this cannot be evicted.
     pub idle_since: Option<Timestamp>,
 }
 
-/// The accounts of all images, with shared content counted once.
+/// The bytes of all images, with shared content counted once.
 #[derive(Default)]
-pub struct Ledger {
-    accounts: HashMap<ImageRef, Account>,
+pub struct ByteCounts {
+    images: HashMap<ImageRef, ImageBytes>,
     holders: HashMap<SizedDigest, Holders>,
     /// The images that can be evicted, the least recently used first.
     idle: BTreeSet<(Timestamp, ImageRef)>,
@@ -30,14 +30,14 @@ pub struct Ledger {
     protected_bytes: u128,
 }
 
-/// How many accounts have one piece of content.
+/// How many images have one piece of content.
 #[derive(Clone, Copy, Default)]
 struct Holders {
     all: u32,
     protected: u32,
 }
 
-impl Ledger {
+impl ByteCounts {
     pub fn stored_bytes(&self) -> u64 {
         self.stored_bytes.try_into().unwrap_or(u64::MAX)
     }
@@ -47,28 +47,28 @@ impl Ledger {
         self.protected_bytes.try_into().unwrap_or(u64::MAX)
     }
 
-    /// Replaces the account of an image. One without content is closed.
-    pub fn set(&mut self, image: &ImageRef, account: Account) {
-        if let Some(old) = self.accounts.remove(image) {
+    /// Replaces what is counted for an image. One without content is forgotten.
+    pub fn set(&mut self, image: &ImageRef, bytes: ImageBytes) {
+        if let Some(old) = self.images.remove(image) {
             self.subtract(image, &old);
         }
-        if !account.content.is_empty() {
-            self.add(image, &account);
-            self.accounts.insert(image.clone(), account);
+        if !bytes.content.is_empty() {
+            self.add(image, &bytes);
+            self.images.insert(image.clone(), bytes);
         }
     }
 
-    fn add(&mut self, image: &ImageRef, account: &Account) {
-        if let Some(since) = account.idle_since {
+    fn add(&mut self, image: &ImageRef, bytes: &ImageBytes) {
+        if let Some(since) = bytes.idle_since {
             self.idle.insert((since, image.clone()));
         }
-        for content @ (_, size) in &account.content {
+        for content @ (_, size) in &bytes.content {
             let holders = self.holders.entry(content.clone()).or_default();
             holders.all += 1;
             if holders.all == 1 {
                 self.stored_bytes += u128::from(*size);
             }
-            if account.idle_since.is_none() {
+            if bytes.idle_since.is_none() {
                 holders.protected += 1;
                 if holders.protected == 1 {
                     self.protected_bytes += u128::from(*size);
@@ -77,15 +77,15 @@ impl Ledger {
         }
     }
 
-    fn subtract(&mut self, image: &ImageRef, account: &Account) {
-        if let Some(since) = account.idle_since {
+    fn subtract(&mut self, image: &ImageRef, bytes: &ImageBytes) {
+        if let Some(since) = bytes.idle_since {
             self.idle.remove(&(since, image.clone()));
         }
-        for content @ (_, size) in &account.content {
+        for content @ (_, size) in &bytes.content {
             let Some(holders) = self.holders.get_mut(content) else {
                 continue;
             };
-            if account.idle_since.is_none() {
+            if bytes.idle_since.is_none() {
                 holders.protected -= 1;
                 if holders.protected == 0 {
                     self.protected_bytes -= u128::from(*size);
@@ -111,7 +111,7 @@ impl Ledger {
                 break;
             }
             let mut frees_room = false;
-            for content @ (_, size) in &self.accounts[image].content {
+            for content @ (_, size) in &self.images[image].content {
                 let holders = self.holders[content];
                 if holders.protected > 0 {
                     continue;
@@ -136,8 +136,8 @@ mod tests {
     use super::*;
 
     /// Each letter is a blob of ten bytes.
-    fn account(blobs: &str, idle_since: Option<i64>) -> Account {
-        Account {
+    fn bytes(blobs: &str, idle_since: Option<i64>) -> ImageBytes {
+        ImageBytes {
             content: blobs.bytes().map(|blob| (Digest::of([blob]), 10)).collect(),
             idle_since: idle_since.map(|second| Timestamp::from_second(second).unwrap()),
         }
@@ -145,12 +145,12 @@ mod tests {
 
     /// Each image is its blobs, and the second since which it is idle.
     fn evicted(images: &[(&str, Option<i64>)], limit: u64) -> Vec<String> {
-        let mut ledger = Ledger::default();
+        let mut counts = ByteCounts::default();
         for (position, (blobs, idle_since)) in images.iter().enumerate() {
             let image = format!("app{position}:{blobs}").parse().unwrap();
-            ledger.set(&image, account(blobs, *idle_since));
+            counts.set(&image, bytes(blobs, *idle_since));
         }
-        let victims = ledger.victims(limit);
+        let victims = counts.victims(limit);
         victims
             .iter()
             .map(|image| image.tag().unwrap().to_owned())
@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn after_any_changes_the_sums_are_those_of_a_count_from_scratch() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut ledger = Ledger::default();
+        let mut counts = ByteCounts::default();
         let mut images: HashMap<u8, (String, Option<i64>)> = HashMap::new();
 
         for _ in 0..2000 {
@@ -189,7 +189,7 @@ mod tests {
             let blobs: String = ('a'..='z').filter(|_| rng.u8(..12) == 0).collect();
             let idle_since = rng.bool().then(|| rng.i64(0..4));
             let image = format!("app:{number}").parse().unwrap();
-            ledger.set(&image, account(&blobs, idle_since));
+            counts.set(&image, bytes(&blobs, idle_since));
             images.insert(number, (blobs, idle_since));
 
             let mut stored = BTreeSet::new();
@@ -200,8 +200,8 @@ mod tests {
                     protected.extend(blobs.chars());
                 }
             }
-            assert_eq!(ledger.stored_bytes(), stored.len() as u64 * 10);
-            assert_eq!(ledger.protected_bytes(), protected.len() as u64 * 10);
+            assert_eq!(counts.stored_bytes(), stored.len() as u64 * 10);
+            assert_eq!(counts.protected_bytes(), protected.len() as u64 * 10);
         }
     }
 }

@@ -29,7 +29,7 @@
 //! 4. the lock of one [`IndexedImage`].
 //!
 //! A backend's own locks, such as `open_files`, are taken last and alone. The fill's accounts take
-//! their `books` between steps 1 and 2.
+//! their `counts` between steps 1 and 2.
 
 mod backend;
 mod bucket;
@@ -214,8 +214,9 @@ impl Store {
         self.images.read().values().cloned().collect()
     }
 
-    /// The images of `repo` that have this manifest, the newest first. One in its grace period is left
-    /// out if its successor has the manifest too, since upstream may have withdrawn a signature.
+    /// The images of `repo` that have this manifest, the newest first. One in its grace period is
+    /// left out if its successor has the manifest too, since upstream may have withdrawn a
+    /// signature.
     pub fn current_with_manifest(&self, repo: &Repo, digest: &Digest) -> Vec<Arc<IndexedImage>> {
         let is_superseded = |image: &Arc<IndexedImage>| match self.image(&image.image) {
             Some(stored) if !Arc::ptr_eq(&stored.unpinned(), image) => {

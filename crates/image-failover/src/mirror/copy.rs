@@ -56,8 +56,10 @@ impl Copier<'_> {
     async fn try_run(&self, earlier: Option<&Seen>) -> Result<Outcome, FillError> {
         let found = self.mirror.look_up(&self.want.target.reference()).await?;
         let upstream = self.upstream().await;
-        let impatient = upstream.clone().with_patience(self.shared.resolve_timeout);
-        let digest = match impatient.find(&self.want.origin.reference()).await {
+        let with_timeout = upstream
+            .clone()
+            .with_stall_timeout(self.shared.resolve_timeout);
+        let digest = match with_timeout.find(&self.want.origin.reference()).await {
             Finding::Present(digest) => digest,
             Finding::Absent(error) | Finding::Unknown(error) => {
                 return match found {

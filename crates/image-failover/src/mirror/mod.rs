@@ -115,7 +115,7 @@ impl Filler {
                 self.plan(&key);
                 Ok(Action::await_change())
             }
-            FillWork::Repository(key, repo) => Box::pin(self.tend(&key, &repo)).await,
+            FillWork::Repository(key, repo) => Box::pin(self.sync_repository(&key, &repo)).await,
         }
     }
 
@@ -135,7 +135,7 @@ impl Filler {
 
     /// Makes the copies that are due in one repository, and then cleans it up. With nothing due,
     /// it sends no request.
-    async fn tend(&self, key: &Key, repo: &Repo) -> anyhow::Result<Action> {
+    async fn sync_repository(&self, key: &Key, repo: &Repo) -> anyhow::Result<Action> {
         let Some(source) = self.uses.sources.get(key) else {
             return Ok(Action::await_change());
         };

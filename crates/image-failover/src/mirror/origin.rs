@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::{shared::Shared, wants::Want};
 
 /// How long the cache may be silent.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Origin {
     Registry {
@@ -149,12 +149,12 @@ fn broken(cause: String) -> Error {
 
 async fn get(link: &Link, path: &str, query: &[(&str, &str)]) -> Result<BlobStream, Error> {
     let stalled = |_| broken("it stalled".into());
-    let reply = timeout(PATIENCE, link.get(path, query))
+    let reply = timeout(TIMEOUT, link.get(path, query))
         .await
         .map_err(stalled)?;
     let reply = reply.map_err(|error| Error::Invalid(explain(&error)))?;
     let chunks = stream::try_unfold(reply, move |mut reply| async move {
-        let chunk = timeout(PATIENCE, reply.chunk()).await.map_err(stalled)?;
+        let chunk = timeout(TIMEOUT, reply.chunk()).await.map_err(stalled)?;
         let chunk = chunk.map_err(|error| broken(root_cause(&error.without_url())))?;
         Ok(chunk.map(|chunk| (chunk, reply)))
     });

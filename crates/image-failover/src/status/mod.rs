@@ -20,7 +20,7 @@ use kuik_core::{
 
 use self::{
     report::{Findings, Reports},
-    switch_log::Ledger,
+    switch_log::SwitchLog,
 };
 use crate::{
     history::{self, REMEMBERED},
@@ -33,7 +33,7 @@ const MAX_UNFILLED: usize = 50;
 pub struct StatusWriter {
     pub process: Process,
     pub sources: Sources,
-    pub ledger: Arc<Ledger>,
+    pub switch_log: Arc<SwitchLog>,
     pub reports: Arc<Reports>,
     pub progress: Arc<Progress>,
 }
@@ -41,7 +41,7 @@ pub struct StatusWriter {
 impl StatusWriter {
     pub async fn reconcile(&self, key: &Key) -> anyhow::Result<Action> {
         let Some(source) = self.sources.get(key) else {
-            self.ledger.forget(key);
+            self.switch_log.forget(key);
             self.reports.forget_findings(key);
             return Ok(Action::await_change());
         };
@@ -49,7 +49,7 @@ impl StatusWriter {
         let blocked = self.reports.blocked_messages(key);
         let status = status(
             &source,
-            self.ledger.switches(&source),
+            self.switch_log.switches(&source),
             self.reports.findings(key),
             self.progress.summary(&source),
             &blocked,

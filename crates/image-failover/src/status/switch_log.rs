@@ -16,13 +16,13 @@ use crate::{
 /// A longer switch in an annotation is not ours, and could make a status too large to write.
 const MAX_SWITCH_BYTES: usize = 2048;
 
-pub struct Ledger {
+pub struct SwitchLog {
     queue: Queue<Work>,
     /// By source: the switches that its status may not have yet.
     recorded: Mutex<HashMap<Key, Vec<Switch>>>,
 }
 
-impl Ledger {
+impl SwitchLog {
     pub fn new(queue: Queue<Work>) -> Self {
         Self {
             queue,
@@ -134,10 +134,10 @@ mod tests {
             .namespaced
             .preload([(shop.key.clone(), source_in("shop"))]);
         let recovered = |namespace: &str, switch: Switch| {
-            let ledger = Ledger::new(Queue::default());
+            let switch_log = SwitchLog::new(Queue::default());
             let journal = Journal::default().with("shop/mirrors".into(), &switch);
-            ledger.recover(&sources, namespace, &journal);
-            ledger.switches(&shop).len()
+            switch_log.recover(&sources, namespace, &journal);
+            switch_log.switches(&shop).len()
         };
 
         assert_eq!(recovered("shop", switch_in("shop")), 1);

@@ -17,10 +17,10 @@ use super::{
     workload::{SwitchedWorkloads, Templates, WorkloadKey},
 };
 use crate::{
-    history::{self, Trail},
+    history::{self, ContainerHistory},
     probe::Prober,
     source::{Source, Sources},
-    status::switch_log::Ledger,
+    status::switch_log::SwitchLog,
 };
 
 /// By container: since when its original image has answered every probe.
@@ -32,13 +32,13 @@ pub struct SwitchBack {
     pub sources: Sources,
     pub prober: Arc<Prober>,
     pub templates: Templates,
-    pub ledger: Arc<Ledger>,
+    pub switch_log: Arc<SwitchLog>,
     /// A restart begins anew, and so does a pass that fails.
     pub available_since: Mutex<HashMap<WorkloadKey, AvailableSince>>,
 }
 
 /// A source that asks for a container to be switched back.
-struct Wish {
+struct SwitchBackRequest {
     source: Arc<Source>,
     original: ImageRef,
     after: Duration,
@@ -63,7 +63,7 @@ impl SwitchBack {
         // A write changes the workload's version, so a pass makes one at most.
         let identity = Some(Arc::new(workload.template.pull_identity(namespace)));
         for (container, trail) in workload.journal().trails {
-            let Some(wish) = self.wish_for(namespace, &trail) else {
+            let Some(request) = self.wish_for(namespace, &trail) else {
                 continue;
             };
             let remaining = workload.journal().without(&container);
@@ -77,9 +77,9 @@ impl SwitchBack {
             let max_age = self.prober.interval / 2;
             let check = self
                 .prober
-                .check_pullable(&wish.original, None, &identity, max_age);
+                .check_pullable(&request.original, None, &identity, max_age);
             if let Err(refusal) = check.await {
-                tracing::debug!("{} is not back yet: {refusal}", wish.original);
+                tracing::debug!("{} is not back yet: {refusal}", request.original);
                 available_since.remove(&container);
                 continue;
             }
@@ -88,9 +88,9 @@ impl SwitchBack {
                 .or_insert_with(Instant::now);
             let now = Timestamp::now();
             let target = history::target(&owner, namespace, &container);
-            let history = self.ledger.switches_of(&wish.source, &target);
+            let history = self.switch_log.switches_of(&request.source, &target);
             let is_cooling = backoff::next_switch(&history, self.first_backoff) > Some(now);
-            if since.elapsed() < wish.after || is_cooling {
+            if since.elapsed() < request.after || is_cooling {
                 continue;
             }
 
@@ -98,7 +98,7 @@ impl SwitchBack {
             self.templates
                 .switch(&workload, &switch, &remaining)
                 .await?;
-            self.ledger.record(&wish.source, &switch);
+            self.switch_log.record(&request.source, &switch);
             available_since.remove(&container);
             break;
         }
@@ -108,13 +108,13 @@ impl SwitchBack {
         Ok(Action::requeue(self.prober.interval))
     }
 
-    fn wish_for(&self, namespace: &str, trail: &Trail) -> Option<Wish> {
+    fn wish_for(&self, namespace: &str, trail: &ContainerHistory) -> Option<SwitchBackRequest> {
         let original: ImageRef = trail.original.parse().ok()?;
         let source = self.sources.deciding(namespace, original.repo())?;
         if source.spec.strategy != Strategy::Workload {
             return None;
         }
-        Some(Wish {
+        Some(SwitchBackRequest {
             after: source.switch_back_after?,
             original,
             source,

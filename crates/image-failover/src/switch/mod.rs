@@ -34,7 +34,7 @@ use crate::{
     source::{Source, Sources},
     status::{
         report::{Blocked, Reports},
-        switch_log::Ledger,
+        switch_log::SwitchLog,
     },
     usage::{
         pods::{Container, PodEntry, Pods},
@@ -52,7 +52,7 @@ pub struct Switcher {
     pub running: Running,
     pub prober: Arc<Prober>,
     pub templates: Templates,
-    pub ledger: Arc<Ledger>,
+    pub switch_log: Arc<SwitchLog>,
     pub reports: Arc<Reports>,
     pub counter: SwitchCounter,
 }
@@ -185,7 +185,7 @@ impl Switcher {
 
     /// The target's recent switches, with those that only the pod's own journal has.
     fn history(&self, failing: Failing<'_>, target: &Target, now: Timestamp) -> Vec<Switch> {
-        let listed = self.ledger.switches_of(failing.source, target);
+        let listed = self.switch_log.switches_of(failing.source, target);
         let mut own = history::recent(failing.pod.journal.switches(&failing.container.name), now);
         own.retain(|own| {
             !listed
@@ -267,7 +267,7 @@ impl Switcher {
         };
         let journal = workload.journal().with(source.key.to_string(), &switch);
         match self.templates.switch(&workload, &switch, &journal).await {
-            Ok(()) => self.ledger.record(source, &switch),
+            Ok(()) => self.switch_log.record(source, &switch),
             Err(error) if [400, 403, 422].iter().any(|code| has_code(&error, *code)) => {
                 let why = describe(&error);
                 tracing::warn!("the template was refused, so only the pod is switched: {why}");
@@ -292,7 +292,7 @@ impl Switcher {
             .patch(pod.key.name(), &write::params(&self.process), &patch)
             .await?;
 
-        self.ledger.record_once(source, switch);
+        self.switch_log.record_once(source, switch);
         self.counter.count_pod();
         if let Some(entry) = PodEntry::of(&written, Some(pod)) {
             self.pods.wrote(written, |_| entry);

@@ -1,4 +1,4 @@
-//! Why a job exists: for one generation of an ImageList, or for one turn of the schedule.
+//! Why a job exists: for one generation of an ImageList, or for one run of the schedule.
 //!
 //! A job's name follows from its cause, so a leader that starts over cannot make a second one.
 

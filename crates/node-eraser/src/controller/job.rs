@@ -1,5 +1,5 @@
 //! One pass over an ImageJob: collect results, start the nodes whose turn it is, and write the
-//! ledger.
+//! results.
 
 use std::{mem, sync::Arc, time::Duration};
 
@@ -220,7 +220,7 @@ impl Pass<'_> {
     async fn collect_results(&mut self) -> kube::Result<()> {
         let mut started = mem::take(&mut self.status.running);
         // A node that is listed as waiting has a pod if a leader stopped before it wrote the
-        // ledger.
+        // results.
         for id in mem::take(&mut self.status.waiting) {
             match self.watched_pod(&id) {
                 Some(_) => started.push(id),
@@ -267,7 +267,7 @@ impl Pass<'_> {
                     self.come_back_within(RETRY);
                 }
                 Launch::Refused(why) => {
-                    // Its turn is free for another node.
+                    // Its slot is free for another node.
                     self.settle(&id, node_report("PodRefused", &why));
                     self.come_back_within(RETRY);
                 }

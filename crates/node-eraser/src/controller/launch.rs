@@ -77,7 +77,7 @@ impl Launcher {
         template: &Value,
     ) -> anyhow::Result<Vec<(String, Launch)>> {
         let busy = self.busy_in_other_jobs(job);
-        let free_turns = match config.manager.image_job.max_concurrent_nodes {
+        let free_slots = match config.manager.image_job.max_concurrent_nodes {
             0 => usize::MAX,
             limit => limit.saturating_sub(busy.len() + status.running.len()),
         };
@@ -95,7 +95,7 @@ impl Launcher {
                 }
             };
             let taken = requested.get(&node.name).copied().unwrap_or_default();
-            if busy.contains(&id) || starts.len() >= free_turns {
+            if busy.contains(&id) || starts.len() >= free_slots {
                 launches.push((id, Launch::NotYet));
             } else if let Some(resource) = demand.shortage(taken, node.allocatable) {
                 let message = format!("the node has too little left of: {resource}");

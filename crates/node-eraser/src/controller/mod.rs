@@ -1,7 +1,7 @@
 //! `kuik-node-eraser controller`: its parts, and which change asks for which pass.
 //!
 //! A [`list`] or the [`schedule`] creates a job, and marks it with its [`cause`]. Passes over the
-//! [`job`] then [`launch`] a pod on each node, and keep a [`ledger`] of how each has ended.
+//! [`job`] then [`launch`] a pod on each node, and keep the [`results`] of how each has ended.
 
 mod cause;
 mod config;

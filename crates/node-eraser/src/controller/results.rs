@@ -30,7 +30,7 @@ pub fn is_finished(job: &ImageJob) -> bool {
     matches!(current, Some(phase::COMPLETED | phase::FAILED))
 }
 
-/// The ledger of a new job, in which every node waits.
+/// The results of a new job, in which every node waits.
 pub fn start(node_ids: Vec<String>, now: Timestamp) -> ImageJobStatus {
     ImageJobStatus {
         desired: node_ids.len() as i64,

@@ -14,7 +14,7 @@ use super::{
     inventory::{Inventory, short_uid},
     ownership::{OtherOwners, conflict_phrase},
     refusal::{Refusal, describe_failure},
-    write::{Answer, Located, Mode, Placed, Terms, Writer, locate_all},
+    write::{Answer, Located, Mode, Placed, WriteOptions, Writer, locate_all},
 };
 use crate::package::{Id, Object, Release};
 
@@ -31,7 +31,7 @@ pub struct Session<'a> {
     pub owner: &'a Key,
     pub other_owners: &'a dyn OtherOwners,
     pub release: &'a Release,
-    pub terms: &'a Terms,
+    pub options: &'a WriteOptions,
     pub requests_at_once: usize,
     /// Until when a kind that is not served is waited for, after definitions were applied.
     pub discovery_deadline: Option<Instant>,
@@ -191,7 +191,7 @@ impl<'a> Session<'a> {
             owner: self.owner,
             other_owners: self.other_owners,
             release: self.release,
-            terms: self.terms,
+            options: self.options,
             mode,
         };
         // The stream goes over positions, because a closure over references would not be `Send`.

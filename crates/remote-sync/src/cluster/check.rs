@@ -21,7 +21,7 @@ struct Round<'a> {
     /// The objects that are checked again in the next round.
     waiting: Vec<&'a Object>,
     /// Why those were refused, in case there is no next round.
-    doubts: Vec<String>,
+    unchecked: Vec<String>,
     /// What they wait for.
     needed: BTreeSet<&'a Id>,
 }
@@ -45,7 +45,7 @@ impl<'a> Session<'a> {
                 round.needed.contains(&object.id) && !waiting.contains(&object.id)
             });
             if ready.is_empty() {
-                return Ok(round.doubts);
+                return Ok(round.unchecked);
             }
 
             applied_early.extend(ready.iter().map(|object| &object.id));
@@ -98,7 +98,7 @@ impl<'a> Session<'a> {
             } else {
                 round.needed.extend(needed);
                 round.waiting.push(object);
-                round.doubts.extend(phrase);
+                round.unchecked.extend(phrase);
             }
         }
         round

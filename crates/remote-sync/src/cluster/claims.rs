@@ -70,13 +70,13 @@ pub enum Verdict {
 }
 
 /// An object that is about to be deleted.
-pub struct Doomed<'a> {
+pub struct PruneCandidate<'a> {
     pub id: &'a Id,
     pub version: &'a str,
     pub live: &'a Value,
 }
 
-impl Doomed<'_> {
+impl PruneCandidate<'_> {
     /// Whether deleting this deletes `other`: it is the same, or a Namespace or definition holds it.
     pub fn takes(&self, other: &Id) -> bool {
         let id = self.id;
@@ -100,23 +100,27 @@ impl Guard<'_> {
     pub(super) async fn judge(
         &self,
         cluster: &mut Cluster,
-        doomed: &Doomed<'_>,
+        candidate: &PruneCandidate<'_>,
         claims: &mut Vec<Claim>,
     ) -> kube::Result<Verdict> {
         let mut verdict = Verdict::Delete;
         let mut index = 0;
         while let Some(claim) = claims.get(index) {
             index += 1;
-            if !claim.objects.iter().any(|object| doomed.takes(&object.id)) {
+            if !claim
+                .objects
+                .iter()
+                .any(|object| candidate.takes(&object.id))
+            {
                 continue;
             }
             if claim.owner == *self.owner && claim.target == *self.target {
                 return Ok(Verdict::Wait("a newer revision has it".into()));
             }
 
-            let witness = witness(cluster, doomed, claim).await?;
-            let evidence = self.claimants.evidence(claim, &witness.object).await;
-            let is_listed = evidence.listed_uid.as_ref() == Some(&witness.uid);
+            let identity = identity(cluster, candidate, claim).await?;
+            let evidence = self.claimants.evidence(claim, &identity.object).await;
+            let is_listed = evidence.listed_uid.as_ref() == Some(&identity.uid);
             // An old UID does not prove another cluster, since the object may have been made anew.
             // That is close enough for another resource, whose outages must not hold us up for good.
             let uid = match evidence.seen_uid {
@@ -127,7 +131,7 @@ impl Guard<'_> {
                 seen => seen,
             };
             match uid {
-                Ok(Some(uid)) if uid == witness.uid => {
+                Ok(Some(uid)) if uid == identity.uid => {
                     return Ok(self.verdict_for_same_cluster(claim, is_listed));
                 }
                 Ok(_) => {
@@ -162,19 +166,19 @@ impl Guard<'_> {
 }
 
 /// An object that exists in this cluster, by which another can be told from it.
-struct Witness {
+struct ClusterIdentity {
     object: Wanted,
     uid: String,
 }
 
 /// One of the claim's own objects is best, since its credentials may see nothing else.
-async fn witness(
+async fn identity(
     cluster: &mut Cluster,
-    doomed: &Doomed<'_>,
+    candidate: &PruneCandidate<'_>,
     claim: &Claim,
-) -> kube::Result<Witness> {
+) -> kube::Result<ClusterIdentity> {
     for wanted in &claim.objects {
-        if doomed.takes(&wanted.id)
+        if candidate.takes(&wanted.id)
             && let Some((place, live)) = cluster.find(&wanted.id, &wanted.version).await?
         {
             let object = Wanted {
@@ -182,13 +186,13 @@ async fn witness(
                 version: wanted.version.clone(),
             };
             let uid = short_uid(&live);
-            return Ok(Witness { object, uid });
+            return Ok(ClusterIdentity { object, uid });
         }
     }
     let object = Wanted {
-        id: doomed.id.clone(),
-        version: doomed.version.into(),
+        id: candidate.id.clone(),
+        version: candidate.version.into(),
     };
-    let uid = short_uid(doomed.live);
-    Ok(Witness { object, uid })
+    let uid = short_uid(candidate.live);
+    Ok(ClusterIdentity { object, uid })
 }

@@ -33,5 +33,5 @@ pub use self::{
     permissions::Permissions,
     prune::{Pruned, prune},
     refusal::Refusal,
-    write::{Answer, Mode, Placed, Terms, Writer, locate_all},
+    write::{Answer, Mode, Placed, WriteOptions, Writer, locate_all},
 };

@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 
 use super::{
     api::Cluster,
-    claims::{Claim, Doomed, Guard, Verdict},
+    claims::{Claim, Guard, PruneCandidate, Verdict},
     inventory::{Entries, InventoryEntry},
     ownership::is_prunable,
     refusal::describe_failure,
@@ -75,7 +75,7 @@ impl Pruned {
     }
 }
 
-enum Fate {
+enum PruneOutcome {
     Gone,
     LetGo,
     Waits(String),
@@ -120,9 +120,9 @@ pub async fn prune(
     for objects in phases.into_values() {
         for (id, entry) in objects {
             match delete(cluster, guard, &id, &entry, &staying, &mut claims).await {
-                Ok(Fate::Gone) => drop(inventory.remove(&id)),
-                Ok(Fate::LetGo) => staying.push(id),
-                Ok(Fate::Waits(why)) => pruned.waits.push(format!("{id}: {why}")),
+                Ok(PruneOutcome::Gone) => drop(inventory.remove(&id)),
+                Ok(PruneOutcome::LetGo) => staying.push(id),
+                Ok(PruneOutcome::Waits(why)) => pruned.waits.push(format!("{id}: {why}")),
                 Err(error) => pruned
                     .failures
                     .push(format!("cannot prune {}", describe_failure(&id, error))),
@@ -144,40 +144,44 @@ async fn delete(
     entry: &InventoryEntry,
     staying: &[Id],
     claims: &mut Vec<Claim>,
-) -> kube::Result<Fate> {
+) -> kube::Result<PruneOutcome> {
     let (place, live) = match cluster.find(id, &entry.version).await {
         Ok(Some(found)) => found,
-        Ok(None) => return Ok(Fate::Gone),
+        Ok(None) => return Ok(PruneOutcome::Gone),
         // No apply of it was ever accepted, and these credentials may not even look.
-        Err(error) if has_code(&error, 403) && entry.uid.is_empty() => return Ok(Fate::Gone),
+        Err(error) if has_code(&error, 403) && entry.uid.is_empty() => {
+            return Ok(PruneOutcome::Gone);
+        }
         Err(error) => return Err(error),
     };
-    let doomed = Doomed {
+    let candidate = PruneCandidate {
         id,
         version: &entry.version,
         live: &live,
     };
-    if !is_prunable(&live, guard.owner) || staying.iter().any(|other| doomed.takes(other)) {
-        return Ok(Fate::LetGo);
+    if !is_prunable(&live, guard.owner) || staying.iter().any(|other| candidate.takes(other)) {
+        return Ok(PruneOutcome::LetGo);
     }
 
     if live["metadata"]["deletionTimestamp"].is_null() {
-        match guard.judge(cluster, &doomed, claims).await? {
+        match guard.judge(cluster, &candidate, claims).await? {
             Verdict::Delete => {}
-            Verdict::HandOver => return Ok(Fate::LetGo),
-            Verdict::Wait(why) => return Ok(Fate::Waits(format!("it is not deleted yet: {why}"))),
+            Verdict::HandOver => return Ok(PruneOutcome::LetGo),
+            Verdict::Wait(why) => {
+                return Ok(PruneOutcome::Waits(format!("it is not deleted yet: {why}")));
+            }
         }
         match cluster.delete(&place, &live).await {
             Err(error) if has_code(&error, 409) => {
-                return Ok(Fate::Waits("it keeps changing".into()));
+                return Ok(PruneOutcome::Waits("it keeps changing".into()));
             }
             outcome => outcome?,
         }
         if cluster.get::<IgnoredAny>(&place.path).await?.is_none() {
-            return Ok(Fate::Gone);
+            return Ok(PruneOutcome::Gone);
         }
     }
-    Ok(Fate::Waits(
+    Ok(PruneOutcome::Waits(
         match live["metadata"]["finalizers"][0].as_str() {
             Some(finalizer) => format!("it is being deleted, and has the finalizer {finalizer}"),
             None => "it is being deleted".into(),

@@ -38,12 +38,12 @@ const SMALL_OBJECT_BYTES: usize = 16 << 10;
 
 /// What a resource's spec says of how objects are written.
 #[derive(Clone, Default)]
-pub struct Terms {
+pub struct WriteOptions {
     pub force: bool,
     pub ignore_drift: Vec<IgnoredFields>,
 }
 
-impl Terms {
+impl WriteOptions {
     pub fn of(spec: &SyncSpec) -> Self {
         Self {
             force: spec.force,
@@ -84,7 +84,7 @@ pub struct Writer<'a> {
     pub owner: &'a Key,
     pub other_owners: &'a dyn OtherOwners,
     pub release: &'a Release,
-    pub terms: &'a Terms,
+    pub options: &'a WriteOptions,
     pub mode: Mode,
 }
 
@@ -167,7 +167,7 @@ impl Writer<'_> {
 
     async fn first_attempt<'p>(&self, placed: &'p Placed<'_>) -> kube::Result<Attempt<'p>> {
         let place = &placed.place;
-        let ignored = desired::ignored_pointers(&self.terms.ignore_drift, &place.id);
+        let ignored = desired::ignored_pointers(&self.options.ignore_drift, &place.id);
         let live: Option<Value> = if ignored.is_empty() {
             None
         } else {
@@ -313,7 +313,7 @@ impl Writer<'_> {
         placed: &Placed<'_>,
         error: kube::Error,
     ) -> Result<Answer<Value>, Refusal> {
-        if !has_code(&error, 422) || !may_replace(placed.object, self.terms) {
+        if !has_code(&error, 422) || !may_replace(placed.object, self.options) {
             return Err(error.into());
         }
         let attempt = Attempt {
@@ -352,10 +352,10 @@ impl Writer<'_> {
 
 /// To delete a Namespace or a definition would delete much else. A volume's data goes only if that
 /// very object asks for it.
-fn may_replace(object: &Object, terms: &Terms) -> bool {
+fn may_replace(object: &Object, options: &WriteOptions) -> bool {
     let id = &object.id;
     let is_volume = id.is("", "PersistentVolumeClaim") || id.is("", "PersistentVolume");
-    id.stage() != Stage::Definitions && (object.asks_for_force || (terms.force && !is_volume))
+    id.stage() != Stage::Definitions && (object.asks_for_force || (options.force && !is_volume))
 }
 
 /// The objects that have a place in a cluster, and why the others have none.

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     cluster::{
         self, Answer, Cluster, Connect, Connector, Mode, OtherOwners, Permissions, Placed, Refusal,
-        Terms, Writer,
+        WriteOptions, Writer,
         inventory::{Entries, Inventory},
     },
     inputs::{Pulled, Puller, targets, values},
@@ -129,7 +129,7 @@ async fn compare(flags: &Flags) -> Result<Comparison> {
         owner: &owner,
         other_owners: &ExistingOwners { client },
         release: &release,
-        terms: &Terms::of(spec),
+        options: &WriteOptions::of(spec),
         mode: Mode::Preview,
     };
     let mut comparison = Comparison::default();

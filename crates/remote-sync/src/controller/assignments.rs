@@ -18,10 +18,10 @@ use tokio_util::sync::CancellationToken;
 use super::{
     preflight::Checks,
     resolution::{SpecVersion, Timing},
-    target_state::Standing,
+    target_state::TargetState,
 };
 use crate::{
-    cluster::{Terms, Unhealthy},
+    cluster::{Unhealthy, WriteOptions},
     package::{Id, Release, Revision},
 };
 
@@ -36,7 +36,7 @@ pub enum Order {
 #[derive(Clone)]
 pub struct ApplyOrder {
     pub release: Arc<Release>,
-    pub terms: Arc<Terms>,
+    pub options: Arc<WriteOptions>,
     pub pruning: Pruning,
 }
 
@@ -55,7 +55,7 @@ pub enum Pruning {
     Forget,
 }
 
-/// A target's order, with the terms under which it is carried out.
+/// A target's order, with the options under which it is carried out.
 #[derive(Clone)]
 pub struct Assignment {
     pub order: Order,
@@ -72,7 +72,7 @@ pub struct Assignment {
 #[derive(Clone)]
 pub struct Progress {
     /// The result of the last pass. There is none before the first has ended.
-    pub standing: Option<Standing>,
+    pub state: Option<TargetState>,
     /// The revision, once all of it has been applied.
     pub applied: Option<Revision>,
     /// What the pre-flight checks, until it has been passed.
@@ -90,7 +90,7 @@ pub struct Progress {
 impl Progress {
     pub fn new(preflight: Option<Arc<Checks>>) -> Self {
         Self {
-            standing: None,
+            state: None,
             applied: None,
             preflight,
             next_apply: Instant::now(),

@@ -24,7 +24,7 @@ use kuik_core::{
 use oci_registry::Finding;
 use registry_access::pull_secrets::{self, PullIdentity};
 
-use super::target_state::Standing;
+use super::target_state::TargetState;
 use crate::{
     cluster::{Cluster, reference::ClusterKind},
     inputs::with_secret_problems,
@@ -182,10 +182,10 @@ impl Preflight {
         target: &ClusterRef,
         cluster: &Cluster,
         mut images: Images,
-    ) -> anyhow::Result<Option<Standing>> {
+    ) -> anyhow::Result<Option<TargetState>> {
         if let Err(why) = self.check_exist(&checks.identity, &images).await {
             let message = format!("the package is not applied: {why}");
-            return Ok(Some(Standing::Partial(message)));
+            return Ok(Some(TargetState::Partial(message)));
         }
         if images.is_empty() || !cluster.runs_image_cache().await? {
             return Ok(None);
@@ -210,7 +210,7 @@ impl Preflight {
         key: &Key,
         client: &kube::Client,
         images: Images,
-    ) -> anyhow::Result<Option<Standing>> {
+    ) -> anyhow::Result<Option<TargetState>> {
         let until = keep_until(Timestamp::now())?;
         let requester = format!("RemoteRootSyncSet {key}");
         let mut pending = Vec::new();
@@ -252,11 +252,11 @@ impl Preflight {
         if !failures.is_empty() {
             let failures = some_of(failures, 3);
             let message = format!("the package is not applied: its cache has failed {failures}");
-            return Ok(Some(Standing::Partial(message)));
+            return Ok(Some(TargetState::Partial(message)));
         }
         if !pending.is_empty() {
             let message = format!("caching {}", some_of(pending, 3));
-            return Ok(Some(Standing::Pending(message)));
+            return Ok(Some(TargetState::Pending(message)));
         }
         Ok(None)
     }

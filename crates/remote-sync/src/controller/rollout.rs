@@ -17,12 +17,12 @@ use super::{
     preflight,
     resolution::{Resolution, SpecVersion, Timing},
     status::{Report, TargetReport, target_status},
-    target_state::Standing,
+    target_state::TargetState,
     wants::managed_targets,
     work::Work,
 };
 use crate::{
-    cluster::{Permissions, Terms, inventory::Inventories},
+    cluster::{Permissions, WriteOptions, inventory::Inventories},
     inputs::targets::{Waves, label},
     package::Release,
 };
@@ -44,15 +44,15 @@ pub struct Rollout<'a> {
 }
 
 /// What holds for every target in one look at a rollout.
-struct Turn {
+struct RolloutContext {
     /// The lowest wave with a target that is not Ready. The waves above it wait.
     open_wave: i32,
-    terms: Arc<Terms>,
+    options: Arc<WriteOptions>,
     requests_at_once: usize,
 }
 
 impl Rollout<'_> {
-    /// Gives the package to each target whose turn it is, and leaves those that are no longer
+    /// Gives the package to each target whose wave is open, and leaves those that are no longer
     /// named.
     pub fn advance(&self, resolution: &Resolution) -> Report {
         let waves = resolution
@@ -69,9 +69,9 @@ impl Rollout<'_> {
         if !is_halted {
             report.digest = resolution.releases.digest.clone();
         }
-        let turn = Turn {
+        let context = RolloutContext {
             open_wave: self.open_wave(&waves, resolution),
-            terms: Arc::new(Terms::of(&self.resource.spec)),
+            options: Arc::new(WriteOptions::of(&self.resource.spec)),
             requests_at_once: (REQUESTS_PER_RESOURCE / waves.len().max(1)).clamp(2, 16),
         };
 
@@ -85,18 +85,18 @@ impl Rollout<'_> {
                 report.failure.get_or_insert(failure);
                 report
                     .targets
-                    .insert(target.clone(), Standing::Error(why).into());
+                    .insert(target.clone(), TargetState::Error(why).into());
                 continue;
             }
-            let standing = match resolution.release(target) {
-                Some(release) if !is_halted => self.offer(target, *wave, release, &turn),
-                last_good => self.maintain(target, last_good, &turn),
+            let state = match resolution.release(target) {
+                Some(release) if !is_halted => self.offer(target, *wave, release, &context),
+                last_good => self.maintain(target, last_good, &context),
             };
             let assignment = self.assignments.get(self.key, target);
             let applied = assignment.and_then(|assignment| assignment.progress.applied);
             report
                 .targets
-                .insert(target.clone(), TargetReport { standing, applied });
+                .insert(target.clone(), TargetReport { state, applied });
         }
 
         let deletes_nothing = self.resource.spec.deletion_policy == DeletionPolicy::Orphan;
@@ -111,8 +111,8 @@ impl Rollout<'_> {
             } else {
                 self.assignments.stop_leaving(self.key, &target);
             }
-            let standing = self.leaving_standing(&target);
-            report.targets.insert(target, standing.into());
+            let state = self.leaving_standing(&target);
+            report.targets.insert(target, state.into());
         }
         report
     }
@@ -123,25 +123,32 @@ impl Rollout<'_> {
         target: &ClusterRef,
         wave: i32,
         release: &Arc<Release>,
-        turn: &Turn,
-    ) -> Standing {
+        context: &RolloutContext,
+    ) -> TargetState {
         // A target that has the release keeps it in step, even if a lower wave fails later.
         if !self.is_reported_to_have(target, release) {
             let mut why_wait = None;
-            if wave > turn.open_wave {
-                why_wait = Some(format!("waiting for wave {} to be ready", turn.open_wave));
+            if wave > context.open_wave {
+                why_wait = Some(format!(
+                    "waiting for wave {} to be ready",
+                    context.open_wave
+                ));
             }
             let why_wait =
                 why_wait.or_else(|| dependencies::why_wait(self.resources, self.resource, target));
             if let Some(why) = why_wait {
                 return self
-                    .standing(target, release)
-                    .unwrap_or(Standing::Pending(why));
+                    .state(target, release)
+                    .unwrap_or(TargetState::Pending(why));
             }
         }
-        self.assign(target, self.order(release, turn), turn.requests_at_once);
-        let standing = self.standing(target, release);
-        standing.unwrap_or_else(|| Standing::Pending("applying".into()))
+        self.assign(
+            target,
+            self.order(release, context),
+            context.requests_at_once,
+        );
+        let state = self.state(target, release);
+        state.unwrap_or_else(|| TargetState::Pending("applying".into()))
     }
 
     /// While the resource has a failure, a target keeps what it has. An order from before goes on,
@@ -150,19 +157,23 @@ impl Rollout<'_> {
         &self,
         target: &ClusterRef,
         last_good: Option<&Arc<Release>>,
-        turn: &Turn,
-    ) -> Standing {
+        context: &RolloutContext,
+    ) -> TargetState {
         let assignment = self.assignments.get(self.key, target);
         if assignment.is_none()
             && let Some(release) = last_good
             && self.is_reported_to_have(target, release)
         {
-            self.assign(target, self.order(release, turn), turn.requests_at_once);
+            self.assign(
+                target,
+                self.order(release, context),
+                context.requests_at_once,
+            );
         }
         assignment
-            .and_then(|assignment| assignment.progress.standing)
-            .or_else(|| Standing::reported(target_status(self.status, target)?))
-            .unwrap_or_else(|| Standing::Pending("there is no package to apply".into()))
+            .and_then(|assignment| assignment.progress.state)
+            .or_else(|| TargetState::reported(target_status(self.status, target)?))
+            .unwrap_or_else(|| TargetState::Pending("there is no package to apply".into()))
     }
 
     /// Leaves every target. The report lists those for which that has not ended yet.
@@ -173,16 +184,16 @@ impl Rollout<'_> {
         }
         let mut report = Report::default();
         for target in managed_targets(self.key, self.inventories, self.assignments) {
-            let standing = match &dependent {
+            let state = match &dependent {
                 Some(dependent) => {
-                    Standing::Pending(format!("waiting for {dependent} to be removed first"))
+                    TargetState::Pending(format!("waiting for {dependent} to be removed first"))
                 }
                 None => {
                     self.leave(&target);
                     self.leaving_standing(&target)
                 }
             };
-            report.targets.insert(target, standing.into());
+            report.targets.insert(target, state.into());
         }
         report
     }
@@ -196,10 +207,10 @@ impl Rollout<'_> {
             .collect()
     }
 
-    fn order(&self, release: &Arc<Release>, turn: &Turn) -> Order {
+    fn order(&self, release: &Arc<Release>, context: &RolloutContext) -> Order {
         Order::Apply(ApplyOrder {
             release: release.clone(),
-            terms: turn.terms.clone(),
+            options: context.options.clone(),
             pruning: if self.resource.spec.prune {
                 Pruning::Delete
             } else {
@@ -209,10 +220,10 @@ impl Rollout<'_> {
     }
 
     fn open_wave(&self, waves: &Waves, resolution: &Resolution) -> i32 {
-        let standing = |target| self.standing(target, resolution.release(target)?);
+        let state = |target| self.state(target, resolution.release(target)?);
         waves
             .iter()
-            .filter(|(target, _)| standing(target) != Some(Standing::Ready))
+            .filter(|(target, _)| state(target) != Some(TargetState::Ready))
             .map(|(_, wave)| *wave)
             .min()
             .unwrap_or(i32::MAX)
@@ -224,13 +235,13 @@ impl Rollout<'_> {
     }
 
     /// How a target stands with a release, if it has been given that.
-    fn standing(&self, target: &ClusterRef, release: &Release) -> Option<Standing> {
+    fn state(&self, target: &ClusterRef, release: &Release) -> Option<TargetState> {
         if let Some(assignment) = self.assignments.get(self.key, target)
             && assignment
                 .release()
                 .is_some_and(|given| given.revision == release.revision)
             && assignment.spec_version == SpecVersion::of(self.resource)
-            && let Some(observed) = assignment.progress.standing
+            && let Some(observed) = assignment.progress.state
         {
             return Some(observed);
         }
@@ -238,18 +249,18 @@ impl Rollout<'_> {
         if !release.revision.is_reported_in(reported) {
             return None;
         }
-        Standing::reported(reported)
+        TargetState::reported(reported)
     }
 
     /// How a target stands that is no longer named: why leaving it has failed, if it has.
-    fn leaving_standing(&self, target: &ClusterRef) -> Standing {
+    fn leaving_standing(&self, target: &ClusterRef) -> TargetState {
         if let Some(assignment) = self.assignments.get(self.key, target)
             && let Order::Leave(_) = assignment.order
-            && let Some(standing) = assignment.progress.standing
+            && let Some(state) = assignment.progress.state
         {
-            return standing;
+            return state;
         }
-        Standing::Pending("it is being removed".into())
+        TargetState::Pending("it is being removed".into())
     }
 
     fn leave(&self, target: &ClusterRef) {
@@ -356,9 +367,9 @@ mod tests {
             rollout.advance(&resolution);
         }
 
-        fn end_pass(&self, name: &str, standing: Standing) {
+        fn end_pass(&self, name: &str, state: TargetState) {
             let mut assignment = self.assignments.get(&self.key, &target(name)).unwrap();
-            assignment.progress.standing = Some(standing);
+            assignment.progress.state = Some(state);
             self.assignments
                 .update(&self.key, &target(name), assignment);
         }
@@ -383,12 +394,12 @@ mod tests {
         fleet.advance(targets.clone());
         assert_eq!(fleet.applying(), ["a", "b"]);
 
-        fleet.end_pass("a", Standing::Ready);
-        fleet.end_pass("b", Standing::Waiting("it is not Available".into()));
+        fleet.end_pass("a", TargetState::Ready);
+        fleet.end_pass("b", TargetState::Waiting("it is not Available".into()));
         fleet.advance(targets.clone());
         assert_eq!(fleet.applying(), ["a", "b"]);
 
-        fleet.end_pass("b", Standing::Ready);
+        fleet.end_pass("b", TargetState::Ready);
         fleet.advance(targets);
         assert_eq!(fleet.applying(), ["a", "b", "c"]);
     }

@@ -13,7 +13,7 @@ use kuik_core::{
     text::{shorten, some_of},
 };
 
-use super::target_state::{APPLIED, IN_PROGRESS, Standing, WAITING_FOR_READY};
+use super::target_state::{APPLIED, IN_PROGRESS, TargetState, WAITING_FOR_READY};
 use crate::{inputs::targets::label, package::Revision};
 
 const SUSPENDED: &str = "Suspended";
@@ -33,15 +33,15 @@ pub struct Report {
 }
 
 pub struct TargetReport {
-    pub standing: Standing,
+    pub state: TargetState,
     /// The revision that this leader has applied in full. Otherwise the status keeps its own.
     pub applied: Option<Revision>,
 }
 
-impl From<Standing> for TargetReport {
-    fn from(standing: Standing) -> Self {
+impl From<TargetState> for TargetReport {
+    fn from(state: TargetState) -> Self {
         Self {
-            standing,
+            state,
             applied: None,
         }
     }
@@ -49,7 +49,7 @@ impl From<Standing> for TargetReport {
 
 /// The whole rollout in a few words.
 struct Summary {
-    worst: Standing,
+    worst: TargetState,
     message: String,
 }
 
@@ -63,8 +63,8 @@ impl Report {
         };
         let aggregated = Aggregated {
             total: self.targets.len() as i32,
-            applied: self.count(Standing::is_applied),
-            ready: self.count(Standing::is_ready),
+            applied: self.count(TargetState::is_applied),
+            ready: self.count(TargetState::is_ready),
             conditions: summary
                 .worst
                 .conditions(old_aggregate, generation, &summary.message, now),
@@ -73,11 +73,10 @@ impl Report {
         let mut targets = Vec::new();
         for (reference, target) in &self.targets {
             let before = target_status(old, reference).cloned().unwrap_or_default();
-            let message = shorten(target.standing.message(), MAX_TARGET_MESSAGE_LEN);
-            let conditions =
-                target
-                    .standing
-                    .conditions(&before.conditions, generation, &message, now);
+            let message = shorten(target.state.message(), MAX_TARGET_MESSAGE_LEN);
+            let conditions = target
+                .state
+                .conditions(&before.conditions, generation, &message, now);
             let mut status = TargetStatus {
                 reference: reference.clone(),
                 conditions,
@@ -103,43 +102,43 @@ impl Report {
         }
     }
 
-    fn count(&self, counts: fn(&Standing) -> bool) -> i32 {
+    fn count(&self, counts: fn(&TargetState) -> bool) -> i32 {
         self.targets
             .values()
-            .filter(|target| counts(&target.standing))
+            .filter(|target| counts(&target.state))
             .count() as i32
     }
 
     fn summary(&self) -> Summary {
         if let Some(failure) = &self.failure {
             return Summary {
-                worst: Standing::Error(String::new()),
+                worst: TargetState::Error(String::new()),
                 message: failure.message.clone(),
             };
         }
         if self.targets.is_empty() {
             return Summary {
-                worst: Standing::Pending(String::new()),
+                worst: TargetState::Pending(String::new()),
                 message: "there is no target".into(),
             };
         }
 
         let mut behind = Vec::new();
         for (reference, target) in &self.targets {
-            if !target.standing.is_ready() {
-                behind.push((&target.standing, reference));
+            if !target.state.is_ready() {
+                behind.push((&target.state, reference));
             }
         }
         behind.sort();
         let Some(&(worst, _)) = behind.first() else {
             return Summary {
-                worst: Standing::Ready,
+                worst: TargetState::Ready,
                 message: format!("all {} targets are ready", self.targets.len()),
             };
         };
         let phrases = behind
             .iter()
-            .map(|(standing, target)| format!("[{}: {}]", label(target), standing.message()));
+            .map(|(state, target)| format!("[{}: {}]", label(target), state.message()));
         Summary {
             worst: worst.clone(),
             message: some_of(phrases, 3),
@@ -248,23 +247,23 @@ pub fn event(old: &SyncStatus, new: &SyncStatus) -> Option<Event> {
 mod tests {
     use super::*;
 
-    fn status_of(standings: &[Standing]) -> SyncStatus {
+    fn status_of(states: &[TargetState]) -> SyncStatus {
         let mut report = Report {
             digest: Some(Digest::of("package")),
             ..Report::default()
         };
-        for (number, standing) in standings.iter().enumerate() {
+        for (number, state) in states.iter().enumerate() {
             let target = ClusterRef {
                 name: number.to_string(),
                 ..Default::default()
             };
-            report.targets.insert(target, standing.clone().into());
+            report.targets.insert(target, state.clone().into());
         }
         report.status(&SyncStatus::default(), Some(1), Timestamp::UNIX_EPOCH)
     }
 
-    fn reasons(standings: &[Standing]) -> Vec<String> {
-        let conditions = status_of(standings).aggregated.unwrap().conditions;
+    fn reasons(states: &[TargetState]) -> Vec<String> {
+        let conditions = status_of(states).aggregated.unwrap().conditions;
         conditions
             .iter()
             .map(|condition| format!("{} {}", condition.status, condition.reason))
@@ -274,17 +273,20 @@ mod tests {
     #[test]
     fn the_aggregate_is_that_of_the_worst_target() {
         let why = String::new;
-        assert_eq!(reasons(&[Standing::Ready]), ["True Applied", "True Ready"]);
         assert_eq!(
-            reasons(&[Standing::Ready, Standing::Waiting(why())]),
+            reasons(&[TargetState::Ready]),
+            ["True Applied", "True Ready"]
+        );
+        assert_eq!(
+            reasons(&[TargetState::Ready, TargetState::Waiting(why())]),
             ["True Applied", "False WaitingForReady"]
         );
         assert_eq!(
-            reasons(&[Standing::Partial(why()), Standing::Waiting(why())]),
+            reasons(&[TargetState::Partial(why()), TargetState::Waiting(why())]),
             ["False UpdateInProgress"; 2]
         );
         assert_eq!(
-            reasons(&[Standing::Ready, Standing::Error(why())]),
+            reasons(&[TargetState::Ready, TargetState::Error(why())]),
             ["False Error", "False UpdateInProgress"]
         );
         assert_eq!(reasons(&[]), ["False UpdateInProgress"; 2]);
@@ -307,9 +309,9 @@ mod tests {
 
     #[test]
     fn an_event_marks_the_end_of_a_rollout_or_a_failure_and_only_once() {
-        let waiting = status_of(&[Standing::Waiting(String::new())]);
-        let ready = status_of(&[Standing::Ready]);
-        let failed = status_of(&[Standing::Error(String::new())]);
+        let waiting = status_of(&[TargetState::Waiting(String::new())]);
+        let ready = status_of(&[TargetState::Ready]);
+        let failed = status_of(&[TargetState::Error(String::new())]);
         let reason = |old, new| event(old, new).map(|event| event.reason);
         assert_eq!(reason(&waiting, &ready), Some("Synced"));
         assert_eq!(reason(&ready, &failed), Some("SyncFailed"));

@@ -19,7 +19,7 @@ use super::{
     metrics::TargetPasses,
     preflight::Preflight,
     status::MAX_TARGET_MESSAGE_LEN,
-    target_state::Standing,
+    target_state::TargetState,
     wants::Wants,
     work::{GATHER_DELAY, Work},
 };
@@ -41,7 +41,7 @@ pub struct Syncer {
 /// How a pass has ended.
 enum Outcome {
     /// The order still holds, and the target stands like this.
-    Stands(Standing),
+    Stands(TargetState),
     /// The target has been left, and its inventory is gone.
     Left,
 }
@@ -52,7 +52,7 @@ impl Syncer {
             return Action::await_change();
         };
         let cancel = assignment.cancel.clone();
-        let pass = self.carry_out_in_time(key, target, &mut assignment);
+        let pass = self.execute_in_time(key, target, &mut assignment);
         let Some(outcome) = cancel.run_until_cancelled(pass).await else {
             return Action::await_change();
         };
@@ -62,21 +62,21 @@ impl Syncer {
             1 => Duration::ZERO,
             _ => GATHER_DELAY,
         };
-        let Outcome::Stands(standing) = outcome else {
+        let Outcome::Stands(state) = outcome else {
             self.passes.count_success();
             self.assignments.finish(key, target, &assignment);
             self.queue.push_after(Work::Plan(key.clone()), plan_delay);
             return Action::await_change();
         };
 
-        if standing.has_failed() {
+        if state.has_failed() {
             self.passes.count_failure();
         } else {
             self.passes.count_success();
         }
-        let has_changed = assignment.progress.standing.as_ref() != Some(&standing);
+        let has_changed = assignment.progress.state.as_ref() != Some(&state);
         let interval = assignment.timing.interval;
-        let delay = record_pass(&mut assignment.progress, standing, interval, Instant::now());
+        let delay = record_pass(&mut assignment.progress, state, interval, Instant::now());
         self.assignments.update(key, target, assignment);
         if has_changed {
             self.queue.push_after(Work::Plan(key.clone()), plan_delay);
@@ -84,7 +84,7 @@ impl Syncer {
         Action::requeue(delay)
     }
 
-    async fn carry_out_in_time(
+    async fn execute_in_time(
         &self,
         key: &Key,
         target: &ClusterRef,
@@ -92,7 +92,7 @@ impl Syncer {
     ) -> Outcome {
         let timeout = assignment.timing.timeout;
         // The future is large, and is boxed so that a pass which finds no order allocates little.
-        let pass = Box::pin(self.carry_out(key, target, assignment));
+        let pass = Box::pin(self.execute(key, target, assignment));
         let mut cause = match tokio::time::timeout(timeout, pass).await {
             Ok(Ok(outcome)) => return outcome,
             Ok(Err(error)) => explain(&error),
@@ -101,10 +101,10 @@ impl Syncer {
         if let Order::Leave(_) = assignment.order {
             cause = format!("{cause}; {HOW_TO_GIVE_UP}");
         }
-        Outcome::Stands(Standing::Error(cause))
+        Outcome::Stands(TargetState::Error(cause))
     }
 
-    async fn carry_out(
+    async fn execute(
         &self,
         key: &Key,
         target: &ClusterRef,
@@ -113,8 +113,8 @@ impl Syncer {
         match assignment.order.clone() {
             Order::Leave(policy) => self.leave(key, target, policy).await,
             Order::Apply(order) => {
-                let standing = self.keep_in_step(key, target, &order, assignment).await?;
-                Ok(Outcome::Stands(standing))
+                let state = self.keep_in_step(key, target, &order, assignment).await?;
+                Ok(Outcome::Stands(state))
             }
         }
     }
@@ -125,7 +125,7 @@ impl Syncer {
         target: &ClusterRef,
         order: &ApplyOrder,
         assignment: &mut Assignment,
-    ) -> Result<Standing> {
+    ) -> Result<TargetState> {
         let cluster = self.wants.connect(key, target).await.map_err(Error::msg)?;
         let progress = &mut assignment.progress;
         if let Some(checks) = &progress.preflight {
@@ -134,8 +134,8 @@ impl Syncer {
             let held_back = self
                 .preflight
                 .hold_back(key, checks, target, &cluster, images);
-            if let Some(standing) = held_back.await? {
-                return Ok(standing);
+            if let Some(state) = held_back.await? {
+                return Ok(state);
             }
             progress.preflight = None;
         }
@@ -146,7 +146,7 @@ impl Syncer {
             owner: key,
             other_owners: &self.wants,
             release: &order.release,
-            terms: &order.terms,
+            options: &order.options,
             requests_at_once: assignment.requests_at_once,
             discovery_deadline: None,
         };
@@ -188,12 +188,12 @@ impl Syncer {
                 cluster::prune(&mut cluster, &guard, &everything, &mut inventory.entries).await;
             if !pruned.is_done() {
                 inventory.save().await?;
-                let standing = if pruned.failures.is_empty() {
-                    Standing::Pending(format!("{}; {HOW_TO_GIVE_UP}", listed(&pruned.waits)))
+                let state = if pruned.failures.is_empty() {
+                    TargetState::Pending(format!("{}; {HOW_TO_GIVE_UP}", listed(&pruned.waits)))
                 } else {
-                    Standing::Partial(format!("{}; {HOW_TO_GIVE_UP}", listed(&pruned.failures)))
+                    TargetState::Partial(format!("{}; {HOW_TO_GIVE_UP}", listed(&pruned.failures)))
                 };
-                return Ok(Outcome::Stands(standing));
+                return Ok(Outcome::Stands(state));
             }
         }
         inventory.delete().await?;
@@ -210,16 +210,16 @@ impl Syncer {
     }
 }
 
-/// Checks and applies the release. Gives a standing only if that has failed.
-async fn apply(session: &mut Session<'_>, progress: &mut Progress) -> Result<Option<Standing>> {
+/// Checks and applies the release. Gives a state only if that has failed.
+async fn apply(session: &mut Session<'_>, progress: &mut Progress) -> Result<Option<TargetState>> {
     let refused = session.check_if_new().await?;
     if !refused.is_empty() {
         let message = format!("the dry run has failed: {}", listed(&refused));
-        return Ok(Some(Standing::Partial(message)));
+        return Ok(Some(TargetState::Partial(message)));
     }
     let applied = session.apply().await?;
     if !applied.failures.is_empty() {
-        return Ok(Some(Standing::Partial(listed(&applied.failures))));
+        return Ok(Some(TargetState::Partial(listed(&applied.failures))));
     }
     let listed = session.inventory.entries.keys();
     let leftovers = listed.filter(|id| !applied.wanted.contains(id)).cloned();
@@ -230,9 +230,9 @@ async fn apply(session: &mut Session<'_>, progress: &mut Progress) -> Result<Opt
 }
 
 /// How a target stands that has all of its release.
-fn standing_after(progress: &Progress, pruned: Pruned) -> Standing {
+fn standing_after(progress: &Progress, pruned: Pruned) -> TargetState {
     if !pruned.failures.is_empty() {
-        return Standing::Partial(listed(&pruned.failures));
+        return TargetState::Partial(listed(&pruned.failures));
     }
     let unhealthy: BTreeSet<_> = progress
         .unhealthy
@@ -241,9 +241,9 @@ fn standing_after(progress: &Progress, pruned: Pruned) -> Standing {
         .collect();
     let reasons: Vec<_> = unhealthy.into_iter().chain(pruned.waits).collect();
     if reasons.is_empty() {
-        Standing::Ready
+        TargetState::Ready
     } else {
-        Standing::Waiting(listed(&reasons))
+        TargetState::Waiting(listed(&reasons))
     }
 }
 
@@ -261,28 +261,28 @@ fn listed(phrases: &[String]) -> String {
 /// Notes how a pass has ended, and gives the delay until the next one.
 fn record_pass(
     progress: &mut Progress,
-    standing: Standing,
+    state: TargetState,
     interval: Duration,
     now: Instant,
 ) -> Duration {
-    if standing.is_ready() {
+    if state.is_ready() {
         progress.tries = 0;
     } else {
         progress.tries = progress.tries.saturating_add(1);
     }
     let until_apply = progress.next_apply.saturating_duration_since(now);
     let poll = || backoff(progress.tries, FIRST_POLL, LONGEST_POLL);
-    let delay = match standing {
-        Standing::Ready => until_apply,
-        Standing::Waiting(_) => poll().min(until_apply),
-        Standing::Pending(_) => poll(),
-        Standing::Error(_) | Standing::Partial(_) => {
+    let delay = match state {
+        TargetState::Ready => until_apply,
+        TargetState::Waiting(_) => poll().min(until_apply),
+        TargetState::Pending(_) => poll(),
+        TargetState::Error(_) | TargetState::Partial(_) => {
             // After a failure, the next pass applies everything again.
             progress.next_apply = now;
             backoff(progress.tries, FIRST_RETRY, interval)
         }
     };
-    progress.standing = Some(standing);
+    progress.state = Some(state);
     delay
 }
 
@@ -297,11 +297,11 @@ mod tests {
         let mut progress = Progress::new(None);
         progress.next_apply = now + interval;
         assert_eq!(
-            record_pass(&mut progress, Standing::Ready, interval, now),
+            record_pass(&mut progress, TargetState::Ready, interval, now),
             interval
         );
 
-        let unreachable = Standing::Error("cannot reach it".into());
+        let unreachable = TargetState::Error("cannot reach it".into());
         assert!(record_pass(&mut progress, unreachable, interval, now) < FIRST_RETRY * 2);
         assert_eq!(progress.next_apply, now);
     }

@@ -13,9 +13,9 @@ pub const IN_PROGRESS: &str = "UpdateInProgress";
 /// The reason of Ready while applied objects are not all healthy.
 pub const WAITING_FOR_READY: &str = "WaitingForReady";
 
-/// How a target stands, with a message that says why. The worst standing sorts first.
+/// How a target stands, with a message that says why. The worst state sorts first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum TargetState {
     /// It was not reached.
     Error(String),
     /// Some objects failed, or the pre-flight did.
@@ -27,7 +27,7 @@ pub enum Standing {
     Ready,
 }
 
-impl Standing {
+impl TargetState {
     /// What an earlier leader reported of a target, if that has the whole package.
     pub fn reported(status: &TargetStatus) -> Option<Self> {
         if !conditions::is_true(&status.conditions, APPLIED) {

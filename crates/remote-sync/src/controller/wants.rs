@@ -15,7 +15,7 @@ use super::{
     assignments::Assignments,
     dependencies::Resources,
     resolution::{Resolution, Resolutions, SpecVersion},
-    target_state::Standing,
+    target_state::TargetState,
 };
 use crate::{
     cluster::{
@@ -175,8 +175,8 @@ impl Wants {
     async fn look_up(&self, claim: &Claim, object: &Wanted) -> Result<Option<String>, String> {
         // The target's own passes keep trying it, so this one need not wait for it too.
         let assignment = self.assignments.get(&claim.owner, &claim.target);
-        if let Some(Standing::Error(why)) =
-            assignment.and_then(|assignment| assignment.progress.standing)
+        if let Some(TargetState::Error(why)) =
+            assignment.and_then(|assignment| assignment.progress.state)
         {
             return Err(why);
         }

@@ -63,8 +63,8 @@ impl CacheLink {
         // is behind.
         let mut tag_has_moved = false;
         for image in images(chosen) {
-            let standing = self.standing_request(policy, &image, &request);
-            let is_new = standing.is_none();
+            let existing = self.existing_request(policy, &image, &request);
+            let is_new = existing.is_none();
             let summary = if is_new || tag_has_moved {
                 let moved_to = if tag_has_moved {
                     chosen.digest.as_deref()
@@ -74,7 +74,7 @@ impl CacheLink {
                 let asked = self.ask(policy, &image, &request, moved_to).await;
                 asked.map_err(|error| cannot_be_cached(&image, &explain(&error)))?
             } else {
-                standing
+                existing
             };
             tag_has_moved = is_new;
             let readiness = summary.map_or(Readiness::Caching, |summary| {
@@ -86,7 +86,7 @@ impl CacheLink {
     }
 
     /// The CachedImage, if it has this very request of the policy's already.
-    fn standing_request(
+    fn existing_request(
         &self,
         policy: &Key,
         image: &ImageRef,

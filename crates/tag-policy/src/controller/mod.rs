@@ -14,7 +14,7 @@ mod history;
 mod lookup;
 mod metrics;
 mod notify;
-mod places;
+mod pass_limit;
 mod policy;
 mod report;
 mod repository;
@@ -36,12 +36,12 @@ use kuik_core::api::flux::Caching;
 pub use self::flags::Flags;
 use self::{
     access::Connector, caching::CacheLink, cloud::CloudAccess, history::ScanHistory,
-    notify::Notifier, places::Places, policy::PolicyReconciler, repository::RepositoryReconciler,
-    scope::Scope,
+    notify::Notifier, pass_limit::PassLimit, policy::PolicyReconciler,
+    repository::RepositoryReconciler, scope::Scope,
 };
 
 /// The queue's own limit would let a registry that hangs hold up all others. So passes are bounded
-/// by [`places`] instead, and by a semaphore for each registry.
+/// by [`pass_limit`] instead, and by a semaphore for each registry.
 const PASSES_AT_ONCE: usize = usize::MAX;
 /// Scans have this many permits at each registry, and so have the look-ups of policies.
 const AT_ONCE_PER_REGISTRY: usize = 16;
@@ -52,8 +52,8 @@ pub struct TagPolicy {
     choosing: PolicyReconciler,
     repository_queue: Queue<Key>,
     policy_queue: Queue<Key>,
-    scanning_places: Places,
-    choosing_places: Places,
+    scan_limit: PassLimit,
+    choice_limit: PassLimit,
 }
 
 impl TagPolicy {
@@ -116,8 +116,8 @@ impl TagPolicy {
             choosing,
             repository_queue,
             policy_queue,
-            scanning_places: Places::default(),
-            choosing_places: Places::default(),
+            scan_limit: PassLimit::default(),
+            choice_limit: PassLimit::default(),
         });
         controller.follow_changes();
         controller.follow_the_image_cache();
@@ -215,7 +215,7 @@ impl Controller for TagPolicy {
                 let this = self.clone();
                 async move {
                     let start = || this.scanning.reconcile(&key);
-                    this.scanning_places.run(start).await
+                    this.scan_limit.run(start).await
                 }
             },
         );
@@ -230,7 +230,7 @@ impl Controller for TagPolicy {
                 let this = self.clone();
                 async move {
                     let start = || this.choosing.reconcile(&key);
-                    this.choosing_places.run(start).await
+                    this.choice_limit.run(start).await
                 }
             },
         );

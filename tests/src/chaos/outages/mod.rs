@@ -1,10 +1,10 @@
 //! Partial outages: registries that fail for one kind of request, beside a store that is full.
 //!
-//! Eight registries each have an ailment of their own in each round. Meanwhile every image in use
+//! Eight registries each have a fault of their own in each round. Meanwhile every image in use
 //! is refreshed, tags move, and unused images keep coming. What was Ready and served to a node must
 //! stay served, with its signatures, and the store must keep to its limit.
 
-mod ailments;
+mod faults;
 mod subject;
 
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use kuik_core::api::cache::FORCE_UPDATE_ANNOTATION;
 use tokio::time::sleep;
 
 use self::{
-    ailments::{Ailment, Listing, PASSWORD, Patient},
+    faults::{FaultyRegistry, Listing, PASSWORD, RegistryFault},
     subject::{Subject, VARIETIES},
 };
 use crate::{
@@ -52,7 +52,7 @@ struct Cluster<'a> {
     local: &'a Local,
     cache: ImageCache,
     bucket: Option<Bucket>,
-    registries: &'a [Patient],
+    registries: &'a [FaultyRegistry],
 }
 
 /// Fails if a served image or signature is lost, or the limit is passed. There are 64 different
@@ -73,7 +73,7 @@ pub async fn run(
         .cycle()
         .take(REGISTRIES)
     {
-        registries.push(Patient::start(local, listing)?);
+        registries.push(FaultyRegistry::start(local, listing)?);
     }
     let cluster = Cluster::start(local, backend, &registries).await?;
 
@@ -84,7 +84,11 @@ pub async fn run(
 }
 
 impl<'a> Cluster<'a> {
-    async fn start(local: &'a Local, backend: Backend, registries: &'a [Patient]) -> Result<Self> {
+    async fn start(
+        local: &'a Local,
+        backend: Backend,
+        registries: &'a [FaultyRegistry],
+    ) -> Result<Self> {
         let hosts: Vec<_> = registries
             .iter()
             .map(|registry| &*registry.front.host)
@@ -130,23 +134,23 @@ impl<'a> Cluster<'a> {
             "Inject {} faults, in {rounds} rounds",
             rounds * REGISTRIES
         ));
-        let mut deck = Vec::new();
+        let mut shuffled = Vec::new();
         let mut pulls = 0;
         let started = Instant::now();
         for round in 0..rounds {
-            if deck.is_empty() {
-                deck = Ailment::deck(&mut rng);
+            if shuffled.is_empty() {
+                shuffled = RegistryFault::shuffled(&mut rng);
             }
-            let ailments = deck.split_off(deck.len() - REGISTRIES);
-            for (registry, ailment) in self.registries.iter().zip(&ailments) {
-                registry.set(Some(*ailment));
+            let faults = shuffled.split_off(shuffled.len() - REGISTRIES);
+            for (registry, fault) in self.registries.iter().zip(&faults) {
+                registry.set(Some(*fault));
             }
 
             let first = UNUSED_AT_FIRST + round * REGISTRIES;
             self.add_unused(first..first + REGISTRIES).await?;
             let outcome = self.round(&mut subjects, &mut rng).await;
             pulls += outcome.with_context(|| {
-                format!("in round {round}, with hub-0 and on having {ailments:?}")
+                format!("in round {round}, with hub-0 and on having {faults:?}")
             })?;
             narrator.show(&format!(
                 "round {round} has held, after {} s",

@@ -8,7 +8,7 @@ use kuik_core::{Digest, record::Attached};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::ailments::Patient;
+use super::faults::FaultyRegistry;
 use crate::{
     Local,
     api::items,
@@ -65,7 +65,7 @@ pub const VARIETIES: [Variety; 5] = [
 pub struct Subject<'a> {
     pub image: String,
     pub variety: Variety,
-    registry: &'a Patient,
+    registry: &'a FaultyRegistry,
     path: String,
     /// All that its tag has stood for, the newest last.
     versions: Vec<Version>,
@@ -87,7 +87,7 @@ impl<'a> Subject<'a> {
     /// secret.
     pub async fn create(
         local: &Local,
-        registry: &'a Patient,
+        registry: &'a FaultyRegistry,
         secret: &str,
         variety: Variety,
     ) -> Result<Self> {

@@ -59,11 +59,11 @@ async fn a_moved_tag_and_a_last_copy_are_shown_and_an_outage_changes_neither() -
 
     world.front.when(|_| Fault::status(503));
     for (image, state) in [(&moved, "Moved"), (&lost, "Lost")] {
-        let is_in_doubt =
+        let is_unknown =
             |object: &Value| condition(object, "UpstreamKnown")["reason"] == "RegistryError";
         let object = world
             .api
-            .until("CachedImage", &object_name(image), is_in_doubt)
+            .until("CachedImage", &object_name(image), is_unknown)
             .await?;
         assert_eq!(object["status"]["upstreamState"], state);
     }

@@ -197,7 +197,7 @@ impl Fill<'_> {
         size: u64,
     ) -> Result<(), FillError> {
         let mut last_failure = FillError::Nodes(format!("none has {digest}"));
-        for pace in [Pace::BRISK, Pace::PATIENT] {
+        for pace in [Pace::WITH_FALLBACK, Pace::PATIENT] {
             for peer in peers {
                 match self.blob_from(peer, digest, size, pace).await {
                     Err(failure @ FillError::Nodes(_)) => last_failure = failure,

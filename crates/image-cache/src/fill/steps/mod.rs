@@ -1,9 +1,9 @@
 //! The steps of one fill: from the image's own repository, an equivalent one, or else nodes.
 
 mod attach;
+mod from_equivalents;
 mod from_nodes;
-mod salvage;
-mod stand_in;
+mod refetch;
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use oci_registry::{Finding, Manifest, RegistryHealth, Remote};
 use super::{
     FillError, Filler, Priority, Progress, attached,
     jobs::{JobControl, Resolution},
-    manifests::{Manifests, Spending},
+    manifests::{Manifests, QuotaUse},
     order::Order,
     resolve::{Resolved, resolve},
 };
@@ -29,7 +29,7 @@ use crate::{
 
 const BLOBS_AT_ONCE: usize = 4;
 /// How long a registry may stay silent when there is another to turn to, or only about attachments.
-const SHORT_PATIENCE: Duration = Duration::from_secs(10);
+const SHORT_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One fill, while it runs.
 pub struct Fill<'a> {
@@ -67,7 +67,7 @@ impl<'a> Fill<'a> {
     pub async fn fetch(&mut self) -> Result<Fetched, FillError> {
         let upstream = self.upstream(self.order.image.repo()).await;
         self.store.catch_up_on(&self.order.image).await?;
-        if let Err(error) = self.salvage(&upstream.remote).await {
+        if let Err(error) = self.refetch(&upstream.remote).await {
             tracing::debug!(%error, "the stored copy cannot be mended");
         }
 
@@ -175,7 +175,7 @@ impl<'a> Fill<'a> {
         let source = Manifests::new(
             self.store,
             &self.order.image,
-            remote.clone().with_patience(SHORT_PATIENCE),
+            remote.clone().with_stall_timeout(SHORT_STALL_TIMEOUT),
         );
         let earlier = stored_record
             .map(|stored| stored.attached.clone())
@@ -229,12 +229,12 @@ impl<'a> Fill<'a> {
     /// Asks what the image is, and notes the answer if it is that of the image's own repository.
     async fn root(&mut self, source: &Manifests<'_>) -> Result<Manifest, FillError> {
         let has_quota = self.health_of(source.remote.repo()).quota.is_some();
-        let spending = if self.control.priority() == Priority::Routine && has_quota {
-            Spending::Sparingly
+        let quota_use = if self.control.priority() == Priority::Routine && has_quota {
+            QuotaUse::LeaveReserve
         } else {
-            Spending::Freely
+            QuotaUse::All
         };
-        let root = source.root(spending).await;
+        let root = source.root(quota_use).await;
 
         if source.remote.repo() == self.order.image.repo() {
             self.finding = match &root {

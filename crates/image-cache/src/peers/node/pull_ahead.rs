@@ -97,7 +97,7 @@ impl Puller {
         results.retain(|image, _| orders.contains_key(image));
         self.report(&results);
         for (image, order) in orders {
-            let outcome = self.carry_out(image, order).await;
+            let outcome = self.execute(image, order).await;
             let in_words = |error| shorten(&format!("{error:#}"), MAX_ERROR_LEN).into();
             let result = PullResult {
                 digest: order.digest.clone(),
@@ -116,7 +116,7 @@ impl Puller {
         }
     }
 
-    async fn carry_out(&mut self, written: &str, order: &PullOrder) -> anyhow::Result<()> {
+    async fn execute(&mut self, written: &str, order: &PullOrder) -> anyhow::Result<()> {
         let image: ImageRef = written.parse()?;
         let names = proxied_names(&self.proxy, &image);
         let (pulled_name, other_names) = names

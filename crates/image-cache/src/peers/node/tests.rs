@@ -24,13 +24,13 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     Catalog, LocalNode,
-    fetch::{Fetcher, FromPeers, InTurns, Standings},
-    offer::{Gate, HeldImage, Holdings, Inventory, NodeContent},
+    fetch::{Fetcher, FromPeers, PeerHealth, ScheduledSource},
+    offer::{AuthorizedContent, HeldImage, Holdings, Inventory, NodeContent},
 };
 use crate::{
     demand::{Namespaces, Rules},
     peers::{
-        protocol::{self, Sharing, Ticket, Turn},
+        protocol::{self, BlobSource, Sharing, Ticket},
         tls::NodeIdentity,
     },
     proxy::{CacheDial, Counted, Origins, UpstreamSource},
@@ -53,7 +53,7 @@ impl Cluster {
         let repo: Repo = format!("{}/app", registry.host).parse().unwrap();
         let labels = json!({"kubernetes.io/arch": "amd64"});
         let objects = Arc::new(Mutex::new(json!({
-            "nodes": [{"metadata": {"name": "asker", "labels": labels}}],
+            "nodes": [{"metadata": {"name": "node-a", "labels": labels}}],
             "cachedimages": [{
                 "metadata": {"name": "app"},
                 "spec": {"sourceImage": format!("{repo}:1")},
@@ -118,10 +118,10 @@ impl Cluster {
         Arc::new(Catalog::new(self.process.client.clone()))
     }
 
-    fn gate(&self) -> Gate {
-        // A gate never connects to the cache.
+    fn authorized_content(&self) -> AuthorizedContent {
+        // It never connects to the cache.
         let no_cache = ([127, 0, 0, 1], 1).into();
-        Gate::new(
+        AuthorizedContent::new(
             node_content(self.holdings_with_sample(format!("{}:1", self.repo))),
             self.catalog(),
             self.dial(no_cache),
@@ -143,7 +143,7 @@ impl Cluster {
     /// Starts the node that holds the image, and publishes its ImagePeer.
     fn start_holder(&self) -> Contact {
         let identity = NodeIdentity::generate().unwrap();
-        let address = self.listen(self.gate(), identity.acceptor().unwrap());
+        let address = self.listen(self.authorized_content(), identity.acceptor().unwrap());
         self.objects.lock()["imagepeers"] = json!([{
             "metadata": {"name": "holder", "labels": {}},
             "spec": {},
@@ -157,13 +157,13 @@ impl Cluster {
     }
 
     async fn fetcher(&self) -> Arc<Fetcher> {
-        let local = LocalNode::watch(&self.process, "asker", "no socket".into());
+        let local = LocalNode::watch(&self.process, "node-a", "no socket".into());
         local.nodes.synced().await;
         Arc::new(Fetcher {
             process: self.process.clone(),
             local,
             identity: NodeIdentity::generate().unwrap().as_client(),
-            standings: Standings::new(&self.process.metrics),
+            peer_health: PeerHealth::new(&self.process.metrics),
             origins: Origins::new(&self.process.metrics),
             scratch: self.directory.path().into(),
         })
@@ -203,7 +203,7 @@ impl Source for SchedulingCache {
             repo: self.repo.clone(),
             size: sample.layer.len() as u64,
             sharing: Some(Sharing::Public),
-            turn: Turn::Peers {
+            source: BlobSource::Peers {
                 contacts: vec![self.holder.clone()],
                 pieces: Vec::new(),
             },
@@ -228,9 +228,9 @@ async fn a_nodes_content_is_a_source() {
 }
 
 #[tokio::test]
-async fn behind_its_gate_it_is_a_source_of_all_but_tags() {
+async fn to_others_than_the_cache_it_is_a_source_of_all_but_tags() {
     let cluster = Cluster::start().await;
-    let served = cluster.serve(cluster.gate()).await;
+    let served = cluster.serve(cluster.authorized_content()).await;
     served.check_by_digest().await;
     assert_eq!(served.get("manifests/1").await.status(), 403);
 }
@@ -282,7 +282,7 @@ async fn the_cache_is_a_source_when_it_sends_a_node_to_another() {
         bytes: Counter::default(),
     };
     let holdings = Arc::new(Holdings::new(cluster.directory.path().into()));
-    let source = InTurns::new(fetcher.clone(), holdings, dial, cache);
+    let source = ScheduledSource::new(fetcher.clone(), holdings, dial, cache);
     cluster.serve(source).await.check().await;
     let layer_size = Sample::default().layer.len() as u64;
     assert_eq!(fetcher.origins.peers.get(), layer_size);

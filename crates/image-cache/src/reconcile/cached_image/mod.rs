@@ -109,7 +109,7 @@ impl CachedImages {
                 plan
             }
         };
-        writer.carry_out(plan).await
+        writer.execute(plan).await
     }
 
     /// The Repositories of an image. One is created if there is none.
@@ -274,7 +274,7 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    async fn carry_out(&mut self, plan: Plan) -> anyhow::Result<Action> {
+    async fn execute(&mut self, plan: Plan) -> anyhow::Result<Action> {
         if plan.expire {
             self.expire().await?;
             return Ok(Action::await_change());

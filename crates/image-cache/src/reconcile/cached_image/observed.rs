@@ -18,7 +18,7 @@ use kuik_core::{
 
 use crate::{
     fill::{Outcome, Stage},
-    reconcile::{Timing, upstream_check::Sighting},
+    reconcile::{Timing, upstream_check::Observation},
 };
 
 /// All that a pass knows of one CachedImage.
@@ -51,7 +51,7 @@ pub struct Observed<'a> {
     /// When `forceUpdate` was first seen.
     pub forced_since: Option<Timestamp>,
     /// The last check of upstream by HEAD that this process has made.
-    pub check: Option<Sighting>,
+    pub check: Option<Observation>,
     /// How far each wish to pull ahead has come.
     pub pull_ahead: BTreeMap<String, PullAheadStatus>,
     pub timing: Timing,
@@ -59,18 +59,18 @@ pub struct Observed<'a> {
 
 impl Observed<'_> {
     /// What the last fill and the last check have seen of upstream, the later one last.
-    pub fn sightings(&self) -> Vec<Sighting> {
-        let mut sightings: Vec<_> = self.check.iter().cloned().collect();
+    pub fn observations(&self) -> Vec<Observation> {
+        let mut observations: Vec<_> = self.check.iter().cloned().collect();
         if let Some(last) = &self.outcome
             && last.finding.is_some()
         {
-            sightings.push(Sighting {
+            observations.push(Observation {
                 at: last.finished,
                 finding: last.finding.clone(),
             });
         }
-        sightings.sort_by_key(|sighting| sighting.at);
-        sightings
+        observations.sort_by_key(|observation| observation.at);
+        observations
     }
     /// Whether a pod, a workload or another controller's request needs the image.
     pub fn has_users(&self, now: Timestamp) -> bool {

@@ -92,7 +92,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         if let Some(Failure { reason, message }) = &failure {
             conditions = conditions.with(UP_TO_DATE, false, reason, message);
         }
-        conditions = upstream::with_doubt(conditions, observed, &old);
+        conditions = upstream::with_unknown_condition(conditions, observed, &old);
     } else if let Some(Failure { reason, message }) = &failure {
         phase = phase::ERR_IMAGE_PULL;
         conditions = conditions.retrying(reason, message);

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     fill::{FillError, Outcome, Stage},
-    reconcile::{Timing, upstream_check::Sighting},
+    reconcile::{Timing, upstream_check::Observation},
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -332,7 +332,7 @@ impl World {
         let plan = self.plan(now, |observed| {
             observed.timing.check_interval = Some(HOUR);
             observed.outcome = Some(ended(100, None));
-            observed.check = Some(Sighting {
+            observed.check = Some(Observation {
                 at: at(now),
                 finding: Some(finding),
             });
@@ -406,7 +406,7 @@ fn overdue_plan(finding: Option<Finding<Digest>>, expiry_delay: Duration) -> Pla
             expiry_delay,
             check_interval: Some(HOUR),
         };
-        observed.check = finding.map(|finding| Sighting {
+        observed.check = finding.map(|finding| Observation {
             at: at(1_000),
             finding: Some(finding),
         });

@@ -16,7 +16,7 @@ use kuik_core::{
 use oci_registry::Finding;
 
 use super::observed::Observed;
-use crate::reconcile::upstream_check::Sighting;
+use crate::reconcile::upstream_check::Observation;
 
 /// A check that an outage has left without an answer is repeated after at most this long.
 const RETRY: Duration = Duration::from_secs(300);
@@ -27,14 +27,14 @@ const LASTING_REASONS: [&str; 2] = ["Unauthorized", "Refused"];
 /// Takes upstream's latest answers into a status that already describes the stored copy.
 pub fn describe(status: &mut CachedImageStatus, observed: &Observed, now: Timestamp) {
     let mut is_lost = status.upstream_state.as_deref() == Some(LOST);
-    for sighting in news(status, observed) {
-        status.last_upstream_check = Some(Time(sighting.at));
-        match &sighting.finding {
+    for observation in unrecorded(status, observed) {
+        status.last_upstream_check = Some(Time(observation.at));
+        match &observation.finding {
             Some(Finding::Present(digest)) => {
                 is_lost = false;
                 status.available_upstream = true;
                 status.upstream_digest = Some(digest.hex().into());
-                status.last_seen_upstream = Some(Time(sighting.at));
+                status.last_seen_upstream = Some(Time(observation.at));
             }
             Some(Finding::Absent(_)) => {
                 is_lost = true;
@@ -62,21 +62,21 @@ pub fn describe(status: &mut CachedImageStatus, observed: &Observed, now: Timest
     }
 }
 
-/// The latest sighting, after an earlier one that the status does not have yet. To take in that one
-/// again would undo what was seen in between.
-fn news(status: &CachedImageStatus, observed: &Observed) -> Vec<Sighting> {
-    let mut sightings = observed.sightings();
-    let latest = sightings.pop();
+/// The latest observation, after an earlier one that the status does not have yet. To take in that
+/// one again would undo what was seen in between.
+fn unrecorded(status: &CachedImageStatus, observed: &Observed) -> Vec<Observation> {
+    let mut observations = observed.observations();
+    let latest = observations.pop();
     // A status keeps its times to the second.
     if let Some(Time(known_until)) = &status.last_upstream_check {
-        sightings.retain(|earlier| earlier.at.as_second() > known_until.as_second());
+        observations.retain(|earlier| earlier.at.as_second() > known_until.as_second());
     }
-    sightings.extend(latest);
-    sightings
+    observations.extend(latest);
+    observations
 }
 
 /// Adds the condition that tells of a check without a clear answer. A fill's failure has its own.
-pub fn with_doubt<'a>(
+pub fn with_unknown_condition<'a>(
     conditions: Conditions<'a>,
     observed: &Observed,
     old: &CachedImageStatus,
@@ -84,11 +84,13 @@ pub fn with_doubt<'a>(
     if observed.timing.check_interval.is_none() {
         return conditions;
     }
-    let sightings = observed.sightings();
-    let Some(latest) = sightings.last() else {
+    let observations = observed.observations();
+    let Some(latest) = observations.last() else {
         // What the last leader has found stands until this one has asked.
         return match conditions::find_false(&old.conditions, UPSTREAM_KNOWN) {
-            Some(doubt) => conditions.with(UPSTREAM_KNOWN, false, &doubt.reason, &doubt.message),
+            Some(unknown) => {
+                conditions.with(UPSTREAM_KNOWN, false, &unknown.reason, &unknown.message)
+            }
             None => conditions,
         };
     };
@@ -115,8 +117,8 @@ pub fn next_check(
     if !status.is_cached || observed.stage.is_some() {
         return None;
     }
-    if let Some(doubt) = conditions::find_false(&status.conditions, UPSTREAM_KNOWN)
-        && !LASTING_REASONS.contains(&doubt.reason.as_str())
+    if let Some(unknown) = conditions::find_false(&status.conditions, UPSTREAM_KNOWN)
+        && !LASTING_REASONS.contains(&unknown.reason.as_str())
     {
         interval = interval.min(RETRY);
     }

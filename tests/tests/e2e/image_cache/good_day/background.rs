@@ -71,8 +71,8 @@ async fn a_new_install_on_500_running_images_leaves_half_of_a_quota_of_100_to_po
             .count()
             == 500)
     };
-    let patience = Duration::from_secs(300);
-    eventually_within(patience, "each image to be cached or put off", is_settled).await?;
+    let deadline = Duration::from_secs(300);
+    eventually_within(deadline, "each image to be cached or put off", is_settled).await?;
     assert_eq!(spent.load(SeqCst), QUOTA / 2);
 
     for (number, image) in new_images.iter().enumerate() {

@@ -88,8 +88,8 @@ impl PullAheads {
         if wished.is_empty() {
             return Ok(Action::await_change());
         }
-        // A turn ends by the clock too.
-        Ok(Action::requeue(plan::TURN_LENGTH / 10))
+        // A node's pull also times out.
+        Ok(Action::requeue(plan::PULL_TIMEOUT / 10))
     }
 
     async fn write(

@@ -23,7 +23,7 @@ use kuik_core::{
 use crate::{demand::identity_of, peers::cache::NodeEntry};
 
 /// A node that has pulled for this long no longer makes the others wait.
-pub const TURN_LENGTH: Duration = Duration::from_secs(600);
+pub const PULL_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_NAMED_NODES: usize = 3;
 const MAX_ERROR_LEN: usize = 200;
 
@@ -131,12 +131,12 @@ impl Round<'_> {
         let name = self.image.image.to_string();
         let digest = self.image.served_digest.as_ref().map(ToString::to_string);
         let mut tally = Tally::default();
-        let mut turns_taken = 0;
+        let mut pulling = 0;
         for view in chosen {
             let peer = view.peer.as_deref();
             // An order for earlier content stays until the node's turn, and keeps that on the node.
-            let standing = peer.and_then(|peer| peer.orders.get(&name));
-            let order = orders.get(&view.name).or(standing).cloned();
+            let existing = peer.and_then(|peer| peer.orders.get(&name));
+            let order = orders.get(&view.name).or(existing).cloned();
             orders.extend(order.clone().map(|order| (view.name.clone(), order)));
 
             let is_current = |order: &PullOrder| {
@@ -158,7 +158,7 @@ impl Round<'_> {
                 }
                 (Some(order), None) => {
                     tally.pulling.push(&view.name);
-                    turns_taken += usize::from(self.now < order.since.0 + TURN_LENGTH);
+                    pulling += usize::from(self.now < order.since.0 + PULL_TIMEOUT);
                 }
                 (None, _) => tally.waiting.push(&view.name),
             }
@@ -167,8 +167,8 @@ impl Round<'_> {
         if self.may_order
             && let Some(digest) = digest
         {
-            let free_turns = self.nodes_at_once.saturating_sub(turns_taken);
-            for node in tally.waiting.drain(..free_turns.min(tally.waiting.len())) {
+            let free_slots = self.nodes_at_once.saturating_sub(pulling);
+            for node in tally.waiting.drain(..free_slots.min(tally.waiting.len())) {
                 let order = PullOrder {
                     digest: digest.clone(),
                     unconfirmed: self.image.is_unconfirmed,

@@ -12,7 +12,7 @@ use kuik_core::{
 };
 use serde_json::{Value, json};
 
-use super::plan::{NodeView, TURN_LENGTH, plan};
+use super::plan::{NodeView, PULL_TIMEOUT, plan};
 use crate::peers::cache::NodeEntry;
 
 const IMAGE: &str = "r.example/app:1";
@@ -132,7 +132,7 @@ fn a_node_that_fails_or_hangs_gives_up_its_turn() {
     assert!(progress.message.contains("(node-00: no space left)"));
     assert_eq!(world.ordered(), 6);
 
-    world.now += TURN_LENGTH;
+    world.now += PULL_TIMEOUT;
     world.pass();
     assert_eq!(world.ordered(), 9);
 }

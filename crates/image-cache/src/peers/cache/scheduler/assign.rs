@@ -12,12 +12,12 @@ use std::{
 /// How many nodes the cache feeds at first, and at once whenever no node can.
 const SEEDS: usize = 3;
 /// How many nodes one node feeds at once.
-pub const FEEDS_AT_ONCE: usize = 4;
+pub const UPLOADS_AT_ONCE: usize = 4;
 
 type Node = Arc<str>;
 
 /// A node that wants the blob.
-pub struct Asker {
+pub struct Requester {
     pub node: Node,
     pub zone: Option<Arc<str>>,
     /// Whether it will be able to feed others.
@@ -36,15 +36,15 @@ pub enum Assignment {
 
 /// The nodes that want one blob, or have just got it.
 #[derive(Default)]
-pub struct Swarm {
-    fed_by_cache: usize,
-    holders: HashMap<Node, Feeder>,
+pub struct Distribution {
+    sent_by_cache: usize,
+    holders: HashMap<Node, Uploader>,
     transfers: HashMap<Node, Transfer>,
 }
 
-struct Feeder {
+struct Uploader {
     zone: Option<Arc<str>>,
-    feeding: usize,
+    uploads: usize,
 }
 
 struct Transfer {
@@ -54,43 +54,50 @@ struct Transfer {
     since: Instant,
 }
 
-impl Swarm {
-    /// A transfer that has taken longer than `patience` no longer makes others wait, since its node
-    /// may have died.
-    pub fn assign(&mut self, asker: &Asker, patience: Duration, now: Instant) -> Assignment {
-        self.end_transfer(&asker.node);
-        self.holders.remove(&asker.node);
-        self.end_overdue_transfers(patience, now);
+impl Distribution {
+    /// A transfer that has taken longer than `transfer_timeout` no longer makes others wait, since
+    /// its node may have died.
+    pub fn assign(
+        &mut self,
+        requester: &Requester,
+        transfer_timeout: Duration,
+        now: Instant,
+    ) -> Assignment {
+        self.end_transfer(&requester.node);
+        self.holders.remove(&requester.node);
+        self.end_overdue_transfers(transfer_timeout, now);
 
-        let assignment = self.choose(asker);
+        let assignment = self.choose(requester);
         let from = match &assignment {
             Assignment::Wait => return assignment,
             Assignment::Cache => None,
             Assignment::Peers(nodes) => nodes.first().cloned(),
         };
         match from.as_ref().and_then(|node| self.holders.get_mut(node)) {
-            Some(feeder) => feeder.feeding += 1,
-            None => self.fed_by_cache += 1,
+            Some(uploader) => uploader.uploads += 1,
+            None => self.sent_by_cache += 1,
         }
         let transfer = Transfer {
             from,
-            makes_a_holder: asker.keeps_layers,
+            makes_a_holder: requester.keeps_layers,
             since: now,
         };
-        self.transfers.insert(asker.node.clone(), transfer);
+        self.transfers.insert(requester.node.clone(), transfer);
         assignment
     }
 
-    fn choose(&self, asker: &Asker) -> Assignment {
-        if self.fed_by_cache < SEEDS {
+    fn choose(&self, requester: &Requester) -> Assignment {
+        if self.sent_by_cache < SEEDS {
             return Assignment::Cache;
         }
         let usable = || {
             let holders = self.holders.iter();
-            holders.filter(|(node, _)| !asker.avoids.contains(node))
+            holders.filter(|(node, _)| !requester.avoids.contains(node))
         };
-        let rank = |(_, feeder): &(&Node, &Feeder)| (feeder.zone != asker.zone, feeder.feeding);
-        let free = usable().filter(|(_, feeder)| feeder.feeding < FEEDS_AT_ONCE);
+        let rank = |(_, uploader): &(&Node, &Uploader)| {
+            (uploader.zone != requester.zone, uploader.uploads)
+        };
+        let free = usable().filter(|(_, uploader)| uploader.uploads < UPLOADS_AT_ONCE);
         if let Some((source, _)) = free.min_by_key(rank) {
             let others = usable().filter(|(node, _)| *node != source);
             let mut nodes = vec![source.clone()];
@@ -109,17 +116,17 @@ impl Swarm {
     }
 
     /// Ends a node's transfer. The nodes that have failed it feed no one from now on.
-    pub fn finish(&mut self, asker: &Asker, has_kept_it: bool) {
-        self.end_transfer(&asker.node);
-        for node in &asker.avoids {
+    pub fn finish(&mut self, requester: &Requester, has_kept_it: bool) {
+        self.end_transfer(&requester.node);
+        for node in &requester.avoids {
             self.holders.remove(node);
         }
-        if has_kept_it && asker.keeps_layers {
-            let feeder = Feeder {
-                zone: asker.zone.clone(),
-                feeding: 0,
+        if has_kept_it && requester.keeps_layers {
+            let uploader = Uploader {
+                zone: requester.zone.clone(),
+                uploads: 0,
             };
-            self.holders.insert(asker.node.clone(), feeder);
+            self.holders.insert(requester.node.clone(), uploader);
         }
     }
 
@@ -136,10 +143,10 @@ impl Swarm {
         self.holders.remove(node);
     }
 
-    fn end_overdue_transfers(&mut self, patience: Duration, now: Instant) {
+    fn end_overdue_transfers(&mut self, transfer_timeout: Duration, now: Instant) {
         let mut overdue = Vec::new();
         for (node, transfer) in &self.transfers {
-            if now.duration_since(transfer.since) >= patience {
+            if now.duration_since(transfer.since) >= transfer_timeout {
                 overdue.push(node.clone());
             }
         }
@@ -151,9 +158,9 @@ impl Swarm {
     fn end_transfer(&mut self, node: &Node) {
         if let Some(transfer) = self.transfers.remove(node)
             && let Some(source) = transfer.from
-            && let Some(feeder) = self.holders.get_mut(&source)
+            && let Some(uploader) = self.holders.get_mut(&source)
         {
-            feeder.feeding = feeder.feeding.saturating_sub(1);
+            uploader.uploads = uploader.uploads.saturating_sub(1);
         }
     }
 }
@@ -162,10 +169,10 @@ impl Swarm {
 mod tests {
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(15);
+    const TIMEOUT: Duration = Duration::from_secs(15);
 
-    fn asker(number: usize) -> Asker {
-        Asker {
+    fn requester(number: usize) -> Requester {
+        Requester {
             node: format!("node-{number}").into(),
             zone: Some(format!("zone-{}", number % 3).into()),
             keeps_layers: true,
@@ -173,55 +180,56 @@ mod tests {
         }
     }
 
-    /// A swarm in which nodes 0 to 2 are being fed by the cache.
-    fn seeded(now: Instant) -> Swarm {
-        let mut swarm = Swarm::default();
+    /// A distribution in which nodes 0 to 2 are being fed by the cache.
+    fn seeded(now: Instant) -> Distribution {
+        let mut distribution = Distribution::default();
         for number in 0..SEEDS {
-            let assignment = swarm.assign(&asker(number), PATIENCE, now);
+            let assignment = distribution.assign(&requester(number), TIMEOUT, now);
             assert_eq!(assignment, Assignment::Cache);
         }
-        swarm
+        distribution
     }
 
     /// docs/performance.md works with these figures.
     #[test]
     fn five_thousand_nodes_take_six_rounds_and_the_cache_feeds_three() {
         let now = Instant::now();
-        let mut swarm = Swarm::default();
-        let mut waiting: Vec<_> = (0..5000).map(asker).collect();
+        let mut distribution = Distribution::default();
+        let mut waiting: Vec<_> = (0..5000).map(requester).collect();
         let mut rounds = 0;
         while !waiting.is_empty() {
             let mut served = Vec::new();
             while let Some(next) = waiting.last()
-                && swarm.assign(next, PATIENCE, now) != Assignment::Wait
+                && distribution.assign(next, TIMEOUT, now) != Assignment::Wait
             {
                 served.extend(waiting.pop());
             }
-            for asker in &served {
-                swarm.finish(asker, true);
+            for requester in &served {
+                distribution.finish(requester, true);
             }
             rounds += 1;
         }
         assert_eq!(rounds, 6);
-        assert_eq!(swarm.fed_by_cache, 3);
+        assert_eq!(distribution.sent_by_cache, 3);
     }
 
     #[test]
     fn a_holder_of_the_same_zone_comes_first_unless_it_has_failed_the_asker() {
         let now = Instant::now();
-        let mut swarm = seeded(now);
+        let mut distribution = seeded(now);
         for number in 0..SEEDS {
-            swarm.finish(&asker(number), true);
+            distribution.finish(&requester(number), true);
         }
-        let mut source_of = |asker: &Asker| match swarm.assign(asker, PATIENCE, now) {
-            Assignment::Peers(nodes) => nodes[0].clone(),
-            other => panic!("{other:?}"),
-        };
-        assert_eq!(&*source_of(&asker(4)), "node-1");
-        assert_eq!(&*source_of(&asker(7)), "node-1");
-        let wary = Asker {
+        let mut source_of =
+            |requester: &Requester| match distribution.assign(requester, TIMEOUT, now) {
+                Assignment::Peers(nodes) => nodes[0].clone(),
+                other => panic!("{other:?}"),
+            };
+        assert_eq!(&*source_of(&requester(4)), "node-1");
+        assert_eq!(&*source_of(&requester(7)), "node-1");
+        let wary = Requester {
             avoids: vec!["node-1".into()],
-            ..asker(10)
+            ..requester(10)
         };
         assert_ne!(&*source_of(&wary), "node-1");
     }
@@ -229,24 +237,33 @@ mod tests {
     #[test]
     fn nodes_that_die_while_they_are_fed_hold_the_rest_up_only_for_a_while() {
         let now = Instant::now();
-        let mut swarm = seeded(now);
-        assert_eq!(swarm.assign(&asker(3), PATIENCE, now), Assignment::Wait);
-        let later = now + PATIENCE;
-        assert_eq!(swarm.assign(&asker(3), PATIENCE, later), Assignment::Cache);
+        let mut distribution = seeded(now);
+        assert_eq!(
+            distribution.assign(&requester(3), TIMEOUT, now),
+            Assignment::Wait
+        );
+        let later = now + TIMEOUT;
+        assert_eq!(
+            distribution.assign(&requester(3), TIMEOUT, later),
+            Assignment::Cache
+        );
     }
 
     #[test]
     fn nodes_that_discard_layers_never_wait_for_each_other() {
         let now = Instant::now();
-        let mut swarm = Swarm::default();
+        let mut distribution = Distribution::default();
         for number in 0..50 {
-            let discarding = Asker {
+            let discarding = Requester {
                 keeps_layers: false,
-                ..asker(number)
+                ..requester(number)
             };
-            assert_eq!(swarm.assign(&discarding, PATIENCE, now), Assignment::Cache);
+            assert_eq!(
+                distribution.assign(&discarding, TIMEOUT, now),
+                Assignment::Cache
+            );
             if number % 2 == 0 {
-                swarm.finish(&discarding, true);
+                distribution.finish(&discarding, true);
             }
         }
     }

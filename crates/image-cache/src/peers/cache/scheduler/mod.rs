@@ -26,10 +26,10 @@ use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::json;
 use tokio::{sync::Notify, time::timeout};
 
-use self::assign::{Asker, Assignment, FEEDS_AT_ONCE, Swarm};
+use self::assign::{Assignment, Distribution, Requester, UPLOADS_AT_ONCE};
 use super::Directory;
 use crate::{
-    peers::protocol::{self, Sharing, Ticket, Turn},
+    peers::protocol::{self, BlobSource, Sharing, Ticket},
     store::{IndexedImage, Store},
 };
 
@@ -42,10 +42,10 @@ const LONG_POLL: Duration = Duration::from_secs(2);
 /// How long it waits for the digests of the pieces. It can do without them.
 const PIECES_DEADLINE: Duration = Duration::from_secs(1);
 /// A transfer is expected to end within this, and the time that its size takes at the rate below.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const LEAST_TRANSFER_TIMEOUT: Duration = Duration::from_secs(5);
 const EXPECTED_BYTES_PER_SECOND: u64 = 20_000_000;
 
-pub struct FanOut {
+pub struct Scheduler {
     process: Process,
     directory: Directory,
     store: Arc<Store>,
@@ -54,7 +54,7 @@ pub struct FanOut {
 
 /// One blob on its way to many nodes.
 struct Rollout {
-    swarm: Mutex<Swarm>,
+    distribution: Mutex<Distribution>,
     source_freed: Notify,
     pass: Arc<str>,
     /// These are worked out once a node has to wait, or is sent to another.
@@ -62,7 +62,7 @@ struct Rollout {
 }
 
 /// A request that has been authorized like one for the blob itself.
-pub struct TurnRequest<'a> {
+pub struct ScheduleRequest<'a> {
     pub pull: &'a Pull,
     pub node: Arc<str>,
     pub image: &'a IndexedImage,
@@ -70,7 +70,7 @@ pub struct TurnRequest<'a> {
     pub size: u64,
 }
 
-impl FanOut {
+impl Scheduler {
     pub fn new(process: Process, directory: Directory, store: Arc<Store>) -> Self {
         Self {
             process,
@@ -80,27 +80,30 @@ impl FanOut {
         }
     }
 
-    /// `step` is the value of the parameter `turn`.
-    pub async fn answer(&self, step: &str, request: TurnRequest<'_>) -> Result<Reply, Refusal> {
+    /// `step` is the value of [`protocol::STEP_PARAM`].
+    pub async fn answer(&self, step: &str, request: ScheduleRequest<'_>) -> Result<Reply, Refusal> {
         let mut ticket = Ticket {
             repo: request.image.image.repo().clone(),
             size: request.size,
             sharing: None,
-            turn: Turn::Cache,
+            source: BlobSource::Cache,
         };
         if request.size >= LEAST_SHARED_BYTES {
             let rollout = self.rollout(&request)?;
-            let asker = self.asker(&request);
+            let requester = self.requester(&request);
             if step == protocol::ASK {
-                ticket.turn = self.next_turn(&rollout, &asker, &request).await;
+                ticket.source = self.next_source(&rollout, &requester, &request).await;
                 ticket.sharing = Some(match request.image.visibility {
                     Visibility::Public => Sharing::Public,
                     _ => Sharing::WithPass(rollout.pass.clone()),
                 });
             } else {
-                rollout.swarm.lock().finish(&asker, step == protocol::KEPT);
+                rollout
+                    .distribution
+                    .lock()
+                    .finish(&requester, step == protocol::KEPT);
                 // Its source has a place free, and the node itself has all of its own.
-                for _ in 0..=FEEDS_AT_ONCE {
+                for _ in 0..=UPLOADS_AT_ONCE {
                     rollout.source_freed.notify_one();
                 }
             }
@@ -109,7 +112,7 @@ impl FanOut {
         Ok(Reply::json(StatusCode::OK, protocol::TICKET_TYPE, &body))
     }
 
-    fn rollout(&self, request: &TurnRequest) -> Result<Arc<Rollout>, Refusal> {
+    fn rollout(&self, request: &ScheduleRequest) -> Result<Arc<Rollout>, Refusal> {
         let now = Instant::now();
         let key = (request.image.image.repo().clone(), request.digest.clone());
         let mut rollouts = self.rollouts.lock();
@@ -121,7 +124,7 @@ impl FanOut {
         Ok(rollout)
     }
 
-    fn asker(&self, request: &TurnRequest) -> Asker {
+    fn requester(&self, request: &ScheduleRequest) -> Requester {
         let peer = self.directory.peer(&request.node);
         let holder = peer.as_ref().and_then(|peer| peer.holder.as_ref());
         let avoided = request
@@ -129,7 +132,7 @@ impl FanOut {
             .param(protocol::AVOID_PARAM)
             .unwrap_or_default();
         let avoided = avoided.split_terminator(',').take(protocol::MAX_AVOIDED);
-        Asker {
+        Requester {
             node: request.node.clone(),
             zone: holder.and_then(|holder| holder.zone.clone()),
             keeps_layers: holder.is_some_and(|holder| holder.keeps_layers),
@@ -137,19 +140,27 @@ impl FanOut {
         }
     }
 
-    async fn next_turn(&self, rollout: &Rollout, asker: &Asker, request: &TurnRequest<'_>) -> Turn {
+    async fn next_source(
+        &self,
+        rollout: &Rollout,
+        requester: &Requester,
+        request: &ScheduleRequest<'_>,
+    ) -> BlobSource {
         let deadline = Instant::now() + LONG_POLL;
-        let patience =
-            LEAST_PATIENCE + Duration::from_secs(request.size / EXPECTED_BYTES_PER_SECOND);
+        let transfer_timeout =
+            LEAST_TRANSFER_TIMEOUT + Duration::from_secs(request.size / EXPECTED_BYTES_PER_SECOND);
         loop {
             let now = Instant::now();
             let is_stored = request.image.has_proven(request.digest);
             if !is_stored {
-                rollout.swarm.lock().restart_clocks(now);
+                rollout.distribution.lock().restart_clocks(now);
             }
-            let assignment = rollout.swarm.lock().assign(asker, patience, now);
+            let assignment = rollout
+                .distribution
+                .lock()
+                .assign(requester, transfer_timeout, now);
             let pieces = match assignment {
-                Assignment::Cache => return Turn::Cache,
+                Assignment::Cache => return BlobSource::Cache,
                 _ if is_stored => Some(self.pieces(rollout, request)),
                 _ => None,
             };
@@ -163,19 +174,19 @@ impl FanOut {
                     Some(pieces) => timeout(PIECES_DEADLINE, pieces).await.unwrap_or_default(),
                     None => Vec::new(),
                 };
-                return Turn::Peers { contacts, pieces };
+                return BlobSource::Peers { contacts, pieces };
             }
             let left = deadline.saturating_duration_since(now);
             if timeout(left, rollout.source_freed.notified())
                 .await
                 .is_err()
             {
-                return Turn::Wait;
+                return BlobSource::Wait;
             }
         }
     }
 
-    /// How these nodes are reached. One that cannot be leaves the swarm.
+    /// How these nodes are reached. One that cannot be leaves the distribution.
     fn contacts(&self, rollout: &Rollout, nodes: &[Arc<str>]) -> Vec<Contact> {
         let mut contacts = Vec::new();
         for node in nodes {
@@ -184,7 +195,7 @@ impl FanOut {
                 Some(holder) if self.directory.has_ready_proxy(node) => {
                     contacts.push(holder.contact.clone());
                 }
-                _ => rollout.swarm.lock().forget(node),
+                _ => rollout.distribution.lock().forget(node),
             }
         }
         contacts
@@ -194,7 +205,7 @@ impl FanOut {
     fn pieces(
         &self,
         rollout: &Rollout,
-        request: &TurnRequest,
+        request: &ScheduleRequest,
     ) -> Shared<BoxFuture<'static, Vec<Digest>>> {
         let start = || {
             let hashing = hash_pieces(self.store.clone(), request.digest.clone(), request.size);
@@ -224,7 +235,7 @@ impl Rollout {
             return Err(Refusal::failed(status, "the system has no randomness"));
         }
         Ok(Self {
-            swarm: Mutex::default(),
+            distribution: Mutex::default(),
             source_freed: Notify::new(),
             pass: hex::encode(secret).into(),
             pieces: Mutex::default(),

@@ -161,9 +161,9 @@ enum Ending {
 impl Download {
     /// Every source gets a brisk try, and those that were only slow then get a patient one.
     async fn run(&mut self, suppliers: &[Supplier]) -> io::Result<()> {
-        for pace in [Pace::BRISK, Pace::PATIENT] {
+        for pace in [Pace::WITH_FALLBACK, Pace::PATIENT] {
             let has_lied =
-                |node: &Arc<str>| self.fetcher.standings.fault_of(node) == Some(Fault::Wrong);
+                |node: &Arc<str>| self.fetcher.peer_health.fault_of(node) == Some(Fault::Wrong);
             let mut left: VecDeque<_> = suppliers.iter().collect();
             left.retain(|supplier| !supplier.node().is_some_and(has_lied));
 
@@ -177,7 +177,7 @@ impl Download {
                     }
                     Ending::Mismatch(Mismatch::By(node)) => {
                         tracing::warn!(%node, digest = %self.wanted.digest, "a node sent wrong bytes");
-                        self.fetcher.standings.note(&node, Fault::Wrong);
+                        self.fetcher.peer_health.note(&node, Fault::Wrong);
                     }
                     // It now sends the whole piece alone, which settles whose fault that was.
                     Ending::Mismatch(Mismatch::Shared) => left.push_front(supplier),
@@ -256,7 +256,7 @@ impl Download {
 
     fn note_slow(&self, supplier: &Supplier) {
         if let Some(node) = supplier.node() {
-            self.fetcher.standings.note(node, Fault::Slow);
+            self.fetcher.peer_health.note(node, Fault::Slow);
         }
     }
 }

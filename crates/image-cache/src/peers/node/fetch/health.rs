@@ -21,17 +21,17 @@ pub enum Fault {
     Wrong,
 }
 
-pub struct Standings {
-    faults: Mutex<ExpiringMap<Arc<str>, Standing>>,
+pub struct PeerHealth {
+    faults: Mutex<ExpiringMap<Arc<str>, NodeFault>>,
     counter: Labelled<Counter, 1>,
 }
 
-struct Standing {
+struct NodeFault {
     node: Arc<str>,
     fault: Fault,
 }
 
-impl Standings {
+impl PeerHealth {
     pub fn new(metrics: &Metrics) -> Self {
         Self {
             faults: Mutex::default(),
@@ -50,19 +50,17 @@ impl Standings {
         self.counter.get_or_create(&[("fault", label.into())]).inc();
         if self.fault_of(node) != Some(Fault::Wrong) {
             let mut faults = self.faults.lock();
-            let standing = Standing {
+            let noted = NodeFault {
                 node: node.clone(),
                 fault,
             };
-            faults.insert(node.clone(), standing, Instant::now(), memory);
+            faults.insert(node.clone(), noted, Instant::now(), memory);
         }
     }
 
     pub fn fault_of(&self, node: &str) -> Option<Fault> {
         let faults = self.faults.lock();
-        faults
-            .get(node, Instant::now())
-            .map(|standing| standing.fault)
+        faults.get(node, Instant::now()).map(|noted| noted.fault)
     }
 
     pub fn rank(&self, contacts: &[Contact]) -> Vec<Contact> {
@@ -77,7 +75,7 @@ impl Standings {
         let faults = self.faults.lock();
         let nodes = faults
             .values(Instant::now())
-            .map(|standing| standing.node.clone());
+            .map(|noted| noted.node.clone());
         nodes.take(limit).collect()
     }
 }

@@ -1,8 +1,8 @@
 //! Gets layers from other nodes.
 //!
-//! While the cache is up, [`InTurns`] asks it where to get each large layer. While it is away,
-//! [`FromPeers`] asks the API server who holds the image. Both hand the layer to a [`download`],
-//! which passes on no byte of a node's before it has been checked.
+//! While the cache is up, [`ScheduledSource`] asks it where to get each large layer. While it is
+//! away, [`FromPeers`] asks the API server who holds the image. Both hand the layer to a
+//! [`download`], which passes on no byte of a node's before it has been checked.
 
 mod check;
 mod download;
@@ -16,7 +16,7 @@ use std::{path::PathBuf, sync::Arc};
 use cache_client::peers::Contact;
 use controller_kit::Process;
 
-pub use self::{health::Standings, outage::FromPeers, scheduled::InTurns};
+pub use self::{health::PeerHealth, outage::FromPeers, scheduled::ScheduledSource};
 use super::LocalNode;
 use crate::{
     peers::{Peer, protocol::Claim, tls::ClientIdentity},
@@ -28,7 +28,7 @@ pub struct Fetcher {
     pub process: Process,
     pub local: Arc<LocalNode>,
     pub identity: ClientIdentity,
-    pub standings: Standings,
+    pub peer_health: PeerHealth,
     pub origins: Origins,
     /// Where a layer is kept while it is checked.
     pub scratch: PathBuf,
@@ -40,7 +40,7 @@ impl Fetcher {
         let node = &self.local.name;
         let claim: Arc<str> = Claim { node, pass }.to_string().into();
         let peer = |contact| Peer::new(contact, self.identity.clone(), Some(claim.clone()));
-        self.standings
+        self.peer_health
             .rank(contacts)
             .into_iter()
             .map(peer)

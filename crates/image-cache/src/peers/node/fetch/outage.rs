@@ -197,7 +197,7 @@ impl FromPeers {
                 let found = peers::manifest_from_any(&peers, pinned.repo(), &digest).await;
                 let (position, manifest) = found?;
                 for overtaken in &peers[..position] {
-                    self.fetcher.standings.note(&overtaken.node, Fault::Slow);
+                    self.fetcher.peer_health.note(&overtaken.node, Fault::Slow);
                 }
                 Some(manifest)
             }

@@ -11,7 +11,7 @@ use super::Holdings;
 
 const MAX_MANIFEST: Limit = Limit::kibibytes(MAX_MANIFEST_BYTES as u64 >> 10);
 
-/// It serves whoever asks, so it belongs behind the [gate](super::Gate).
+/// It serves whoever asks, so it belongs behind [`super::AuthorizedContent`].
 pub struct NodeContent {
     pub holdings: Arc<Holdings>,
     pub sent_bytes: Counter,

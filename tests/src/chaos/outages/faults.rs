@@ -42,16 +42,16 @@ enum Symptom {
 
 /// What happens to one kind of request from one kind of caller.
 #[derive(Clone, Copy, Debug)]
-pub struct Ailment {
+pub struct RegistryFault {
     kind: Kind,
     caller: Caller,
     symptom: Symptom,
 }
 
-impl Ailment {
+impl RegistryFault {
     /// Every combination, in an order that follows from `rng`.
-    pub fn deck(rng: &mut Rng) -> Vec<Self> {
-        let mut deck = Vec::new();
+    pub fn shuffled(rng: &mut Rng) -> Vec<Self> {
+        let mut shuffled = Vec::new();
         for kind in [Kind::Token, Kind::Manifest, Kind::Blob, Kind::Referrers] {
             for caller in [Caller::Anonymous, Caller::LoggedIn] {
                 let server_error = [500, 502, 503, 522][rng.usize(..4)];
@@ -62,15 +62,15 @@ impl Ailment {
                     Symptom::RateLimit,
                     Symptom::WebPage,
                 ];
-                deck.extend(statuses.into_iter().chain(others).map(|symptom| Self {
+                shuffled.extend(statuses.into_iter().chain(others).map(|symptom| Self {
                     kind,
                     caller,
                     symptom,
                 }));
             }
         }
-        rng.shuffle(&mut deck);
-        deck
+        rng.shuffle(&mut shuffled);
+        shuffled
     }
 
     fn fault_for(self, seen: &Seen) -> Option<Fault> {
@@ -110,8 +110,8 @@ pub enum Listing {
     FallbackTag,
 }
 
-/// A registry with public and private repositories, which can have one ailment at a time.
-pub struct Patient {
+/// A registry with public and private repositories, which can have one fault at a time.
+pub struct FaultyRegistry {
     pub front: Front,
     listing: Listing,
     /// The descriptor of each image's referrer. docker-registry lacks that API, so the front plays
@@ -119,25 +119,25 @@ pub struct Patient {
     referrers: Arc<Mutex<HashMap<String, Value>>>,
 }
 
-impl Patient {
+impl FaultyRegistry {
     pub fn start(local: &Local, listing: Listing) -> Result<Self> {
-        let patient = Self {
+        let registry = Self {
             front: Front::new(&local.sandbox, &local.upstream)?,
             listing,
             referrers: Arc::default(),
         };
-        patient.front.require(Auth::Hub(&[PASSWORD]));
-        patient.set(None);
-        Ok(patient)
+        registry.front.require(Auth::Hub(&[PASSWORD]));
+        registry.set(None);
+        Ok(registry)
     }
 
-    pub fn set(&self, ailment: Option<Ailment>) {
+    pub fn set(&self, fault: Option<RegistryFault>) {
         let has_api = self.listing == Listing::Api;
         let referrers = self.referrers.clone();
         self.front
-            .when_asked_for_token(move |seen| ailment?.fault_for(seen));
+            .when_asked_for_token(move |seen| fault?.fault_for(seen));
         self.front.when(move |seen| {
-            if let Some(fault) = ailment.and_then(|ailment| ailment.fault_for(seen)) {
+            if let Some(fault) = fault.and_then(|fault| fault.fault_for(seen)) {
                 return Some(fault);
             }
             let (_, subject) = seen.uri.split_once("/referrers/").filter(|_| has_api)?;

@@ -13,7 +13,7 @@ impl Fill<'_> {
     ///
     /// A damaged image's content is asked for by digest. An image that is named by its digest is
     /// taken from a stored tag that has it.
-    pub(super) async fn salvage(&self, remote: &Remote) -> Result<(), FillError> {
+    pub(super) async fn refetch(&self, remote: &Remote) -> Result<(), FillError> {
         let salvageable = match self.store.image(&self.order.image) {
             Some(stored) if self.store.is_intact(&stored) => None,
             Some(damaged) => Some(damaged),

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use super::{Fetched, Fill, SHORT_PATIENCE};
+use super::{Fetched, Fill, SHORT_STALL_TIMEOUT};
 use crate::{credentials::Upstream, fill::FillError};
 
 /// How long a registry that has been failing already may stay silent.
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(3);
+const SHORTEST_STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Fill<'_> {
     /// Tries the image's own repository, and then its equivalents, the healthy ones first.
     pub(super) async fn fetch_from_any(&mut self, own: &Upstream) -> Result<Fetched, FillError> {
-        let error = match self.fetch_from(&self.impatient(own.clone()), None).await {
+        let error = match self
+            .fetch_from(&self.with_short_timeout(own.clone()), None)
+            .await
+        {
             Err(error) if error.is_outage() => error,
             // A refusal is not to be got around.
             outcome => return outcome,
@@ -20,7 +23,7 @@ impl Fill<'_> {
         let mut equivalents: Vec<_> = self.order.equivalents.iter().collect();
         equivalents.sort_by_key(|equivalent| self.health_of(&equivalent.repo).is_failing);
         for equivalent in equivalents {
-            let upstream = self.impatient(self.upstream(&equivalent.repo).await);
+            let upstream = self.with_short_timeout(self.upstream(&equivalent.repo).await);
             match self
                 .fetch_from(&upstream, equivalent.expected.as_ref())
                 .await
@@ -44,15 +47,15 @@ impl Fill<'_> {
         Err(error)
     }
 
-    fn impatient(&self, upstream: Upstream) -> Upstream {
+    fn with_short_timeout(&self, upstream: Upstream) -> Upstream {
         let is_failing = self.health_of(upstream.remote.repo()).is_failing;
-        let patience = if is_failing {
-            SHORTEST_PATIENCE
+        let stall_timeout = if is_failing {
+            SHORTEST_STALL_TIMEOUT
         } else {
-            SHORT_PATIENCE
+            SHORT_STALL_TIMEOUT
         };
         Upstream {
-            remote: upstream.remote.with_patience(patience),
+            remote: upstream.remote.with_stall_timeout(stall_timeout),
             ..upstream
         }
     }

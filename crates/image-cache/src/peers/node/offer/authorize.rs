@@ -36,7 +36,7 @@ const REFUSAL_REUSE: Duration = Duration::from_millis(500);
 const CHECKS_AT_ONCE: usize = 4;
 
 /// The source that other nodes and the cache reach.
-pub struct Gate {
+pub struct AuthorizedContent {
     content: NodeContent,
     catalog: Arc<Catalog>,
     cache: Arc<CacheDial>,
@@ -55,7 +55,7 @@ struct Question {
     roots: Vec<Digest>,
 }
 
-impl Gate {
+impl AuthorizedContent {
     pub fn new(
         content: NodeContent,
         catalog: Arc<Catalog>,
@@ -121,7 +121,7 @@ impl Gate {
             roots,
         };
         let check = async {
-            let _turn = self.checks.acquire().await;
+            let _permit = self.checks.acquire().await;
             let is_node = self.published_certificate(claim.node).await;
             is_node.is_some_and(|published| tls::is_published(certificate, &published))
                 && self.runs_entitled_pod(claim.node, &images).await
@@ -180,7 +180,7 @@ fn denial(why: &str) -> Refusal {
     Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, message)
 }
 
-impl Source for Gate {
+impl Source for AuthorizedContent {
     async fn manifest(&self, pull: &Pull, reference: &Reference) -> Answer {
         match reference {
             Reference::Digest(digest) => self.authorize(pull, digest).await?,

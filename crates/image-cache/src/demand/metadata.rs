@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 
 #[derive(PartialEq)]
-pub struct Provenance {
+pub struct PodMetadata {
     /// The UID of its owner, or of the pod itself if that has none.
     pub workload_uid: Box<str>,
     /// A template has no such time.
@@ -14,7 +14,7 @@ pub struct Provenance {
     labels: Box<[(Box<str>, Box<str>)]>,
 }
 
-impl Provenance {
+impl PodMetadata {
     pub fn of(pod: &Pod) -> Self {
         let workload_uid = match Owner::of(&pod.metadata) {
             Some(owner) => owner.uid,
