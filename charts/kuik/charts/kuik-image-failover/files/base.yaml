@@ -87,13 +87,15 @@ rules:
   resources:
   - replicasets
   verbs:
-  - get
+  - list
+  - watch
 - apiGroups:
   - batch
   resources:
   - jobs
   verbs:
-  - get
+  - list
+  - watch
 - apiGroups:
   - apps
   resources:
