@@ -52,6 +52,17 @@ pub async fn apply_roles_with(api: &Api, base: &str, component: &str) -> Result<
     api.apply(&objects).await
 }
 
+/// Takes each rule that names `word` out of a ClusterRole. Gives the patch that puts them back.
+pub async fn withhold(api: &Api, role: &str, word: &str) -> Result<Value> {
+    let rules = api.get("ClusterRole", role).await?["rules"].take();
+    let mut fewer = items(&rules).to_vec();
+    fewer.retain(|rule| !rule.to_string().contains(word));
+    ensure!(fewer.len() < items(&rules).len(), "no rule names {word}");
+    api.patch("ClusterRole", role, json!({"rules": fewer}))
+        .await?;
+    Ok(json!({"rules": rules}))
+}
+
 /// The documents of a YAML file, less the empty ones.
 pub fn documents(yaml: &str) -> Result<Vec<Value>> {
     let documents = serde_yaml::Deserializer::from_str(yaml).map(Value::deserialize);
@@ -228,6 +239,20 @@ impl Controller {
             pod.until_ready().await?;
         }
         Ok(())
+    }
+
+    /// Waits until `/readyz` fails for want of a permission on `resource`.
+    pub async fn unready_for(&self, resource: &str) -> Result<()> {
+        eventually(&format!("/readyz to name {resource}"), async || {
+            let Page { status, body } = self.admin("/readyz").await?;
+            let names_it = |line: &str| line.contains("no permission") && line.contains(resource);
+            ensure!(
+                status == 503 && body.lines().any(names_it),
+                "{status} {body}"
+            );
+            Ok(())
+        })
+        .await
     }
 
     /// Kills it with SIGKILL, and then waits until its pod shows that.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use cache_client::route::{OPERATOR_LABELS, RewritePolicy, Settings};
-use clap::{Args, Parser};
+use clap::{Arg, Args, Parser};
 use controller_kit::{
     flags as kit,
     flags::{ProcessFlags, at_least_a_second},
@@ -30,7 +30,8 @@ pub enum Command {
     /// Runs the reconcilers, the webhook and the pull API
     Controller(Box<ControllerFlags>),
     /// Admits and repairs pods without a store, by the settings that the controller publishes
-    Router(Box<RouterFlags>),
+    #[command(mut_args = hide_unless_for_routers)]
+    Router(Box<ControllerFlags>),
     /// Serves one node's runtime from the cache, or from upstream while the cache is away
     Proxy(Box<ProxyFlags>),
     /// Gives pods their image names back, stops the controller and removes its finalizers, so that it
@@ -113,8 +114,13 @@ pub struct ControllerFlags {
     /// Where to serve the read-only pull API, with and without TLS
     #[arg(long, value_name = "ADDR", default_value = "[::]:5000")]
     pub pull_addr: SocketAddr,
-    #[command(flatten)]
-    pub webhook: WebhookFlags,
+    /// Where to serve the admission webhook
+    #[arg(long, value_name = "ADDR", default_value = "[::]:9443")]
+    pub webhook_addr: SocketAddr,
+    /// A directory with tls.crt and tls.key for the webhook and the pull API [default: the
+    /// controller issues and rotates its own]
+    #[arg(long, value_name = "DIR")]
+    pub webhook_cert_dir: Option<PathBuf>,
     /// How long a certificate of our own is valid. It is replaced after two thirds of that
     #[arg(long, value_name = "DURATION", default_value = "2160h", value_parser = at_least_a_second)]
     pub webhook_cert_lifetime: Duration,
@@ -175,28 +181,6 @@ pub struct ControllerFlags {
     pub registries: RegistryFlags,
     #[command(flatten)]
     pub common: kit::ControllerFlags,
-}
-
-#[derive(Args)]
-pub struct RouterFlags {
-    #[command(flatten)]
-    pub webhook: WebhookFlags,
-    // A router reaches no registry. It takes these so that one patch can give them to every pod.
-    #[command(flatten)]
-    _registries: RegistryFlags,
-    #[command(flatten)]
-    pub common: kit::ControllerFlags,
-}
-
-#[derive(Args)]
-pub struct WebhookFlags {
-    /// Where to serve the admission webhook
-    #[arg(long, value_name = "ADDR", default_value = "[::]:9443")]
-    pub webhook_addr: SocketAddr,
-    /// A directory with tls.crt and tls.key for the webhook and the pull API [default: issue and
-    /// rotate our own]
-    #[arg(long, value_name = "DIR")]
-    pub webhook_cert_dir: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -297,7 +281,7 @@ impl ControllerFlags {
         Settings {
             namespace: namespace.into(),
             proxy_port: self.proxy_port,
-            webhook_port: self.webhook.webhook_addr.port(),
+            webhook_port: self.webhook_addr.port(),
             rewrite_images: self.rewrite_images,
             mirror: self.runtime_mirror,
             rewrite_policy: self.rewrite_policy,
@@ -313,6 +297,14 @@ impl ControllerFlags {
             insecure_registries: self.registries.insecure_registries.clone(),
         }
     }
+}
+
+/// A router takes all of the controller's flags, since an overlay may patch both Deployments alike.
+/// Its help shows only those that it uses.
+fn hide_unless_for_routers(flag: Arg) -> Arg {
+    let is_used = flag.get_help_heading() == Some("Process")
+        || matches!(flag.get_long(), Some("webhook-addr" | "webhook-cert-dir"));
+    flag.hide(!is_used)
 }
 
 fn days_or_duration(text: &str) -> Result<Duration, duration::InvalidDuration> {

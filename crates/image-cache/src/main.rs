@@ -35,16 +35,16 @@ mod store;
 
 use std::process::ExitCode;
 
-use controller_kit::{flags::ControllerFlags, run};
+use controller_kit::run;
 use kuik_core::transfer::CACHE_NAME;
 
-use crate::flags::{Command, WebhookFlags};
+use crate::flags::{Command, ControllerFlags};
 
 fn main() -> ExitCode {
     oci_registry::install_crypto_provider();
     let outcome = match controller_kit::flags::parse() {
-        Command::Controller(flags) if flags.route_only => run_router(&flags.webhook, &flags.common),
-        Command::Router(flags) => run_router(&flags.webhook, &flags.common),
+        Command::Controller(flags) if flags.route_only => run_router(&flags),
+        Command::Router(flags) => run_router(&flags),
         Command::Controller(flags) => {
             let start = async |process| app::controller::run(process, &flags).await;
             run(CACHE_NAME, &flags.common.process, start)
@@ -58,7 +58,7 @@ fn main() -> ExitCode {
     controller_kit::exit_code(outcome)
 }
 
-fn run_router(webhook: &WebhookFlags, common: &ControllerFlags) -> anyhow::Result<()> {
-    let start = async |process| app::router::run(process, webhook, &common.lease).await;
-    run(CACHE_NAME, &common.process, start)
+fn run_router(flags: &ControllerFlags) -> anyhow::Result<()> {
+    let start = async |process| app::router::run(process, flags).await;
+    run(CACHE_NAME, &flags.common.process, start)
 }

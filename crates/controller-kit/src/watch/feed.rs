@@ -44,6 +44,7 @@ pub(super) struct Feed<V, I> {
     need: Need,
     /// The resource as kubectl spells it, such as `pods` or `cachedimages.kuik.enix.io`.
     resource: String,
+    kind: String,
     gate: Gate,
     /// During a list, the keys that it has not shown yet.
     unlisted: HashSet<Key>,
@@ -73,6 +74,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
             need,
             gate: health.gate(&resource),
             resource,
+            kind: K::kind(kind).into(),
             unlisted: HashSet::new(),
             failures: 0,
             forbidden: 0,
@@ -161,7 +163,7 @@ impl<V: Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Feed<V, I> 
                 keep(object)
             }
             Err(error) => {
-                tracing::warn!("skipping {} {key}: {error}", self.resource);
+                tracing::warn!("skipping {} {key}: {error}", self.kind);
                 None
             }
         };

@@ -82,7 +82,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     gauges::export_protection(&process, demand.clone(), router.clone());
     let routes = admission::routes(router.clone()).merge(shared.transfers().routes());
     process
-        .serve(flags.webhook.webhook_addr, routes, Some(tls.acceptor))
+        .serve(flags.webhook_addr, routes, Some(tls.acceptor))
         .context("cannot listen on --webhook-addr")?;
 
     let publisher = Publisher::new(&process, router.clone());
@@ -116,7 +116,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
 }
 
 fn certificate_source(flags: &ControllerFlags) -> CertificateSource {
-    match &flags.webhook.webhook_cert_dir {
+    match &flags.webhook_cert_dir {
         Some(directory) => CertificateSource::Files(directory.clone()),
         None => CertificateSource::SelfIssued {
             lifetime: flags.webhook_cert_lifetime,

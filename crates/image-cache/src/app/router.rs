@@ -6,7 +6,6 @@ use anyhow::Context;
 use cache_client::{peers::PeerEntry, route::Settings};
 use controller_kit::{
     Process,
-    lease::LeaseFlags,
     watch::{Cache, Key},
 };
 use image_usage::nodes;
@@ -15,15 +14,11 @@ use tokio::sync::watch;
 use crate::{
     certificate::{self, CertificateSource},
     demand::{self, Namespaces, Rules, Usage},
-    flags::WebhookFlags,
+    flags::ControllerFlags,
     route::{Observer, Router, admission, forward},
 };
 
-pub async fn run(
-    process: Process,
-    webhook: &WebhookFlags,
-    lease: &LeaseFlags,
-) -> anyhow::Result<()> {
+pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()> {
     let namespaces = Namespaces::default();
     let pods = Cache::indexed(Usage::keys);
     let pods_to_relist = pods.clone();
@@ -45,16 +40,16 @@ pub async fn run(
     let has_settings = follow_settings(&process, &router);
     watch_pods(&process, &router, has_settings);
 
-    let source = match &webhook.webhook_cert_dir {
+    let source = match &flags.webhook_cert_dir {
         Some(directory) => CertificateSource::Files(directory.clone()),
         None => CertificateSource::Controller,
     };
     let tls = certificate::keep_current(&process, source)?;
     let routes = admission::routes(router.clone()).merge(forward::routes(router.clone()));
     process
-        .serve(webhook.webhook_addr, routes, Some(tls.acceptor))
+        .serve(flags.webhook_addr, routes, Some(tls.acceptor))
         .context("cannot listen on --webhook-addr")?;
-    router.repair(lease).await;
+    router.repair(&flags.common.lease).await;
     Ok(())
 }
 

@@ -3,7 +3,15 @@
 //! Users choose the kinds, so one that may not be listed has no effect on readiness. Whatever fails,
 //! what was known stays.
 
-use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use controller_kit::{
     Gate, Process, describe, has_code,
@@ -39,6 +47,7 @@ pub fn follow<V, I>(
     let mut follower = Follower {
         client: process.client.clone(),
         gate: process.health.gate("rules for images"),
+        was_refused: AtomicBool::new(false),
         cache: cache.clone(),
         by_kind: HashMap::new(),
         keep: Arc::new(keep),
@@ -70,6 +79,8 @@ struct Follower<V, I> {
     client: Client,
     /// This is closed while the process may not read the rules.
     gate: Gate,
+    /// Whether the last read of the rules was refused.
+    was_refused: AtomicBool,
     /// The values of all kinds. A key's name is `<kind>/<object>`.
     cache: Cache<V, I>,
     /// The cache that each kind's watch feeds, and whose changes are copied to `cache`.
@@ -117,9 +128,12 @@ impl<V: Clone + Send + Sync + 'static, I: Eq + Hash + Send + Sync + 'static> Fol
             kube::Result::Ok(Plan { rules, kinds })
         };
         let outcome = reading.await;
+        let is_refused = outcome.as_ref().is_err_and(|error| has_code(error, 403));
+        let was_refused = self.was_refused.swap(is_refused, Ordering::Relaxed);
         match &outcome {
             Ok(_) => self.gate.open(),
-            Err(error) if has_code(error, 403) => {
+            // An API server that has just started refuses for a moment what it will serve.
+            Err(error) if is_refused && was_refused => {
                 self.gate
                     .close(format!("no permission: {}", describe(error)));
             }

@@ -187,6 +187,10 @@ async fn only_a_valid_edit_of_the_rules_makes_a_follower_forget() {
     let known = [Arc::new("runner:1".to_owned())];
     assert_eq!(cache.values(), known);
 
+    server.status.store(403, Ordering::Relaxed);
+    sleep(Duration::from_secs(30)).await;
+    assert!(process.health.problems().is_empty(), "one refusal may pass");
+
     let a_while = || sleep(Duration::from_secs(120));
     for status in [500, 429, 403] {
         server.status.store(status, Ordering::Relaxed);

@@ -45,13 +45,12 @@ pub async fn exclusions(client: &Client, namespace: &str) -> Result<Names> {
     Ok(names)
 }
 
-/// The images that the cache has had this node pull ahead. A role from before there were any may
-/// not read them.
+/// The images that the cache has had this node pull ahead.
 pub async fn pulled_ahead(client: &Client, node: &str) -> Result<Names> {
     let api = Api::<ImagePeer>::all(client.clone());
     match tokio::time::timeout(API_TIMEOUT, api.get(node)).await? {
         Ok(peer) => Ok(Names::in_use(peer.spec.pulls.into_keys())),
-        Err(error) if has_code(&error, 404) || has_code(&error, 403) => Ok(Names::default()),
+        Err(error) if has_code(&error, 404) => Ok(Names::default()),
         Err(error) => Err(anyhow!(describe(&error))),
     }
 }

@@ -97,7 +97,10 @@ impl Eraser {
         let jobs = Cache::default();
         let nodes = Cache::indexed(|node: &Node| vec![node.id()]);
         let job_queue = Queue::default();
+        let gate = process.health.gate("jobs");
+        gate.open();
         let templates = Templates {
+            gate,
             process: process.clone(),
             images: Images {
                 agent: agent_image(&process, flags).await?,

@@ -6,7 +6,7 @@
 
 use anyhow::ensure;
 use cache_client::route::Settings;
-use controller_kit::{Process, describe, has_code, watch::Cache};
+use controller_kit::{Gate, Process, describe, has_code, watch::Cache};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, core::v1::PodTemplate,
 };
@@ -41,6 +41,8 @@ pub struct Templates {
     pub images: Images,
     pub lists: Cache<ImageList>,
     pub last_copies: LastCopies,
+    /// This is closed while a job waits for a permission, without which it might remove too much.
+    pub gate: Gate,
 }
 
 pub enum Template {
@@ -69,7 +71,15 @@ impl Templates {
         let task = if results::has_started(job) {
             None
         } else {
-            Box::pin(self.task(job, config)).await?
+            let task = Box::pin(self.task(job, config)).await;
+            match &task {
+                Err(error) if has_code(error, 403) => {
+                    self.gate
+                        .close(format!("no permission: {}", describe(error)));
+                }
+                _ => self.gate.open(),
+            }
+            task?
         };
         let Some(task) = task else {
             let namespace = &self.process.namespace;
@@ -128,12 +138,8 @@ impl Templates {
     /// The port that the image cache has published, if it is installed and has an unusual one.
     async fn unusual_proxy_port(&self) -> kube::Result<Option<u16>> {
         let api = Api::<MutatingWebhookConfiguration>::all(self.process.client.clone());
-        let published = match api.get_opt(CACHE_NAME).await {
-            Ok(found) => found.as_ref().and_then(Settings::published_on),
-            // A role from before this rule lacks it. Images are then kept, and not lost.
-            Err(error) if has_code(&error, 403) => None,
-            Err(error) => return Err(error),
-        };
+        let configuration = api.get_opt(CACHE_NAME).await?;
+        let published = configuration.as_ref().and_then(Settings::published_on);
         let port = published.map(|settings| settings.proxy_port);
         Ok(port.filter(|port| *port != DEFAULT_PROXY_PORT))
     }

@@ -5,7 +5,9 @@ use kuik_core::rewrite::POLICY_LABEL;
 use kuik_tests::{
     api::text,
     cache::{object_name, point_webhook_at},
-    consistently, eventually,
+    consistently,
+    controller::withhold,
+    eventually,
     image::Image,
     objects::{pod, pod_spec, with, workload},
     sandbox::{self, Signal},
@@ -431,29 +433,15 @@ async fn a_router_takes_the_repair_over_from_a_controller_that_hangs() -> Result
 }
 
 #[tokio::test]
-async fn the_roles_of_the_first_release_are_enough_to_route() -> Result<()> {
+async fn a_missing_permission_is_named_and_routing_works_once_it_is_given() -> Result<()> {
     let mut world = World::prepare().await?;
     let api = world.api.clone();
-    let without_namespaces = json!([
-        {"op": "test", "path": "/rules/1/resources", "value": ["nodes", "namespaces"]},
-        {"op": "replace", "path": "/rules/1/resources", "value": ["nodes"]},
-    ]);
-    api.kubectl(&[
-        "patch",
-        "clusterrole",
-        "kuik-image-cache",
-        "--type=json",
-        "-p",
-        &without_namespaces.to_string(),
-    ])
-    .await?;
-    api.kubectl(&[
-        "delete",
-        "--namespace=kuik-image-cache",
-        "rolebinding",
-        "kuik-image-cache-proxy",
-    ])
-    .await?;
+    let role = withhold(&api, "kuik-image-cache", "namespaces").await?;
+    world.cache.controller.spawn()?;
+    world.cache.controller.unready_for("namespaces").await?;
+    api.patch("ClusterRole", "kuik-image-cache", role).await?;
+    world.cache.controller.ready().await?;
+
     world.launch().await?;
     let image = world.cached("app").await?;
     world.upstream.stop();

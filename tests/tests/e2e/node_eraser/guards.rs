@@ -3,6 +3,7 @@
 use anyhow::Result;
 use kuik_tests::{
     cache::ImageCache,
+    controller::withhold,
     front::{Fault, Front},
     image::Image,
     objects::{pod_spec, with, workload},
@@ -71,4 +72,23 @@ async fn an_image_whose_registry_serves_no_blob_is_a_last_copy() -> Result<()> {
     world.erase("well", guarded).await?;
     assert!(world.a.runtime.state().tags().is_empty());
     Ok(())
+}
+
+#[tokio::test]
+async fn a_job_waits_while_the_rules_for_images_may_not_be_read() -> Result<()> {
+    let world = World::start(&[], json!({})).await?;
+    world.a.runtime.state().add(&["r.example/old:1"]);
+    let role = withhold(&world.api, "kuik-node-eraser", "kuik-image-rules").await?;
+    let everything = json!({"images": ["*"], "keepLastCopy": true});
+    world.list("all", everything).await?;
+    world.controller.unready_for("kuik-image-rules").await?;
+    assert_eq!(world.a.runtime.state().tags(), ["r.example/old:1"]);
+
+    world
+        .api
+        .patch("ClusterRole", "kuik-node-eraser", role)
+        .await?;
+    world.outcome("all").await?;
+    assert!(world.a.runtime.state().tags().is_empty());
+    world.controller.ready().await
 }
