@@ -3,9 +3,10 @@
 use anyhow::{Result, bail};
 
 /// The kinds whose objects have no namespace.
-const CLUSTER_SCOPED: [&str; 11] = [
+const CLUSTER_SCOPED: [&str; 12] = [
     "Namespace",
     "Node",
+    "ClusterRole",
     "ClusterRoleBinding",
     "CustomResourceDefinition",
     "MutatingWebhookConfiguration",
@@ -47,7 +48,7 @@ fn group_path(kind: &str) -> Result<&'static str> {
         "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet" => "apis/apps/v1",
         "CronJob" | "Job" => "apis/batch/v1",
         "Lease" => "apis/coordination.k8s.io/v1",
-        "ClusterRoleBinding" => "apis/rbac.authorization.k8s.io/v1",
+        "ClusterRole" | "ClusterRoleBinding" => "apis/rbac.authorization.k8s.io/v1",
         "CustomResourceDefinition" => "apis/apiextensions.k8s.io/v1",
         "MutatingWebhookConfiguration" => "apis/admissionregistration.k8s.io/v1",
         "ImagePolicy" | "ImageRepository" => "apis/image.toolkit.fluxcd.io/v1",

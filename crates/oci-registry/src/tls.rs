@@ -20,12 +20,8 @@ use rustls::{
 
 use crate::ConfigError;
 
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but it is kube's default and small to link"
-)]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(crypto::ring::default_provider()));
+    LazyLock::new(|| Arc::new(crypto::aws_lc_rs::default_provider()));
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();

@@ -490,3 +490,18 @@ async fn only_a_404_or_a_refusal_says_that_nothing_is_attached() -> Result<()> {
     assert!(is_settled().await);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_certificate_on_p521_is_taken_as_nodes_take_it() -> Result<()> {
+    let bench = Bench::start().await?;
+    let authority = Authority::p521()?;
+    for pair in [authority.issue(&[])?, authority.itself()] {
+        let tls = Some(pair.acceptor(None)?);
+        let front = Front::start(&bench.sandbox, Some(&bench.registry), tls)?;
+        let mut config = Config::default();
+        config.tls.authorities.push(authority.pem().into());
+        let digest = remote(&front, config, &[])?.digest(&tag()).await?;
+        assert_eq!(digest, bench.image.digest);
+    }
+    Ok(())
+}

@@ -12,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use cache_client::peers::Contact;
 use controller_kit::Process;
 use futures::{
@@ -22,7 +23,6 @@ use http::StatusCode;
 use kuik_core::{Digest, Repo, expiring::ExpiringMap, record::Visibility};
 use oci_serve::{Pull, Refusal, Reply};
 use parking_lot::Mutex;
-use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::json;
 use tokio::{sync::Notify, time::timeout};
 
