@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 pub use crate::kinds::path;
 use crate::{
+    cache::object_name,
     eventually,
     sandbox::{self, Output, Sandbox},
 };
@@ -225,6 +226,22 @@ impl Api {
     /// Waits for an object's `status.phase`.
     pub async fn phase(&self, kind: &str, name: &str, phase: &str) -> Result<Value> {
         self.until(kind, name, |object| object["status"]["phase"] == phase)
+            .await
+    }
+
+    /// Reads the CachedImage of an image.
+    pub async fn cached_image(&self, image: &str) -> Result<Value> {
+        self.get("CachedImage", &object_name(image)).await
+    }
+
+    /// Waits until the CachedImage of an image exists and `holds` of it.
+    pub async fn until_image(&self, image: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        self.until("CachedImage", &object_name(image), holds).await
+    }
+
+    /// Waits until the CachedImage of an image is ready.
+    pub async fn until_cached(&self, image: &str) -> Result<Value> {
+        self.phase("CachedImage", &object_name(image), "Ready")
             .await
     }
 

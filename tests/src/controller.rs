@@ -264,6 +264,12 @@ impl Controller {
         Ok(())
     }
 
+    /// Ends it as a rollout would, and starts it again.
+    pub async fn restart(&mut self) -> Result<()> {
+        self.process()?.terminate().await?;
+        self.start().await
+    }
+
     /// Kills it with SIGKILL.
     pub fn kill(&mut self) {
         self.process = None;

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use crate::{
     Cluster, Power,
     api::text,
-    cache::object_name,
     eventually,
     image::{Image, layer},
     objects::{object, opted_out, pod, pod_spec, source, with, workload},
@@ -80,8 +79,7 @@ pub async fn survive_an_outage(cluster: &impl Cluster, narrator: &impl Narrator)
     narrator.show("its pod keeps the image's name, and its node pulls from the registry");
 
     narrator.step("Wait for the cache to hold the image");
-    api.phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    api.until_cached(&image).await?;
     narrator.show(&format!(
         "$ kubectl get cachedimages\n{}",
         api.kubectl(&["get", "cachedimages"]).await?

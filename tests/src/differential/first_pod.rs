@@ -43,8 +43,7 @@ async fn cached_images<C: Breakable>(cluster: &C, path: &str, host: &str) -> Res
         cluster.push_runnable(&name).await?;
         let image = format!("{host}/{name}");
         api.create(retained(&object_name(&image), &image)).await?;
-        api.phase("CachedImage", &object_name(&image), "Ready")
-            .await?;
+        api.until_cached(&image).await?;
         images.push(image);
     }
     Ok(images)

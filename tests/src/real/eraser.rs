@@ -44,8 +44,7 @@ pub async fn keep_the_image_of_a_volume<M: Machines>(
     let (content, _) = real.push_runnable("volume/content:1").await?;
     for image in [&app, &content] {
         api.create(retained(&object_name(image), image)).await?;
-        api.phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        api.until_cached(image).await?;
     }
     real.switch_upstream(Power::Off).await?;
     let volumes = json!([{"name": "content", "image": {"reference": content}}]);

@@ -68,8 +68,7 @@ async fn upgrade_in_an_outage<M: Machines>(real: &Real<M>, narrator: &impl Narra
     eventually("the webhook", async || ImageCache::check_webhook(api).await).await?;
     let (image, digest) = real.push_runnable("old/app:1").await?;
     api.create(pod("old", &nodes[0], &[&image])).await?;
-    api.phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    api.until_cached(&image).await?;
     api.phase("Pod", "old", "Running").await?;
     story::publish_releases(real, json!({})).await?;
     let before = custom_resources(api).await?;

@@ -7,7 +7,6 @@ use super::{Machines, Real};
 use crate::{
     Cluster, Power,
     api::text,
-    cache::object_name,
     cosign::{self, Format},
     objects::{object, pod},
     situations::{Breakable, Outage},
@@ -34,8 +33,7 @@ pub async fn start_from_a_filled_mirror<M: Machines>(
     api.create(pod("filled", &nodes[0], &[&images[0].0, lost]))
         .await?;
     api.phase("Pod", "filled", "Running").await?;
-    api.phase("CachedImage", &object_name(lost), "Ready")
-        .await?;
+    api.until_cached(lost).await?;
     real.upstream
         .delete_digest("filled/lost", lost_digest)
         .await?;

@@ -8,7 +8,6 @@ use super::{Machines, Real};
 use crate::{
     Cluster, Mode, Power,
     api::{items, text},
-    cache::object_name,
     objects::{pod, with},
     peers::until_offered,
     situations::{Breakable, Outage, SECRET_PASSWORD},
@@ -89,8 +88,7 @@ impl<M: Machines> Stage<'_, M> {
             .push_runnable(&format!("{}/web:1", self.prefix))
             .await?;
         let first = self.run("first", &self.holder, &image, &digest).await?;
-        api.phase("CachedImage", &object_name(&image), "Ready")
-            .await?;
+        api.until_cached(&image).await?;
         until_offered(api, &self.holder, &image, true).await?;
         real.switch_upstream(Power::Off).await?;
         real.switch(Outage::Cache, Power::Off).await?;
@@ -109,9 +107,7 @@ impl<M: Machines> Stage<'_, M> {
                 && status["filledFromNode"].is_string()
                 && status["digest"] == digest.hex()
         };
-        let refilled = api
-            .until("CachedImage", &object_name(&image), is_back)
-            .await?;
+        let refilled = api.until_image(&image, is_back).await?;
         let node = text(&refilled["status"]["filledFromNode"]);
         narrator.show(&format!("the image is Ready again, from {node}"));
 
@@ -137,8 +133,7 @@ impl<M: Machines> Stage<'_, M> {
             status["filledFromNode"] == self.holder.as_str()
                 && status["access"]["namespaces"] == json!(["default"])
         };
-        api.until("CachedImage", &object_name(&image), is_shared)
-            .await?;
+        api.until_image(&image, is_shared).await?;
 
         api.namespace(&self.prefix).await?;
         let intruder = pod("intruder", &self.other, &[&image]);

@@ -7,7 +7,7 @@ use kuik_core::ImageRef;
 use kuik_tests::{
     Local,
     api::{items, text},
-    cache::{ImageCache, object_name, point_webhook_at},
+    cache::{ImageCache, point_webhook_at},
     controller::Controller,
     eventually,
     image::{Image, layer},
@@ -153,9 +153,7 @@ async fn add_work(local: &Local, image: &str) -> Result<()> {
     ))
     .await?;
     api.reason("RemoteRootSyncSet", "web", "Ready").await?;
-    api.phase("CachedImage", &object_name(image), "Ready")
-        .await
-        .map(drop)
+    api.until_cached(image).await.map(drop)
 }
 
 #[tokio::test]
@@ -235,8 +233,7 @@ async fn a_cron_job_and_its_pods_count_as_one_workload() -> Result<()> {
     api.kubectl(&["create", "job", "now", "--from=cronjob/report"])
         .await?;
     let has_user = |object: &Value| object["status"]["usedBy"]["count"] == 1;
-    api.until("CachedImage", &object_name(&image), has_user)
-        .await?;
+    api.until_image(&image, has_user).await?;
     eventually("one workload", async || {
         let workloads = cache
             .controller

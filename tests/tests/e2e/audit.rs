@@ -5,7 +5,7 @@ use kuik_core::Digest;
 use kuik_tests::{
     Local,
     api::{Api, items, text},
-    cache::{ImageCache, object_name, point_webhook_at},
+    cache::{ImageCache, point_webhook_at},
     controller, eventually,
     front::{Auth, Fault, Front},
     image::Image,
@@ -275,8 +275,7 @@ async fn what_the_caller_may_not_check_is_said_and_a_mistyped_name_is_an_error()
         .await?;
     let image = local.upstream.push("app:1", &Image::new("app")).await?;
     api.create(at_zero("web", pod_spec(&[&image]))).await?;
-    api.phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    api.until_cached(&image).await?;
     assert_mentions(
         api.kuik(&["why", "deploy/web"]).await?.success()?,
         &["the next of deploy/web", "nothing: "],

@@ -4,7 +4,6 @@ use anyhow::Result;
 use kuik_tests::{
     Local,
     api::{Api, items},
-    cache::object_name,
     controller::{apply_roles_with, establish},
     eventually,
     image::{Image, layer},
@@ -88,9 +87,7 @@ async fn each_controller_sees_a_shipped_kind_once_it_may_read_it() -> Result<()>
     assert_mentions(verdict(api, &server, "at-risk").await?, &["not cached"]);
     allow_shipped_kinds(api).await?;
 
-    let cached = api
-        .phase("CachedImage", &object_name(&server), "Ready")
-        .await?;
+    let cached = api.until_cached(&server).await?;
     assert_eq!(
         cached["status"]["usedBy"]["workloads"],
         json!(["Prometheus default/main"])
@@ -131,9 +128,7 @@ async fn each_controller_sees_a_shipped_kind_once_it_may_read_it() -> Result<()>
     )
     .await?;
     let is_unused = |cached: &Value| items(&cached["status"]["usedBy"]["workloads"]).is_empty();
-    api.until("CachedImage", &object_name(&server), is_unused)
-        .await
-        .map(drop)
+    api.until_image(&server, is_unused).await.map(drop)
 }
 
 #[tokio::test]

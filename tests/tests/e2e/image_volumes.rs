@@ -4,7 +4,7 @@ use anyhow::Result;
 use kuik_tests::{
     Local,
     api::text,
-    cache::{ImageCache, REWRITE_ALWAYS, object_name},
+    cache::{ImageCache, REWRITE_ALWAYS},
     image::Image,
     objects::{object, pod, source, with, with_image_volume},
 };
@@ -52,8 +52,7 @@ async fn a_volume_is_rewritten_once_it_is_cached_and_is_then_safe_from_outage_an
         model
     );
     for image in [&model, &helper] {
-        api.phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        api.until_cached(image).await?;
         verdict(api, image, "cached").await?;
     }
     api.phase("Pod", "first", "Running").await?;
@@ -109,8 +108,7 @@ async fn where_only_a_move_could_save_a_volume_the_audit_says_so() -> Result<()>
     api.until_condition("AlternateImageSource", "model", "Covered", "AlternatesWork")
         .await?;
 
-    api.phase("CachedImage", &object_name(&model), "Ready")
-        .await?;
+    api.until_cached(&model).await?;
     verdict(api, &app, "cached").await?;
     assert_mentions(
         verdict(api, &model, "at-risk").await?,

@@ -50,10 +50,7 @@ async fn leadership_passes_on_after_a_kill_a_drain_and_an_api_outage() -> Result
     first.kill();
     let image = local.upstream.push("app:1", &Image::new("app")).await?;
     local.api.create(pod("web", "elsewhere", &[&image])).await?;
-    local
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    local.api.until_cached(&image).await?;
 
     second.process()?.terminate().await?;
     assert_eq!(
@@ -77,10 +74,7 @@ async fn leadership_passes_on_after_a_kill_a_drain_and_an_api_outage() -> Result
         .api
         .create(pod("after", "elsewhere", &[&image]))
         .await?;
-    local
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    local.api.until_cached(&image).await?;
     Ok(())
 }
 
@@ -170,10 +164,7 @@ async fn it_exports_traces_json_logs_and_metrics_and_then_rests() -> Result<()> 
     let image = local.upstream.push("app:1", &Image::new("app")).await?;
     local.api.create(pod("web", "node-a", &[&image])).await?;
     local.api.phase("Pod", "web", "Running").await?;
-    local
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    local.api.until_cached(&image).await?;
     local
         .api
         .phase(

@@ -104,11 +104,9 @@ async fn a_policy_announces_a_tag_once_it_is_cached_and_the_rollout_needs_no_ups
     api.phase("Pod", "rollout", "Running").await?;
 
     let old = api
-        .until(
-            "CachedImage",
-            &object_name(&format!("{app}:1.0.0")),
-            |object| object["spec"]["expiresAt"].is_string(),
-        )
+        .until_image(&format!("{app}:1.0.0"), |object| {
+            object["spec"]["expiresAt"].is_string()
+        })
         .await?;
     assert!(
         old["spec"]["requests"]
@@ -116,7 +114,7 @@ async fn a_policy_announces_a_tag_once_it_is_cached_and_the_rollout_needs_no_ups
             .is_none_or(|requests| requests.is_empty())
     );
     api.delete("ImagePolicy", "app").await?;
-    api.until("CachedImage", &object_name(&names[0]), |object| {
+    api.until_image(&names[0], |object| {
         object["spec"]["requests"]["ImagePolicy default/app"].is_null()
     })
     .await
@@ -143,7 +141,7 @@ async fn failover_moves_a_rewritten_pod_to_the_known_content_and_the_webhook_kee
     local.upstream.push("app:1", &content).await?;
     front.when_asked_for("/blobs/", || Fault::status(503));
     api.create(at_zero("app", &image)).await?;
-    api.until("CachedImage", &object_name(&image), |object| {
+    api.until_image(&image, |object| {
         object["status"]["upstreamDigest"] == content.digest.hex()
     })
     .await?;
@@ -251,11 +249,10 @@ async fn the_cache_fills_from_the_cluster_s_equivalents_and_no_namespace_changes
     assert_mentions(pulled("tenant/own").await?, &[planted.digest.as_str()]);
     // A digest is the same from anywhere, which also shows that the cache has read the tenant's
     // list.
-    api.phase("CachedImage", &object_name(&pinned), "Ready")
-        .await?;
+    api.until_cached(&pinned).await?;
     api.kuik(&["cache", "refresh", "--wait", &image]).await?;
     assert_eq!(
-        api.get("CachedImage", &object_name(&image)).await?["status"]["phase"],
+        api.cached_image(&image).await?["status"]["phase"],
         "ErrImagePull"
     );
     assert_eq!(
@@ -269,9 +266,7 @@ async fn the_cache_fills_from_the_cluster_s_equivalents_and_no_namespace_changes
         [&image, &trusted],
     ))
     .await?;
-    let filled = api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    let filled = api.until_cached(&image).await?;
     assert_eq!(
         (
             text(&filled["status"]["filledFrom"]),
@@ -284,7 +279,7 @@ async fn the_cache_fills_from_the_cluster_s_equivalents_and_no_namespace_changes
     api.kuik(&["cache", "refresh", "--wait", &image])
         .await?
         .success()?;
-    assert!(api.get("CachedImage", &object_name(&image)).await?["status"]["filledFrom"].is_null());
+    assert!(api.cached_image(&image).await?["status"]["filledFrom"].is_null());
     Ok(())
 }
 
@@ -335,8 +330,7 @@ async fn the_eraser_keeps_only_the_last_copy_of_what_a_workload_names() -> Resul
 
     local.upstream.resume().await?;
     let cache = ImageCache::start(&local, &[], &[]).await?;
-    api.phase("CachedImage", &object_name(&cached), "Ready")
-        .await?;
+    api.until_cached(&cached).await?;
     local.upstream.stop();
     let rewritten = cache.proxied(&last);
     assert_eq!(
@@ -424,10 +418,7 @@ async fn a_pre_flight_halts_on_a_missing_image_and_waits_for_a_target_s_cache() 
     .await?;
     released.cancel();
     api.reason(SET, "app", "Ready").await?;
-    assert_eq!(
-        api.get("CachedImage", &object_name(&image)).await?["status"]["phase"],
-        "Ready"
-    );
+    assert_eq!(api.cached_image(&image).await?["status"]["phase"], "Ready");
 
     front.when(|_| Fault::status(503));
     sync.start().await?;
@@ -455,8 +446,7 @@ async fn all_five_converge_after_an_api_server_restart_that_expires_their_watche
     let api = local.api.clone();
     let left = local.upstream.push("left:1", &Image::new("left")).await?;
     api.create(pod("leaving", "elsewhere", &[&left])).await?;
-    api.phase("CachedImage", &object_name(&left), "Ready")
-        .await?;
+    api.until_cached(&left).await?;
     local.plane.stop();
     local.plane.resume().await?;
     api.create(source(
@@ -521,10 +511,8 @@ async fn all_five_converge_after_an_api_server_restart_that_expires_their_watche
         controller.process()?.signal(Signal::CONT)?;
     }
 
-    api.until("CachedImage", &object_name(&left), |object| {
-        object["status"]["usedBy"]["count"] == 0
-    })
-    .await?;
+    api.until_image(&left, |object| object["status"]["usedBy"]["count"] == 0)
+        .await?;
     api.reason("ImageRepository", "missed", "Succeeded").await?;
     api.reason("AlternateImageSource", "missed", "Watching")
         .await?;

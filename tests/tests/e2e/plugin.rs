@@ -322,8 +322,7 @@ async fn an_export_is_read_by_other_tools_and_brings_a_wiped_store_back_with_ups
     };
     api.create(user("before", "elsewhere")).await?;
     for image in [&public, &private] {
-        api.phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        api.until_cached(image).await?;
     }
     local.upstream.stop();
 

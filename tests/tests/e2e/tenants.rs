@@ -5,7 +5,6 @@ use kuik_core::rewrite::POLICY_LABEL;
 use kuik_tests::{
     CONTROLLERS, Local,
     api::Api,
-    cache::object_name,
     eventually,
     image::Image,
     objects::{object, pod, pod_spec, with, workload},
@@ -57,8 +56,7 @@ async fn audit_why_and_status_work_for_one_namespace_and_say_what_is_hidden() ->
 
     let port = local.sandbox.port()?;
     let mut installed = local.install(&CONTROLLERS[..3], port).await?;
-    api.phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    api.until_cached(&image).await?;
     let hidden = "you may not list CachedImages";
     let parts = ["1 cached", hidden, "ClusterAlternateImageSources"];
     expect(&admin, &audit, 0, &parts).await?;

@@ -66,8 +66,7 @@ async fn it_strands_no_pod_and_no_finalizer_and_backs_out_if_a_pod_needs_the_cac
     api.create(pod("settled", "node-a", &[&image])).await?;
     until_running(api, &proxied).await?;
     api.phase("Pod", "settled", "Running").await?;
-    api.phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    api.until_cached(&image).await?;
     let mut shipped = apply_everything(&local).await?;
     api.kubectl(&[
         "create",

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kuik_core::Digest;
 use kuik_tests::{
     Local,
-    cache::{self, ImageCache, object_name},
+    cache::{self, ImageCache},
     front::{Auth, Fault, Front},
     image::Image,
     objects::{pod, pull_secret, with_secret},
@@ -37,10 +37,7 @@ pub async fn run(local: &Local, cache: &ImageCache, front: &Front) -> Result<Vec
         let image = format!("{}/{visibility}/small:1", front.host);
         let user = pod(&format!("small-{visibility}"), "node-a", &[&image]);
         local.api.create(with_secret(user, "hub")).await?;
-        local
-            .api
-            .phase("CachedImage", &object_name(&image), "Ready")
-            .await?;
+        local.api.until_cached(&image).await?;
         images.push((visibility, image));
     }
 

@@ -23,8 +23,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     let mut cache = ImageCache::start(local, &[], &["--rewrite-policy=OnFailure"]).await?;
     let _router = cache.add_router(local).await?;
     // A restart of the controller leaves the routers' Lease with the router.
-    cache.controller.process()?.terminate().await?;
-    cache.controller.start().await?;
+    cache.controller.restart().await?;
 
     let cached = local
         .upstream

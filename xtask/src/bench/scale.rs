@@ -102,7 +102,7 @@ pub async fn run(local: &Local, pods: usize) -> Result<Outcome> {
     let requests = kuik_requests(api).await? - requests_before;
 
     let name = |what: &str| format!("{pods} pods: {what}");
-    let object = api.get("CachedImage", &object_name(&sidecar)).await?;
+    let object = api.cached_image(&sidecar).await?;
     let status_kib = object["status"].to_string().len() as f64 / 1024.0;
     rows.push(Row::limit(
         &name("status of the image that all of them use"),

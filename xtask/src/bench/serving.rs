@@ -4,7 +4,7 @@
 use anyhow::{Context, Result};
 use kuik_tests::{
     Local,
-    cache::{ImageCache, object_name},
+    cache::ImageCache,
     eventually,
     front::{Auth, Front},
     image::Image,
@@ -217,8 +217,7 @@ async fn serve_privately(local: &Local, front: &Front, content: &Image) -> Resul
     let pod = pod("private", "node-a", &[&image]);
     api.create(with_secret(pod, "login")).await?;
     api.phase("Pod", "private", "Running").await?;
-    api.phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    api.until_cached(&image).await?;
     Ok(image)
 }
 

@@ -70,10 +70,7 @@ async fn every_kind_of_container_is_rewritten_once_and_some_pods_not_at_all() ->
             debugged["spec"]["ephemeralContainers"][index]["image"],
             expected
         );
-        world
-            .api
-            .phase("CachedImage", &object_name(&debug), "Ready")
-            .await?;
+        world.api.until_cached(&debug).await?;
     }
 
     let copied = publish("copied").await?;
@@ -88,10 +85,7 @@ async fn every_kind_of_container_is_rewritten_once_and_some_pods_not_at_all() ->
         ),
         (&*world.cache.proxied(&copied), &*copied)
     );
-    world
-        .api
-        .phase("CachedImage", &object_name(&copied), "Ready")
-        .await?;
+    world.api.until_cached(&copied).await?;
 
     let alone = publish("alone").await?;
     let ignored = publish("ignored").await?;

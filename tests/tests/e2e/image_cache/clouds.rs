@@ -5,7 +5,7 @@ use axum::Json;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kuik_tests::{
     Local,
-    cache::{ImageCache, object_name},
+    cache::ImageCache,
     front::{Auth, Fault, Front},
     image::Image,
     objects::pod,
@@ -46,19 +46,13 @@ async fn an_image_of_ecr_is_cached_without_a_secret_and_served_when_the_cloud_is
     // Another registry is no reason to ask the cloud.
     let other = local.upstream.push("app:1", &Image::new("app")).await?;
     local.api.create(pod("other", "node-a", &[&other])).await?;
-    local
-        .api
-        .phase("CachedImage", &object_name(&other), "Ready")
-        .await?;
+    local.api.until_cached(&other).await?;
     assert!(aws.seen("").is_empty());
 
     let image = format!("{ECR}/app:1");
     local.api.create(pod("first", "node-a", &[&image])).await?;
     local.api.phase("Pod", "first", "Running").await?;
-    let cached = local
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    let cached = local.api.until_cached(&image).await?;
     assert_eq!(cached["status"]["private"], true);
 
     local.upstream.stop();

@@ -146,18 +146,12 @@ async fn pull_secrets_of_pods_accounts_and_repositories_are_all_tried() -> Resul
     world
         .use_with_secrets("another-pod", &refused, &["right"])
         .await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&refused), "Ready")
-        .await?;
+    world.api.until_cached(&refused).await?;
     let public = world.mirror.push("public:1", &Image::new("public")).await?;
     world
         .use_with_secrets("public", &public, &["absent"])
         .await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&public), "Ready")
-        .await?;
+    world.api.until_cached(&public).await?;
 
     let said = said + &world.cache.controller.process()?.log();
     for password in ["hunter2", PASSWORD] {
@@ -307,10 +301,7 @@ async fn a_corrupt_or_cut_body_is_never_stored_or_served() -> Result<()> {
 
         world.front.when(|_| None);
         assert_eq!(world.pull(&image).await?, content.digest.as_str());
-        world
-            .api
-            .phase("CachedImage", &object_name(&image), "Ready")
-            .await?;
+        world.api.until_cached(&image).await?;
     }
     Ok(())
 }
@@ -336,10 +327,7 @@ async fn a_fill_survives_an_expired_token_and_kill_9() -> Result<()> {
     world.use_image("long", &long_name, "Pulling").await?;
     world.front.require(tokens);
     released.cancel();
-    let filled = world
-        .api
-        .phase("CachedImage", &object_name(&long_name), "Ready")
-        .await?;
+    let filled = world.api.until_cached(&long_name).await?;
     assert!(
         world
             .api
@@ -368,10 +356,7 @@ async fn a_fill_survives_an_expired_token_and_kill_9() -> Result<()> {
     world.cache.controller.kill();
     world.front.when(|_| None);
     world.cache.controller.start().await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&cut_off_name), "Ready")
-        .await?;
+    world.api.until_cached(&cut_off_name).await?;
     assert_eq!(partial()?, 0);
     world.upstream.stop();
     for (name, content) in [

@@ -200,10 +200,7 @@ async fn deleting_an_image_spares_what_others_need_even_mid_fill() -> Result<()>
     })
     .await?;
     released.cancel();
-    world
-        .api
-        .phase("CachedImage", &object_name(&second_name), "Ready")
-        .await?;
+    world.api.until_cached(&second_name).await?;
     assert_eq!(world.front.seen(Digest::of(&shared).as_str()).len(), 1);
     world.upstream.stop();
     assert_eq!(world.pull(&second_name).await?, second.digest.as_str());

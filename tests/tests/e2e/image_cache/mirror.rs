@@ -5,8 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 use kuik_core::Digest;
 use kuik_tests::{
-    cache::object_name, consistently, controller::kustomize, eventually, image::Image,
-    objects::pod, sandbox,
+    consistently, controller::kustomize, eventually, image::Image, objects::pod, sandbox,
 };
 
 use super::World;
@@ -77,10 +76,7 @@ async fn pods_stay_untouched_and_the_runtime_s_files_come_back_as_they_were() ->
     assert!(
         admitted["metadata"]["labels"].is_null() && admitted["metadata"]["annotations"].is_null()
     );
-    world
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    world.api.until_cached(&image).await?;
     world.upstream.stop();
     let get = |rest: String| {
         sandbox::http()

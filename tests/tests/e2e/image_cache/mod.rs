@@ -27,10 +27,10 @@ use kuik_tests::{
     eventually,
     front::Front,
     image::Image,
-    objects::{object, pod, pull_secret},
+    objects::{pod, pull_secret, retained},
     sandbox,
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
 /// A cluster with the cache, and a front before the upstream registry.
 #[derive(derive_more::Deref)]
@@ -92,11 +92,7 @@ impl World {
 
     /// Makes a CachedImage by hand.
     async fn retain(&self, name: &str, image: &str) -> Result<()> {
-        let spec = json!({"sourceImage": image, "retain": true});
-        self.api
-            .create(object("kuik.enix.io/v1alpha1", "CachedImage", name, spec))
-            .await
-            .map(drop)
+        self.api.create(retained(name, image)).await.map(drop)
     }
 
     /// Asks for a refresh, and gives the CachedImage once that is done.

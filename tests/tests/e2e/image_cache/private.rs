@@ -39,10 +39,7 @@ impl World {
             .await?;
         world.api.phase("Pod", "owner", "Running").await?;
         assert_eq!(
-            world
-                .api
-                .phase("CachedImage", &object_name(&image), "Ready")
-                .await?["status"]["private"],
+            world.api.until_cached(&image).await?["status"]["private"],
             true
         );
         Ok((world, image, content))
@@ -216,10 +213,7 @@ async fn a_public_manifest_that_names_a_private_layer_does_not_get_it() -> Resul
         .api
         .create(with_secret(pod("owner", "elsewhere", &[&image]), "right"))
         .await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    world.api.until_cached(&image).await?;
 
     let layer = format!("blobs/{}", Digest::of(&content.layers[0]));
     for (name, host) in [("same", &world.front.host), ("other", &other.host)] {
@@ -262,10 +256,7 @@ async fn credentials_are_vetted_before_there_is_a_pod_and_withdrawn_when_refused
         let accepted = object["status"]["access"]["accepted"].to_string();
         accepted.contains("new") && !accepted.contains("right")
     };
-    world
-        .api
-        .until("CachedImage", &object_name(&image), has_only_the_new)
-        .await?;
+    world.api.until_image(&image, has_only_the_new).await?;
 
     world.front.when(|_| Fault::status(503));
     world
@@ -279,9 +270,7 @@ async fn credentials_are_vetted_before_there_is_a_pod_and_withdrawn_when_refused
     world.front.require(Auth::Open);
     world
         .api
-        .until("CachedImage", &object_name(&image), |object| {
-            object["status"]["private"].is_null()
-        })
+        .until_image(&image, |object| object["status"]["private"].is_null())
         .await?;
     assert_eq!(world.status_on("node-a", &image, "manifests/1").await?, 200);
     Ok(())
@@ -369,10 +358,7 @@ async fn a_credential_provider_logs_in_without_a_pull_secret() -> Result<()> {
         403
     );
 
-    world
-        .api
-        .phase("CachedImage", &object_name(&images[0]), "Ready")
-        .await?;
+    world.api.until_cached(&images[0]).await?;
     std::fs::write(format!("{calls}.down"), "")?;
     world.cache.controller.start().await?;
     world.use_image("late", &images[2], "ErrImagePull").await?;

@@ -309,10 +309,7 @@ async fn the_proxy_falls_back_to_upstream_while_the_cache_hangs_or_is_dead() -> 
     world.api.phase("Pod", "webhook-down", "Running").await?;
 
     world.cache.controller.start().await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&unnamed), "Ready")
-        .await?;
+    world.api.until_cached(&unnamed).await?;
     let edited = world
         .api
         .patch(

@@ -141,10 +141,7 @@ async fn pulls_of_a_tag_that_many_namespaces_use_read_nothing_from_the_api_serve
     let is_settled = |object: &Value| {
         object["status"]["usedBy"]["count"] == 20 && object["status"]["phase"] == "Ready"
     };
-    world
-        .api
-        .until("CachedImage", &object_name(&image), is_settled)
-        .await?;
+    world.api.until_image(&image, is_settled).await?;
     world.get(&image, "manifests/1").await?.error_for_status()?;
 
     let reads = async || {

@@ -57,10 +57,7 @@ async fn each_replica_serves_what_another_fills_and_ready_follows_the_bucket() -
         during.bytes().await? == content.layers[0],
         "a blob is served by a replica that never saw its manifest"
     );
-    world
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    world.api.until_cached(&image).await?;
 
     world.cache.controller.kill();
     world.front.when(|_| Fault::status(503));
@@ -86,10 +83,7 @@ async fn each_replica_serves_what_another_fills_and_ready_follows_the_bucket() -
         &["S3"],
     );
     bucket.resume().await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    world.api.until_cached(&image).await?;
 
     let small = Bucket::path(&format!(
         "blobs/sha256/{}",

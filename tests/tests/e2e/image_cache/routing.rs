@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use kuik_core::rewrite::POLICY_LABEL;
 use kuik_tests::{
     api::text,
-    cache::{object_name, point_webhook_at},
+    cache::point_webhook_at,
     consistently,
     controller::withhold,
     eventually,
@@ -106,8 +106,7 @@ async fn what_a_node_needs_and_kube_system_are_rescued_but_never_rewritten_at_ad
         2
     );
     for image in [&dns, &csi, &cni] {
-        api.phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        api.until_cached(image).await?;
     }
     assert_mentions(
         api.kuik(&["audit", "--no-probe", "-n", "kube-system"])
@@ -178,18 +177,15 @@ async fn windows_pods_operators_and_namespaces_that_opt_out_are_left_alone() -> 
         "shy",
     ))
     .await?;
-    api.phase("CachedImage", &object_name(&own), "Ready")
-        .await?;
+    api.until_cached(&own).await?;
     api.patch(
         "Namespace",
         "shy",
         json!({"metadata": {"labels": {POLICY_LABEL: "ignore"}}}),
     )
     .await?;
-    api.until("CachedImage", &object_name(&own), |object| {
-        object["spec"]["expiresAt"].is_string()
-    })
-    .await?;
+    api.until_image(&own, |object| object["spec"]["expiresAt"].is_string())
+        .await?;
 
     world.upstream.stop();
     let left_alone = [

@@ -6,7 +6,6 @@ use anyhow::Result;
 use kuik_core::Digest;
 use kuik_tests::{
     api::text,
-    cache::object_name,
     consistently, eventually,
     image::{Image, noise},
     objects::{object, pod_spec, with, workload},
@@ -53,9 +52,7 @@ async fn the_least_recently_used_of_the_unused_images_make_room() -> Result<()> 
         world.api.delete("Pod", name).await?;
         world
             .api
-            .until("CachedImage", &object_name(&image), |object| {
-                object["status"]["lastUsed"].is_string()
-            })
+            .until_image(&image, |object| object["status"]["lastUsed"].is_string())
             .await?;
     }
     assert_mentions(
@@ -246,14 +243,7 @@ async fn workloads_without_pods_and_the_previous_revision_are_cached() -> Result
         .api
         .create(at_zero("Deployment", "first").await?)
         .await?;
-    world
-        .api
-        .phase(
-            "CachedImage",
-            &object_name(&publish("first").await?),
-            "Ready",
-        )
-        .await?;
+    world.api.until_cached(&publish("first").await?).await?;
     for (revision, next) in [("1", "second"), ("2", "third")] {
         let is_seen = |object: &Value| {
             object["metadata"]["annotations"]["deployment.kubernetes.io/revision"] == revision
@@ -274,24 +264,14 @@ async fn workloads_without_pods_and_the_previous_revision_are_cached() -> Result
         async || Ok(world.cached_names().await? == ["cron", "second", "third", "zero"]);
     eventually("the oldest revision to expire", is_settled).await?;
     consistently(3, "the others stay", is_settled).await?;
-    let cron = world
-        .api
-        .phase(
-            "CachedImage",
-            &object_name(&publish("cron").await?),
-            "Ready",
-        )
-        .await?;
+    let cron = world.api.until_cached(&publish("cron").await?).await?;
     assert_eq!(
         cron["status"]["usedBy"],
         json!({"count": 0, "workloads": ["CronJob default/report"]})
     );
 
     let second = publish("second").await?;
-    world
-        .api
-        .phase("CachedImage", &object_name(&second), "Ready")
-        .await?;
+    world.api.until_cached(&second).await?;
     world.upstream.stop();
     world
         .api
@@ -345,10 +325,7 @@ async fn clients_that_read_nothing_or_vanish_do_not_stall_a_shared_fill() -> Res
     stalled.truncate(8);
     released.cancel();
     assert_eq!(world.pull(&image).await?, content.digest.as_str());
-    world
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    world.api.until_cached(&image).await?;
     assert_eq!(world.front.seen(layer.as_str()).len(), 1);
     Ok(())
 }

@@ -61,10 +61,7 @@ async fn a_moved_tag_and_a_last_copy_are_shown_and_an_outage_changes_neither() -
     for (image, state) in [(&moved, "Moved"), (&lost, "Lost")] {
         let is_unknown =
             |object: &Value| condition(object, "UpstreamKnown")["reason"] == "RegistryError";
-        let object = world
-            .api
-            .until("CachedImage", &object_name(image), is_unknown)
-            .await?;
+        let object = world.api.until_image(image, is_unknown).await?;
         assert_eq!(object["status"]["upstreamState"], state);
     }
 

@@ -8,7 +8,7 @@ use http::Method;
 use kuik_core::Digest;
 use kuik_tests::{
     api::{condition, items, text},
-    cache::{ImageCache, object_name},
+    cache::ImageCache,
     consistently,
     cosign::{self, Format},
     eventually,
@@ -354,10 +354,7 @@ async fn what_only_the_cache_has_is_copied_from_there_for_those_who_may_have_it(
     world.api.create(with_secret(user, "login")).await?;
     world.api.phase("Pod", "user", "Running").await?;
     for image in &images {
-        world
-            .api
-            .phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        world.api.until_cached(image).await?;
     }
     world.upstream.stop();
 

@@ -450,8 +450,7 @@ async fn other_content_is_refused_and_a_partial_copy_is_taken() -> Result<()> {
     );
 
     world.upstream.stop();
-    world.controller.process()?.terminate().await?;
-    world.controller.start().await?;
+    world.controller.restart().await?;
     world.scale("forged", 2).await?;
     world.scale("partial", 2).await?;
     world

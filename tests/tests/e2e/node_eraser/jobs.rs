@@ -250,8 +250,7 @@ async fn the_schedule_is_a_dry_run_until_it_is_configured() -> Result<()> {
         eventually("the first run", completed).await?,
         &["1 images of 1 MiB would be removed"],
     );
-    world.controller.process()?.terminate().await?;
-    world.controller.start().await?;
+    world.controller.restart().await?;
     consistently(3, "a restart starts no run", async || {
         Ok(world.a.runtime.state().lists == 1)
     })

@@ -341,8 +341,7 @@ async fn a_failing_canary_keeps_the_next_wave_on_the_old_digest() -> Result<()> 
         summary(target(&set, "east")),
         "True Applied, False WaitingForReady"
     );
-    world.controller.process()?.terminate().await?;
-    world.controller.start().await?;
+    world.controller.restart().await?;
     let is_held = async || {
         Ok(
             target(&world.api.get(SET, "app").await?, "west")["digest"] == old

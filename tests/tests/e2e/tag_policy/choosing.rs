@@ -230,8 +230,7 @@ async fn a_choice_stands_through_failed_scans_and_a_restart() -> Result<()> {
         condition(&world.api.get(REPOSITORY, "app").await?, "Reconciling")["reason"],
         "ProgressingWithRetry"
     );
-    world.controller.process()?.terminate().await?;
-    world.controller.start().await?;
+    world.controller.restart().await?;
     consistently(3, "the status stays", async || {
         Ok(world.api.get(POLICY, "app").await?["status"] == chosen)
     })

@@ -107,8 +107,7 @@ async fn the_last_build_is_chosen_and_each_tag_is_read_once() -> Result<()> {
     );
     assert_eq!(status["buildTimes"]["f00"], "2024-05-05T10:00:00Z");
 
-    world.controller.process()?.terminate().await?;
-    world.controller.start().await?;
+    world.controller.restart().await?;
     let before = world.front.seen("/manifests/").len();
     world.reconcile(POLICY, "app").await?;
     assert_eq!(world.front.seen("/manifests/").len(), before);

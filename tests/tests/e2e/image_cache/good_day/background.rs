@@ -142,10 +142,7 @@ async fn background_downloads_stop_while_a_pod_pulls_and_go_on_from_there() -> R
 
     released.cancel();
     for image in [&running, &new] {
-        world
-            .api
-            .phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        world.api.until_cached(image).await?;
     }
     let requests = world.front.seen(&large_layer);
     let ranges: Vec<_> = requests.iter().map(|seen| seen.header("range")).collect();
@@ -173,10 +170,7 @@ async fn the_other_layers_of_an_image_that_a_node_pulls_do_not_give_way_to_it() 
 
     let reply = world.get(&image, &format!("blobs/{first}")).await?;
     assert!(reply.bytes().await? == content.layers[0]);
-    world
-        .api
-        .phase("CachedImage", &object_name(&image), "Ready")
-        .await?;
+    world.api.until_cached(&image).await?;
     assert_eq!(world.front.seen(second.as_str()).len(), 1);
     Ok(())
 }

@@ -105,8 +105,7 @@ async fn an_administrator_may_let_a_refused_login_have_what_it_had_and_nothing_n
             new.digest
         );
         let has_followed = |object: &Value| object["status"]["digest"] == new.digest.hex();
-        api.until("CachedImage", &object_name(&image), has_followed)
-            .await?;
+        api.until_image(&image, has_followed).await?;
         until_listed(&cluster, &image, "refused", "a").await?;
         stay_refused(api, using("a", "too-late", "node-b", &image)).await?;
     }
@@ -189,8 +188,7 @@ async fn a_repository_that_is_made_private_is_refused_and_one_that_is_deleted_is
     world.front.require(Auth::token("sesame"));
     stay_refused(api, pod("stranger", "node-a", &[&images[0]])).await?;
     let is_private = |object: &Value| object["status"]["private"] == true;
-    api.until("CachedImage", &object_name(&images[0]), is_private)
-        .await?;
+    api.until_image(&images[0], is_private).await?;
     run(api, pod("rescued", "node-a", &[&images[1]]))
         .await
         .map(drop)
@@ -227,7 +225,5 @@ async fn one_namespaces_useless_secrets_keep_no_other_from_being_tried() -> Resu
 
     let is_accepted =
         |object: &Value| text(&object["status"]["access"]["accepted"][0]) == "Secret owner/sesame";
-    api.until("CachedImage", &object_name(&image), is_accepted)
-        .await
-        .map(drop)
+    api.until_image(&image, is_accepted).await.map(drop)
 }

@@ -5,7 +5,6 @@ use kuik_core::Digest;
 use kuik_tests::{
     Mode,
     bucket::Bucket,
-    cache::object_name,
     front::Fault,
     image::{Image, noise},
     objects::{pod, pulled_always},
@@ -128,10 +127,7 @@ async fn by_default_the_cache_follows_a_tag_that_a_pod_has_pulled_anew() -> Resu
     );
 
     let has_followed = |object: &serde_json::Value| object["status"]["digest"] == new.digest.hex();
-    world
-        .api
-        .until("CachedImage", &object_name(&image), has_followed)
-        .await?;
+    world.api.until_image(&image, has_followed).await?;
     world.upstream.stop();
     assert_eq!(
         run(&world.api, pod("rescued", "node-b", &[&image])).await?,

@@ -23,9 +23,7 @@ impl World {
             object["status"]["phase"] == "Ready"
                 && object["status"]["access"]["namespaces"] == json!(namespaces)
         };
-        self.api
-            .until("CachedImage", &object_name(image), is_served)
-            .await
+        self.api.until_image(image, is_served).await
     }
 }
 
@@ -84,9 +82,7 @@ async fn an_image_that_only_one_node_can_pull_starts_on_another_for_the_same_nam
     api.create(with_secret(pod("third", "elsewhere", &[&image]), "login"))
         .await?;
     let is_replaced = |object: &Value| object["status"]["digest"] == moved.digest.hex();
-    let replaced = api
-        .until("CachedImage", &object_name(&image), is_replaced)
-        .await?;
+    let replaced = api.until_image(&image, is_replaced).await?;
     let status = &replaced["status"];
     assert!(status["filledFromNode"].is_null() && status["unconfirmed"].is_null());
     assert!(status["access"]["namespaces"].is_null());

@@ -132,10 +132,7 @@ async fn a_private_image_goes_only_to_a_node_that_proves_itself_and_has_an_entit
     let entitled = |name, node| with_secret(pod(name, node, &[&image]), "right");
     world.run_and_offer(entitled("owner", "node-a")).await?;
     let is_checked = |object: &Value| object["status"]["access"]["accepted"].is_array();
-    world
-        .api
-        .until("CachedImage", &object_name(&image), is_checked)
-        .await?;
+    world.api.until_image(&image, is_checked).await?;
     world.upstream.stop();
     world.cache.controller.stop().await?;
 

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use kuik_tests::{
     api::{condition, text},
-    cache::object_name,
     consistently, eventually,
     front::Auth,
     image::{Image, host_arch, layer},
@@ -34,9 +33,7 @@ impl World {
     async fn until_pulled_ahead(&self, image: &str, message: &str) -> Result<Value> {
         let says =
             |object: &Value| text(&condition(object, "PulledAhead")["message"]).contains(message);
-        self.api
-            .until("CachedImage", &object_name(image), says)
-            .await
+        self.api.until_image(image, says).await
     }
 }
 
@@ -197,10 +194,7 @@ async fn a_policy_and_a_pre_flight_wait_until_the_nodes_have_the_image() -> Resu
         anyhow::Ok([announced, !api.list("PodTemplate").await?.is_empty()])
     };
     for image in [&private, &public] {
-        world
-            .api
-            .phase("CachedImage", &object_name(image), "Ready")
-            .await?;
+        world.api.until_cached(image).await?;
     }
     consistently(3, "both wait", async || {
         Ok(outcomes().await? == [false, false])
