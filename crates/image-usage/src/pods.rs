@@ -7,10 +7,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use controller_kit::watch::Key;
 use k8s_openapi::{
-    NamespaceResourceScope,
     api::core::v1::{NodeSelector, NodeSelectorRequirement, ObjectReference, Toleration},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
+use kube::Resource;
 use kuik_core::{
     Digest,
     rewrite::{self, ContainerKind},
@@ -26,7 +26,8 @@ const VIRTUAL_NODE_LABELS: [(&str, &str); 2] = [
 const WINDOWS_BUILD_LABEL: &str = "node.kubernetes.io/windows-build";
 
 /// A pod.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Resource)]
+#[resource(inherit = k8s_openapi::api::core::v1::Pod)]
 #[serde(default)]
 pub struct Pod {
     /// Its metadata.
@@ -427,26 +428,5 @@ pub fn reference(key: &Key, uid: &str) -> ObjectReference {
         name: Some(key.name().into()),
         uid: Some(uid.into()),
         ..Default::default()
-    }
-}
-
-impl k8s_openapi::Resource for Pod {
-    const API_VERSION: &str = "v1";
-    const GROUP: &str = "";
-    const KIND: &str = "Pod";
-    const VERSION: &str = "v1";
-    const URL_PATH_SEGMENT: &str = "pods";
-    type Scope = NamespaceResourceScope;
-}
-
-impl k8s_openapi::Metadata for Pod {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
     }
 }

@@ -3,7 +3,7 @@
 //! A workload that has no pods now, such as a CronJob, still needs its images when it next makes
 //! one.
 
-use std::{borrow::Cow, fmt, marker::PhantomData};
+use std::{borrow::Cow, marker::PhantomData};
 
 use crate::{images, pods::Pod};
 use controller_kit::watch::{Watchable, list_pages};
@@ -20,7 +20,7 @@ use kube::{Api, Client, Resource, api::ListParams};
 use serde::Deserialize;
 
 /// A workload of the kind `K`. It may be scaled to zero, or suspended.
-#[derive(Deserialize)]
+#[derive(Deserialize, Clone, Debug)]
 #[serde(bound = "")]
 pub struct Workload<K> {
     metadata: ObjectMeta,
@@ -30,7 +30,7 @@ pub struct Workload<K> {
     kind: PhantomData<fn() -> K>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     template: Pod,
@@ -38,7 +38,7 @@ struct Spec {
     job_template: Option<Box<JobTemplate>>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct JobTemplate {
     spec: Spec,
@@ -142,22 +142,6 @@ async fn list_kind<K: Watchable>(
     let mut templates = Vec::new();
     list_pages(&api, params, |workload| templates.push(workload.into())).await?;
     Ok(templates)
-}
-
-impl<K> Clone for Workload<K> {
-    fn clone(&self) -> Self {
-        Self {
-            metadata: self.metadata.clone(),
-            spec: self.spec.clone(),
-            kind: PhantomData,
-        }
-    }
-}
-
-impl<K> fmt::Debug for Workload<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.metadata.name.fmt(f)
-    }
 }
 
 impl<K: Resource<DynamicType = ()>> Resource for Workload<K> {

@@ -2,10 +2,11 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
+use derive_more::Display;
 use sha2::{Digest as _, Sha256, Sha512};
 
 /// A content address such as `sha256:9f86…`. Its text is safe in a URL or a file name.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Display)]
 pub struct Digest(Arc<str>);
 
 /// Text that is not a digest.
@@ -79,12 +80,6 @@ impl FromStr for Digest {
 pub(crate) fn is_lowercase_hex(text: &str) -> bool {
     text.bytes()
         .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
 }
 
 impl fmt::Debug for Digest {

@@ -1,7 +1,8 @@
 //! Where a server gets its answers.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
+use derive_more::Display;
 use http::StatusCode;
 use kuik_core::{Digest, Reference};
 
@@ -64,10 +65,13 @@ pub async fn ask(source: &impl Source, pull: &Pull) -> Answer {
 }
 
 /// Why a source has no content for a request.
+#[derive(Display)]
 pub enum Failure {
     /// It says no.
+    #[display("{}", _0.message())]
     Refused(Refusal),
     /// The server behind it has said no, in this reply.
+    #[display("the server behind answered {}", _0.status())]
     Relayed(Box<Reply>),
     /// It could not be asked. This holds a clause such as "the cache is unreachable".
     Unreachable(String),
@@ -89,16 +93,6 @@ impl Failure {
             Self::Refused(refusal) => refusal.into_reply(),
             Self::Relayed(reply) => *reply,
             Self::Unreachable(cause) => Refusal::failed(status, cause).into_reply(),
-        }
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Refused(refusal) => f.write_str(refusal.message()),
-            Self::Relayed(reply) => write!(f, "the server behind answered {}", reply.status()),
-            Self::Unreachable(cause) => f.write_str(cause),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! How far the image cache may go with a container: cache its image, rescue it, rewrite it at
 //! admission.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
+use derive_more::Display;
 use image_usage::pods::{Pod, PullPolicy};
 use k8s_openapi::{
     api::admissionregistration::v1::MutatingWebhookConfiguration,
@@ -32,30 +33,49 @@ pub enum Scope {
 }
 
 /// Why a container is not [`Scope::Routed`]. Its `Display` is a clause for people.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Display)]
 #[expect(
     missing_docs,
     reason = "the text of each variant stands in its Display"
 )]
 pub enum Exclusion {
+    #[display("the pod opts out of the cache by its label")]
     PodLabel,
+    #[display("the namespace opts out of the cache by its label")]
     NamespaceLabel,
+    #[display("the cache leaves this namespace alone")]
     Namespace,
+    #[display("kube-system is never rewritten at admission, and needs --protect-kube-system")]
     KubeSystem,
+    #[display("it is a static pod")]
     StaticPod,
+    #[display("Windows nodes have no proxy")]
     Windows,
+    #[display("Fargate and virtual nodes have no proxy")]
     VirtualNode,
+    #[display("the pod may get a virtual node, which has no proxy")]
     MayGetVirtualNode,
+    #[display("imagePullPolicy is Never")]
     PullPolicyNever,
+    #[display("--ignore-pull-policy-always leaves it out")]
     PullPolicyAlways,
+    #[display("--ignore-images or --accept-images leaves it out")]
     Filters,
+    #[display("its registry is a loopback address that --insecure-registries does not name")]
     LoopbackRegistry,
+    #[display("its operator compares image names, as the label {_0} shows")]
     Operator(String),
+    #[display("a node needs this pod before its proxy can reach the cache")]
     NodeCritical,
+    #[display("the webhook's selectors leave the pod out")]
     WebhookSelectors,
+    #[display("the cache's webhook configuration does not exist")]
     NoWebhook,
+    #[display("its name through the proxy would be invalid")]
     InvalidRewrite,
+    #[display("another image has the same name through the proxy")]
     NameTaken,
+    #[display("it names no registry, and CRI-O finds one by the node's own list")]
     ShortName,
 }
 
@@ -245,41 +265,6 @@ fn is_node_critical(pod: &Pod) -> bool {
         .any(|owner| owner.kind == "DaemonSet");
     pod.spec.priority_class_name.as_deref() == Some("system-node-critical")
         || (is_of_daemon_set && pod.spec.host_network)
-}
-
-impl fmt::Display for Exclusion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::PodLabel => "the pod opts out of the cache by its label",
-            Self::NamespaceLabel => "the namespace opts out of the cache by its label",
-            Self::Namespace => "the cache leaves this namespace alone",
-            Self::KubeSystem => {
-                "kube-system is never rewritten at admission, and needs --protect-kube-system"
-            }
-            Self::StaticPod => "it is a static pod",
-            Self::Windows => "Windows nodes have no proxy",
-            Self::VirtualNode => "Fargate and virtual nodes have no proxy",
-            Self::MayGetVirtualNode => "the pod may get a virtual node, which has no proxy",
-            Self::PullPolicyNever => "imagePullPolicy is Never",
-            Self::PullPolicyAlways => "--ignore-pull-policy-always leaves it out",
-            Self::Filters => "--ignore-images or --accept-images leaves it out",
-            Self::LoopbackRegistry => {
-                "its registry is a loopback address that --insecure-registries does not name"
-            }
-            Self::Operator(label) => {
-                return write!(
-                    f,
-                    "its operator compares image names, as the label {label} shows"
-                );
-            }
-            Self::NodeCritical => "a node needs this pod before its proxy can reach the cache",
-            Self::WebhookSelectors => "the webhook's selectors leave the pod out",
-            Self::NoWebhook => "the cache's webhook configuration does not exist",
-            Self::InvalidRewrite => "its name through the proxy would be invalid",
-            Self::ShortName => "it names no registry, and CRI-O finds one by the node's own list",
-            Self::NameTaken => "another image has the same name through the proxy",
-        })
-    }
 }
 
 #[cfg(test)]

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
     Process,
-    watch::{self, Cache},
+    watch::{self, Cache, Watchable},
 };
 use k8s_openapi::api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret};
-use kube::Api;
+use kube::{Api, core::DeserializeGuard};
 use kuik_core::transfer::{CACHE_NAME, LAST_WEBHOOK_NAME};
 use tokio::sync::Notify;
 
@@ -28,29 +28,13 @@ impl Watched {
     pub fn start(process: &Process) -> Self {
         let changed = Arc::new(Notify::new());
 
-        let secrets = Cache::default();
-        let notifier = changed.clone();
-        secrets.on_change(move |_, _, _| notifier.notify_one());
-        let api = Api::namespaced(process.client.clone(), &process.namespace);
-        secrets.watch_only(process, api, watch::named(SECRET), Some);
-
-        let configurations = Cache::default();
-        let notifier = changed.clone();
-        configurations.on_change(move |_, _, _| notifier.notify_one());
-        let api = Api::all(process.client.clone());
-        configurations.watch_only(process, api, watch::named(CACHE_NAME), Some);
-
-        let last_configurations = Cache::default();
-        let notifier = changed.clone();
-        last_configurations.on_change(move |_, _, _| notifier.notify_one());
-        let api = Api::all(process.client.clone());
-        let named = watch::named(LAST_WEBHOOK_NAME);
-        last_configurations.watch_only(process, api, named, Some);
-
+        let client = &process.client;
+        let own_namespace = Api::namespaced(client.clone(), &process.namespace);
+        let everywhere = Api::all(client.clone());
         Self {
-            secrets,
-            configurations,
-            last_configurations,
+            secrets: watch_one(process, own_namespace, SECRET, &changed),
+            configurations: watch_one(process, everywhere.clone(), CACHE_NAME, &changed),
+            last_configurations: watch_one(process, everywhere, LAST_WEBHOOK_NAME, &changed),
             changed,
         }
     }
@@ -80,4 +64,17 @@ impl Watched {
     pub fn secret(&self) -> Option<Arc<Secret>> {
         self.secrets.values().pop()
     }
+}
+
+fn watch_one<K: Watchable + Sync>(
+    process: &Process,
+    api: Api<DeserializeGuard<K>>,
+    name: &str,
+    changed: &Arc<Notify>,
+) -> Cache<K> {
+    let cache = Cache::default();
+    let changed = changed.clone();
+    cache.on_change(move |_, _, _| changed.notify_one());
+    cache.watch_only(process, api, watch::named(name), Some);
+    cache
 }

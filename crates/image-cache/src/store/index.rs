@@ -7,13 +7,13 @@
 use std::{
     collections::{HashMap, HashSet},
     hash::Hash,
-    ops::Deref,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
     },
 };
 
+use derive_more::Deref;
 use jiff::Timestamp;
 use kuik_core::{
     Digest, ImageRef, Repo,
@@ -50,7 +50,9 @@ impl Tables {
 }
 
 /// An image's record, with what has happened to it in this process.
+#[derive(Deref)]
 pub struct IndexedImage {
+    #[deref]
     record: Record,
     proven: RwLock<Proven>,
     /// Whether room is kept for the blobs that are still to come.
@@ -67,7 +69,9 @@ enum Proven {
 
 /// Keeps an image in the index until it is dropped. Meanwhile its repository serves it, and this
 /// process does not collect its content.
+#[derive(Deref)]
 pub struct PinnedImage {
+    #[deref]
     indexed: Arc<IndexedImage>,
     index: DigestIndex,
 }
@@ -366,22 +370,6 @@ fn remove_from<K: Eq + Hash>(
     images.retain(|other| !Arc::ptr_eq(other, indexed));
     if images.is_empty() {
         table.remove(key);
-    }
-}
-
-impl Deref for IndexedImage {
-    type Target = Record;
-
-    fn deref(&self) -> &Record {
-        &self.record
-    }
-}
-
-impl Deref for PinnedImage {
-    type Target = Arc<IndexedImage>;
-
-    fn deref(&self) -> &Arc<IndexedImage> {
-        &self.indexed
     }
 }
 

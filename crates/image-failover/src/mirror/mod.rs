@@ -24,13 +24,14 @@ mod records;
 mod shared;
 mod wants;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
     Process,
     queue::{Action, Passes, Queue},
     watch::Key,
 };
+use derive_more::Display;
 use futures::{StreamExt, stream};
 use kuik_core::{Repo, text::shorten};
 use tokio::time::Instant;
@@ -47,19 +48,12 @@ const PASSES_AT_ONCE: usize = 1024;
 /// How many images of one repository are copied at once.
 const IMAGES_AT_ONCE: usize = 4;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, Display)]
 enum FillWork {
+    #[display("source {_0}")]
     Plan(Key),
+    #[display("{_1} of source {_0}")]
     Repository(Key, Repo),
-}
-
-impl fmt::Display for FillWork {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Plan(source) => write!(f, "source {source}"),
-            Self::Repository(source, repo) => write!(f, "{repo} of source {source}"),
-        }
-    }
 }
 
 type WriteListener = Box<dyn Fn(&Key, &Repo) + Send + Sync>;

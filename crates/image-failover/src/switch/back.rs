@@ -14,13 +14,14 @@ use parking_lot::Mutex;
 
 use super::{
     backoff,
-    workload::{SwitchedWorkloads, Templates, WorkloadKey},
+    workload::{SwitchedWorkloads, Templates},
 };
 use crate::{
     history::{self, ContainerHistory},
     probe::Prober,
     source::{Source, Sources},
     status::switch_log::SwitchLog,
+    usage::workload_key::WorkloadKey,
 };
 
 /// By container: since when its original image has answered every probe.

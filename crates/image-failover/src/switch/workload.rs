@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use controller_kit::{
     Process,
-    watch::{Cache, Key, Watchable},
+    watch::{Cache, Watchable},
     write,
 };
 use image_usage::{owners::Owner, pods::PodSpec};
@@ -27,74 +27,10 @@ use kuik_core::{
 use serde_json::{Value, json};
 
 use super::metrics::SwitchCounter;
-use crate::history::Journal;
-
-/// The kinds whose template can change.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Deployment,
-    StatefulSet,
-    DaemonSet,
-    CronJob,
-}
-
-impl Kind {
-    /// In the order of their declaration.
-    const ALL: [Self; 4] = [
-        Self::Deployment,
-        Self::StatefulSet,
-        Self::DaemonSet,
-        Self::CronJob,
-    ];
-
-    fn of(owner: &Owner) -> Option<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|kind| *kind.group() == *owner.group && *kind.name() == *owner.kind)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Deployment => "Deployment",
-            Self::StatefulSet => "StatefulSet",
-            Self::DaemonSet => "DaemonSet",
-            Self::CronJob => "CronJob",
-        }
-    }
-
-    fn group(self) -> &'static str {
-        if self == Self::CronJob {
-            "batch"
-        } else {
-            "apps"
-        }
-    }
-
-    fn path_to_pod_spec(self) -> &'static [&'static str] {
-        if self == Self::CronJob {
-            &["spec", "jobTemplate", "spec", "template", "spec"]
-        } else {
-            &["spec", "template", "spec"]
-        }
-    }
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct WorkloadKey {
-    pub kind: Kind,
-    pub key: Key,
-}
-
-impl WorkloadKey {
-    pub fn owner(&self, uid: &str) -> Owner {
-        Owner {
-            group: self.kind.group().into(),
-            kind: self.kind.name().into(),
-            name: self.key.name().into(),
-            uid: uid.into(),
-        }
-    }
-}
+use crate::{
+    history::Journal,
+    usage::workload_key::{Kind, WorkloadKey},
+};
 
 /// What is kept of a workload that has been switched.
 #[derive(PartialEq)]
@@ -214,8 +150,11 @@ impl Templates {
         let Some(kind) = Kind::of(owner).filter(|_| is_object_name(&owner.name)) else {
             return Ok(None);
         };
-        let resource =
-            ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group(), "v1", kind.name()));
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            kind.group(),
+            "v1",
+            &kind.to_string(),
+        ));
         let api = Api::<DynamicObject>::namespaced_with(
             self.process.client.clone(),
             namespace,

@@ -2,6 +2,7 @@
 
 pub mod pods;
 pub mod templates;
+pub mod workload_key;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

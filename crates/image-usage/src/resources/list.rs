@@ -1,11 +1,10 @@
 //! Lists the custom resources once.
 
-use std::fmt;
-
 use controller_kit::{
     describe, has_code, if_found,
     watch::{Key, list_pages},
 };
+use derive_more::Display;
 use kube::{Api, Client, api::ListParams};
 
 use super::{
@@ -25,18 +24,13 @@ pub struct Listing {
 }
 
 /// A kind or an object that a rule names, and that was not read.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Display)]
+#[display("{what}: {why}")]
 pub struct Unread {
     /// Such as `rollouts.argoproj.io`.
     pub what: String,
     /// The cause, as a clause.
     pub why: String,
-}
-
-impl fmt::Display for Unread {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.what, self.why)
-    }
 }
 
 /// Reads every kind that a rule names, in one namespace or in all.

@@ -1,22 +1,29 @@
 //! What keeps the image cache from protecting pods, beyond the state of its own objects.
 
-use std::fmt;
-
 use cache_client::route::{Exclusion, Explanation, Scope};
 use controller_kit::watch::Key;
+use derive_more::Display;
 use image_usage::pods::Pod;
 use kuik_core::text::some_of;
 
 use super::{Installation, Routing, dry_run};
 use crate::cluster::Cluster;
 
+#[derive(Display)]
 pub enum Flaw {
+    #[display("{}", Exclusion::NoWebhook)]
     NoWebhook,
+    #[display("no replica with the store is ready")]
     CacheDown,
     /// The text says on which nodes.
+    #[display("no proxy is ready on {_0}; its log or /readyz says why")]
     NoProxy(String),
+    #[display("no replica moves pods that fail to pull")]
     NoRepair,
     /// A dry-run pod in this namespace got past the webhook.
+    #[display(
+        "a dry-run pod in {_0} was admitted without the webhook; the API server cannot reach it"
+    )]
     WebhookUnreachable(String),
     /// The text says what could not be checked.
     Unchecked(String),
@@ -31,28 +38,6 @@ impl Flaw {
             Self::NoRepair => "NoRepair",
             Self::WebhookUnreachable(_) => "WebhookUnreachable",
             Self::Unchecked(_) => "Unchecked",
-        }
-    }
-}
-
-impl fmt::Display for Flaw {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoWebhook => Exclusion::NoWebhook.fmt(f),
-            Self::CacheDown => f.write_str("no replica with the store is ready"),
-            Self::NoProxy(nodes) => {
-                write!(
-                    f,
-                    "no proxy is ready on {nodes}; its log or /readyz says why"
-                )
-            }
-            Self::NoRepair => f.write_str("no replica moves pods that fail to pull"),
-            Self::WebhookUnreachable(namespace) => write!(
-                f,
-                "a dry-run pod in {namespace} was admitted without the webhook; the API server \
-                 cannot reach it"
-            ),
-            Self::Unchecked(why) => f.write_str(why),
         }
     }
 }

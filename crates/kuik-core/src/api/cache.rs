@@ -8,13 +8,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Definition, conditions_schema, definition_of, is_default,
+    Definition,
+    column::Column,
+    conditions_schema, definition_of, is_default,
     peer::ImagePeer,
     pull_ahead::{PullAhead, PullAheadStatus},
 };
 use crate::{
     Digest, ImageRef,
-    conditions::{self, Condition},
+    conditions::{self, Condition, READY},
 };
 
 /// Holds a CachedImage until its content has left the store.
@@ -34,9 +36,34 @@ pub const UPSTREAM_KNOWN: &str = "UpstreamKnown";
 /// The definitions of its kinds.
 pub fn definitions() -> Vec<Definition> {
     vec![
-        definition_of::<CachedImage>(),
-        definition_of::<Repository>(),
-        definition_of::<ImagePeer>(),
+        definition_of::<CachedImage>(cached_image_columns()),
+        definition_of::<Repository>(repository_columns()),
+        definition_of::<ImagePeer>(super::peer::columns()),
+    ]
+}
+
+fn cached_image_columns() -> Vec<Column> {
+    vec![
+        Column::new("Image", "string", ".spec.sourceImage"),
+        Column::new("Status", "string", ".status.phase"),
+        Column::condition("Reason", READY, "reason"),
+        Column::new("Cached", "boolean", ".status.isCached").wide(),
+        Column::new("Upstream", "string", ".status.upstreamState").wide(),
+        Column::new("Retain", "boolean", ".spec.retain").wide(),
+        Column::new("Expires at", "string", ".spec.expiresAt").wide(),
+        Column::new("Pods count", "integer", ".status.usedBy.count"),
+        Column::age(),
+        Column::condition("Message", READY, "message").wide(),
+    ]
+}
+
+fn repository_columns() -> Vec<Column> {
+    vec![
+        Column::new("Repository", "string", ".spec.name"),
+        Column::new("Status", "string", ".status.phase"),
+        Column::new("Images", "integer", ".status.images"),
+        Column::age(),
+        Column::condition("Message", READY, "message"),
     ]
 }
 
@@ -72,54 +99,7 @@ pub mod upstream_state {
     kind = "CachedImage",
     doc = "One image that the cache keeps pullable.",
     shortname = "ci",
-    status = "CachedImageStatus",
-    printcolumn(name = "Image", type_ = "string", json_path = ".spec.sourceImage"),
-    printcolumn(name = "Status", type_ = "string", json_path = ".status.phase"),
-    printcolumn(
-        name = "Reason",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
-    ),
-    printcolumn(
-        name = "Cached",
-        type_ = "boolean",
-        json_path = ".status.isCached",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Upstream",
-        type_ = "string",
-        json_path = ".status.upstreamState",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Retain",
-        type_ = "boolean",
-        json_path = ".spec.retain",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Expires at",
-        type_ = "string",
-        json_path = ".spec.expiresAt",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Pods count",
-        type_ = "integer",
-        json_path = ".status.usedBy.count"
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Message",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message",
-        priority = 1
-    )
+    status = "CachedImageStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct CachedImageSpec {
@@ -433,20 +413,7 @@ pub struct PodReference {
     kind = "Repository",
     doc = "Owns the cached images of one repository, and says how they are refreshed.",
     shortname = "repo",
-    status = "RepositoryStatus",
-    printcolumn(name = "Repository", type_ = "string", json_path = ".spec.name"),
-    printcolumn(name = "Status", type_ = "string", json_path = ".status.phase"),
-    printcolumn(name = "Images", type_ = "integer", json_path = ".status.images"),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Message",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
-    )
+    status = "RepositoryStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct RepositorySpec {

@@ -7,8 +7,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, also_served, conditions_schema, definition_of, is_default};
-use crate::conditions::Condition;
+use super::{
+    Definition, also_served, column::Column, conditions_schema, definition_of, is_default,
+};
+use crate::conditions::{Condition, READY};
 
 /// On jobs and their pods: `manual` for an ImageList, `collector` for the schedule.
 pub const TYPE_LABEL: &str = "eraser.sh/type";
@@ -32,8 +34,32 @@ pub mod phase {
 /// Both definitions, with v1 stored and v1alpha1 served too.
 pub fn definitions() -> Vec<Definition> {
     vec![
-        also_served(definition_of::<ImageList>(), "v1alpha1"),
-        also_served(definition_of::<ImageJob>(), "v1alpha1"),
+        also_served(definition_of::<ImageList>(image_list_columns()), "v1alpha1"),
+        also_served(definition_of::<ImageJob>(image_job_columns()), "v1alpha1"),
+    ]
+}
+
+fn image_list_columns() -> Vec<Column> {
+    vec![
+        Column::condition("Status", READY, "reason"),
+        Column::new("Succeeded", "integer", ".status.success"),
+        Column::new("Failed", "integer", ".status.failed"),
+        Column::new("Removed", "string", ".status.removed"),
+        Column::age(),
+        Column::condition("Message", READY, "message"),
+        Column::new("Images", "string", ".spec.images").wide(),
+    ]
+}
+
+fn image_job_columns() -> Vec<Column> {
+    vec![
+        Column::new("Phase", "string", ".status.phase"),
+        Column::new("Desired", "integer", ".status.desired"),
+        Column::new("Succeeded", "integer", ".status.succeeded"),
+        Column::new("Failed", "integer", ".status.failed"),
+        Column::new("Skipped", "integer", ".status.skipped"),
+        Column::age(),
+        Column::condition("Message", READY, "message"),
     ]
 }
 
@@ -44,31 +70,7 @@ pub fn definitions() -> Vec<Definition> {
     version = "v1",
     kind = "ImageList",
     doc = "Images to remove from every node. Each change starts a job.",
-    status = "ImageListStatus",
-    printcolumn(
-        name = "Status",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
-    ),
-    printcolumn(name = "Succeeded", type_ = "integer", json_path = ".status.success"),
-    printcolumn(name = "Failed", type_ = "integer", json_path = ".status.failed"),
-    printcolumn(name = "Removed", type_ = "string", json_path = ".status.removed"),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Message",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
-    ),
-    printcolumn(
-        name = "Images",
-        type_ = "string",
-        json_path = ".spec.images",
-        priority = 1
-    )
+    status = "ImageListStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ImageListSpec {
@@ -129,22 +131,7 @@ pub struct ImageListStatus {
     kind = "ImageJob",
     doc = "One run on every node, with pods from the PodTemplate of the same name.",
     status = "ImageJobStatus",
-    no_spec,
-    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
-    printcolumn(name = "Desired", type_ = "integer", json_path = ".status.desired"),
-    printcolumn(name = "Succeeded", type_ = "integer", json_path = ".status.succeeded"),
-    printcolumn(name = "Failed", type_ = "integer", json_path = ".status.failed"),
-    printcolumn(name = "Skipped", type_ = "integer", json_path = ".status.skipped"),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Message",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
-    )
+    no_spec
 )]
 pub struct ImageJobSpec {}
 

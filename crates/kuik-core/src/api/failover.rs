@@ -8,8 +8,13 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, NamedReference, conditions_schema, definition_of, is_default};
-use crate::{Digest, ImageRef, conditions::Condition};
+use super::{
+    Definition, NamedReference, column::Column, conditions_schema, definition_of, is_default,
+};
+use crate::{
+    Digest, ImageRef,
+    conditions::{Condition, READY},
+};
 
 /// The most that `status.uncovered` lists. A list of this length may have been cut.
 pub const MAX_UNCOVERED: usize = 50;
@@ -32,8 +37,25 @@ pub const SWITCHED_LABEL: &str = "failover.kuik.dev/switched";
 /// Both definitions.
 pub fn definitions() -> Vec<Definition> {
     vec![
-        definition_of::<AlternateImageSource>(),
-        definition_of::<ClusterAlternateImageSource>(),
+        definition_of::<AlternateImageSource>(columns()),
+        definition_of::<ClusterAlternateImageSource>(columns()),
+    ]
+}
+
+fn columns() -> Vec<Column> {
+    vec![
+        Column::new(
+            "Repository",
+            "string",
+            ".spec.imageSourceReplacements[0].equivalentRepositories[0]",
+        ),
+        Column::condition("Ready", READY, "status"),
+        Column::condition("Reason", READY, "reason"),
+        Column::condition("Covered", COVERED, "status"),
+        Column::condition("Filled", FILLED, "status").wide(),
+        Column::age(),
+        Column::condition("Coverage", COVERED, "message"),
+        Column::condition("Blocked", BLOCKED, "message").wide(),
     ]
 }
 
@@ -45,49 +67,7 @@ pub fn definitions() -> Vec<Definition> {
     kind = "AlternateImageSource",
     doc = "Moves pods of its namespace that cannot pull to an equivalent repository.",
     namespaced,
-    status = "SourceStatus",
-    printcolumn(
-        name = "Repository",
-        type_ = "string",
-        json_path = ".spec.imageSourceReplacements[0].equivalentRepositories[0]"
-    ),
-    printcolumn(
-        name = "Ready",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].status"
-    ),
-    printcolumn(
-        name = "Reason",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
-    ),
-    printcolumn(
-        name = "Covered",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Covered\")].status"
-    ),
-    printcolumn(
-        name = "Filled",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Filled\")].status",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Coverage",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Covered\")].message"
-    ),
-    printcolumn(
-        name = "Blocked",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Blocked\")].message",
-        priority = 1
-    )
+    status = "SourceStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct SourceSpec {
@@ -142,49 +122,7 @@ pub struct Fill {
     version = "v1alpha1",
     kind = "ClusterAlternateImageSource",
     doc = "Moves pods that cannot pull to an equivalent repository, unless a source in their namespace lists it.",
-    status = "SourceStatus",
-    printcolumn(
-        name = "Repository",
-        type_ = "string",
-        json_path = ".spec.imageSourceReplacements[0].equivalentRepositories[0]"
-    ),
-    printcolumn(
-        name = "Ready",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].status"
-    ),
-    printcolumn(
-        name = "Reason",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
-    ),
-    printcolumn(
-        name = "Covered",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Covered\")].status"
-    ),
-    printcolumn(
-        name = "Filled",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Filled\")].status",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Coverage",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Covered\")].message"
-    ),
-    printcolumn(
-        name = "Blocked",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Blocked\")].message",
-        priority = 1
-    )
+    status = "SourceStatus"
 )]
 pub struct ClusterSourceSpec {
     /// As for one namespace.

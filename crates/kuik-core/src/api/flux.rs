@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Definition, NamedReference, also_served, conditions_schema, definition_of, is_default,
-    root_field, sync::Verify,
+    Definition, NamedReference, also_served, column::Column, conditions_schema, definition_of,
+    is_default, root_field, sync::Verify,
 };
-use crate::conditions::Condition;
+use crate::conditions::{Condition, READY};
 
 /// The finalizer on both kinds.
 pub const FINALIZER: &str = "finalizers.fluxcd.io";
@@ -30,8 +30,29 @@ pub fn definitions() -> Vec<Definition> {
         also_served(definition, "v1beta2")
     };
     vec![
-        finish(definition_of::<ImageRepository>()),
-        finish(definition_of::<ImagePolicy>()),
+        finish(definition_of::<ImageRepository>(image_repository_columns())),
+        finish(definition_of::<ImagePolicy>(image_policy_columns())),
+    ]
+}
+
+fn image_repository_columns() -> Vec<Column> {
+    vec![
+        Column::new("Image", "string", ".spec.image"),
+        Column::new("Tags", "integer", ".status.lastScanResult.tagCount"),
+        Column::condition("Ready", READY, "status"),
+        Column::condition("Status", READY, "message"),
+        Column::new("Last scan", "string", ".status.lastScanResult.scanTime").wide(),
+        Column::age(),
+    ]
+}
+
+fn image_policy_columns() -> Vec<Column> {
+    vec![
+        Column::new("Image", "string", ".status.latestRef.name"),
+        Column::new("Tag", "string", ".status.latestRef.tag"),
+        Column::condition("Ready", READY, "status"),
+        Column::condition("Status", READY, "message"),
+        Column::age(),
     ]
 }
 
@@ -48,34 +69,7 @@ pub fn definitions() -> Vec<Definition> {
     category = "all",
     category = "fluxcd",
     category = "fluxcd-images",
-    status = "ImageRepositoryStatus",
-    printcolumn(name = "Image", type_ = "string", json_path = ".spec.image"),
-    printcolumn(
-        name = "Tags",
-        type_ = "integer",
-        json_path = ".status.lastScanResult.tagCount"
-    ),
-    printcolumn(
-        name = "Ready",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].status"
-    ),
-    printcolumn(
-        name = "Status",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
-    ),
-    printcolumn(
-        name = "Last scan",
-        type_ = "string",
-        json_path = ".status.lastScanResult.scanTime",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    )
+    status = "ImageRepositoryStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ImageRepositorySpec {
@@ -221,24 +215,7 @@ pub struct ScanResult {
     category = "all",
     category = "fluxcd",
     category = "fluxcd-images",
-    status = "ImagePolicyStatus",
-    printcolumn(name = "Image", type_ = "string", json_path = ".status.latestRef.name"),
-    printcolumn(name = "Tag", type_ = "string", json_path = ".status.latestRef.tag"),
-    printcolumn(
-        name = "Ready",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].status"
-    ),
-    printcolumn(
-        name = "Status",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    )
+    status = "ImagePolicyStatus"
 )]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "has(self.interval) == (has(self.digestReflectionPolicy) && self.digestReflectionPolicy == 'Always')",

@@ -1,11 +1,7 @@
 //! The custom resources. Each keeps the API group of the tool that it replaces.
 
-#![expect(
-    clippy::duplicated_attributes,
-    reason = "printer columns repeat their types"
-)]
-
 pub mod cache;
+mod column;
 pub mod eraser;
 pub mod failover;
 pub mod flux;
@@ -13,6 +9,7 @@ pub mod peer;
 pub mod pull_ahead;
 pub mod sync;
 
+use column::Column;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1;
 pub use v1::CustomResourceDefinition as Definition;
 
@@ -69,8 +66,12 @@ fn also_served(mut definition: Definition, older: &str) -> Definition {
 }
 
 /// A kind's definition. The replaced tools' schemas take an object without a spec, so ours do too.
-fn definition_of<K: kube::CustomResourceExt>() -> Definition {
+fn definition_of<K: kube::CustomResourceExt>(columns: Vec<Column>) -> Definition {
     let mut definition = K::crd();
+    if let Some(version) = definition.spec.versions.first_mut() {
+        let columns = columns.into_iter().map(|column| column.0);
+        version.additional_printer_columns = Some(columns.collect());
+    }
     if let Some(schema) = root_schema(&mut definition) {
         schema.required = None;
     }

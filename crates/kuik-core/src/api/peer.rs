@@ -11,8 +11,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{conditions_schema, is_default};
-use crate::{Digest, ImageRef, conditions::Condition};
+use super::{column::Column, conditions_schema, is_default};
+use crate::{
+    Digest, ImageRef,
+    conditions::{Condition, READY},
+};
 
 /// A node may be created with this taint, which is lifted once pulls through its proxy work.
 pub const STARTUP_TAINT: &str = "kuik.enix.io/proxy-not-ready";
@@ -49,6 +52,16 @@ impl NameHash {
     }
 }
 
+pub(super) fn columns() -> Vec<Column> {
+    vec![
+        Column::condition("Status", READY, "reason"),
+        Column::new("Images", "integer", ".status.images"),
+        Column::new("Address", "string", ".status.address").wide(),
+        Column::age(),
+        Column::condition("Message", READY, "message").wide(),
+    ]
+}
+
 /// What the cache asks of one node.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -56,30 +69,7 @@ impl NameHash {
     version = "v1alpha1",
     kind = "ImagePeer",
     doc = "One node as a source of images. Its proxy and the cache maintain this.",
-    status = "ImagePeerStatus",
-    printcolumn(
-        name = "Status",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
-    ),
-    printcolumn(name = "Images", type_ = "integer", json_path = ".status.images"),
-    printcolumn(
-        name = "Address",
-        type_ = "string",
-        json_path = ".status.address",
-        priority = 1
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Message",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message",
-        priority = 1
-    )
+    status = "ImagePeerStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ImagePeerSpec {

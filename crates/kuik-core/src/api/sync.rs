@@ -6,10 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Definition, NamedReference, conditions_schema, definition_of, flux::Provider, is_default,
-    root_field,
+    Definition, NamedReference, column::Column, conditions_schema, definition_of, flux::Provider,
+    is_default, root_field,
 };
-use crate::conditions::Condition;
+use crate::conditions::{Condition, READY};
 
 /// Holds a resource until its deletion policy has run on every target.
 pub const FINALIZER: &str = "config.porch.kpt.dev/finalizer";
@@ -20,11 +20,28 @@ pub const OWNER_ANNOTATION: &str = "sync.kuik.dev/owner";
 
 /// The definition, in which even the spec is optional.
 pub fn definition() -> Definition {
-    let mut definition = definition_of::<RemoteRootSyncSet>();
+    let mut definition = definition_of::<RemoteRootSyncSet>(columns());
     if let Some(spec) = root_field(&mut definition, "spec") {
         spec.default = serde_json::from_str("{}").ok();
     }
     definition
+}
+
+fn columns() -> Vec<Column> {
+    vec![
+        Column::new("AppliedCount", "integer", ".status.aggregated.applied"),
+        Column::new("ReadyCount", "integer", ".status.aggregated.ready"),
+        Column::new("Total", "integer", ".status.aggregated.total"),
+        Column::new(
+            "Applied",
+            "string",
+            ".status.aggregated.conditions[?(@.type==\"Applied\")].reason",
+        ),
+        Column::condition("Ready", READY, "reason"),
+        Column::new("Revision", "string", ".status.revision"),
+        Column::age(),
+        Column::condition("Status", READY, "message"),
+    ]
 }
 
 /// A package, and the clusters that get it.
@@ -35,43 +52,7 @@ pub fn definition() -> Definition {
     kind = "RemoteRootSyncSet",
     doc = "Applies one OCI package to many clusters.",
     namespaced,
-    status = "SyncStatus",
-    printcolumn(
-        name = "AppliedCount",
-        type_ = "integer",
-        json_path = ".status.aggregated.applied"
-    ),
-    printcolumn(
-        name = "ReadyCount",
-        type_ = "integer",
-        json_path = ".status.aggregated.ready"
-    ),
-    printcolumn(
-        name = "Total",
-        type_ = "integer",
-        json_path = ".status.aggregated.total"
-    ),
-    printcolumn(
-        name = "Applied",
-        type_ = "string",
-        json_path = ".status.aggregated.conditions[?(@.type==\"Applied\")].reason"
-    ),
-    printcolumn(
-        name = "Ready",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
-    ),
-    printcolumn(name = "Revision", type_ = "string", json_path = ".status.revision"),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn(
-        name = "Status",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message"
-    )
+    status = "SyncStatus"
 )]
 #[serde(default, rename_all = "camelCase")]
 pub struct SyncSpec {

@@ -4,6 +4,8 @@ mod grammar;
 
 use std::{fmt, str::FromStr, sync::Arc};
 
+use derive_more::Display;
+
 pub(crate) use self::grammar::split_registry;
 use self::grammar::{MAX_TAG_LEN, is_path_segment, is_registry};
 pub use self::grammar::{is_loopback_host, is_tag};
@@ -52,7 +54,8 @@ pub enum InvalidReference {
 }
 
 /// A normalized repository: `nginx` is `docker.io/library/nginx`.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Display)]
+#[display("{name}")]
 pub struct Repo {
     name: Arc<str>,
     /// The position of the slash that ends the registry.
@@ -148,7 +151,7 @@ impl FromStr for Repo {
 }
 
 /// What a registry is asked for: a tag or a digest.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
 pub enum Reference {
     /// A name that can move. Parse it, to know that it is safe in a URL.
     Tag(Arc<str>),
@@ -164,15 +167,6 @@ impl FromStr for Reference {
             Ok(Self::Digest(text.parse()?))
         } else {
             Ok(Self::Tag(parse_tag(text)?))
-        }
-    }
-}
-
-impl fmt::Display for Reference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tag(tag) => f.write_str(tag),
-            Self::Digest(digest) => digest.fmt(f),
         }
     }
 }
@@ -248,12 +242,6 @@ impl FromStr for ImageRef {
             None => Some("latest".into()),
         };
         Ok(Self { repo, tag, digest })
-    }
-}
-
-impl fmt::Display for Repo {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
     }
 }
 

@@ -17,8 +17,9 @@
 mod template;
 mod translate;
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
+use derive_more::Display;
 use regex::{Regex, RegexBuilder};
 
 pub use self::template::Template;
@@ -36,7 +37,8 @@ pub struct InvalidPattern {
 }
 
 /// A compiled pattern. It is not anchored.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Display)]
+#[display("{text}")]
 pub struct Pattern {
     /// As it was written.
     text: String,
@@ -78,12 +80,6 @@ fn cause_of(error: &regex::Error) -> String {
     let message = error.to_string();
     let last_line = message.lines().last().unwrap_or_default();
     last_line.trim_start_matches("error: ").into()
-}
-
-impl fmt::Display for Pattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
-    }
 }
 
 impl PartialEq for Pattern {
