@@ -154,7 +154,7 @@ pub struct Summary {
     pub failure: Option<String>,
     /// Who has asked for it.
     pub requests: Vec<(String, Request)>,
-    /// How far each wish to pull ahead has come, once the cache has seen the present wishes.
+    /// How far each request to pull ahead has come, once the cache has seen the present requests.
     pub pull_ahead: BTreeMap<String, PullAheadStatus>,
 }
 

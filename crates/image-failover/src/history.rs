@@ -19,7 +19,7 @@ const MAX_HOPS: usize = 8;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Journal {
-    pub trails: BTreeMap<String, ContainerHistory>,
+    pub containers: BTreeMap<String, ContainerHistory>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,37 +44,37 @@ impl Journal {
     }
 
     pub fn switches(&self, container: &str) -> &[Switch] {
-        self.trails
+        self.containers
             .get(container)
-            .map_or(&[], |trail| &trail.switches)
+            .map_or(&[], |history| &history.switches)
     }
 
-    /// The journal after one more switch. A trail that someone's edit has broken starts anew.
+    /// The journal after one more switch. A history that someone's edit has broken starts anew.
     pub fn with(mut self, source: String, switch: &Switch) -> Self {
         let container = &switch.target.container;
-        let mut trail = match self.trails.remove(container) {
-            Some(trail) if trail.ends_at(&switch.old_image) => ContainerHistory { source, ..trail },
+        let mut history = match self.containers.remove(container) {
+            Some(history) if history.ends_at(&switch.old_image) => ContainerHistory { source, ..history },
             _ => ContainerHistory {
                 original: switch.old_image.clone(),
                 source,
                 switches: Vec::new(),
             },
         };
-        trail.switches.push(switch.clone());
-        let excess = trail.switches.len().saturating_sub(MAX_HOPS);
-        trail.switches.drain(..excess);
-        self.trails.insert(container.clone(), trail);
+        history.switches.push(switch.clone());
+        let excess = history.switches.len().saturating_sub(MAX_HOPS);
+        history.switches.drain(..excess);
+        self.containers.insert(container.clone(), history);
         self
     }
 
     pub fn without(mut self, container: &str) -> Self {
-        self.trails.remove(container);
+        self.containers.remove(container);
         self
     }
 
     /// The annotation's text, or `None` if there should be no annotation.
     pub fn annotation(&self) -> Option<String> {
-        if self.trails.is_empty() {
+        if self.containers.is_empty() {
             return None;
         }
         Some(serde_json::json!(self).to_string())
@@ -179,7 +179,7 @@ mod tests {
         let second = switch(first.target, "b:1", "c:1", at(99));
         let written = journal.with("s".into(), &second).annotation().unwrap();
         let next: Journal = serde_json::from_str(&written).unwrap();
-        assert_eq!(next.trails["web"].original, "a:1");
+        assert_eq!(next.containers["web"].original, "a:1");
         assert_eq!(next.switches("web").len(), 2);
     }
 }

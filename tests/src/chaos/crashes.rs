@@ -246,12 +246,12 @@ impl Subject {
 impl Cluster<'_> {
     /// Asks for two images, and deletes one.
     async fn churn(&mut self, rng: &mut Rng) -> Result<()> {
-        let doomed = rng.usize(..IMAGES);
+        let deleted = rng.usize(..IMAGES);
         let wanted = [rng.usize(..IMAGES), rng.usize(..IMAGES)];
-        if self.wanted.remove(&doomed).is_some() {
+        if self.wanted.remove(&deleted).is_some() {
             self.local
                 .api
-                .delete("CachedImage", &self.subjects[doomed].name)
+                .delete("CachedImage", &self.subjects[deleted].name)
                 .await?;
         }
         for index in wanted {

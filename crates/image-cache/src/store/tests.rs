@@ -410,11 +410,11 @@ async fn a_fill_waits_out_a_sweep_of_its_content(place: Place<'_>) {
     let sweep = collecting
         .bucket()
         .unwrap()
-        .take_lease(SWEEPS, &[Digest::of("doomed")])
+        .take_lease(SWEEPS, &[Digest::of("swept")])
         .await
         .unwrap();
     lease(&filling, "other:1", &["unrelated"]).await;
-    let mut waiting = std::pin::pin!(lease(&filling, "a:1", &["doomed"]));
+    let mut waiting = std::pin::pin!(lease(&filling, "a:1", &["swept"]));
     assert!(
         tokio::time::timeout(Duration::from_secs(1), &mut waiting)
             .await

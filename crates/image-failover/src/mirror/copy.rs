@@ -15,7 +15,7 @@ use super::{
     origin::{CachedImage, Origin},
     ownership,
     shared::Shared,
-    wants::Want,
+    desired::DesiredCopy,
 };
 
 /// The pull secrets of so many different users are tried on the image's own registry.
@@ -45,7 +45,7 @@ pub enum Outcome {
 pub struct Copier<'a> {
     pub shared: &'a Shared,
     pub mirror: &'a Mirror<'a>,
-    pub want: &'a Want,
+    pub desired: &'a DesiredCopy,
 }
 
 impl Copier<'_> {
@@ -54,12 +54,12 @@ impl Copier<'_> {
     }
 
     async fn try_run(&self, earlier: Option<&Seen>) -> Result<Outcome, FillError> {
-        let found = self.mirror.look_up(&self.want.target.reference()).await?;
+        let found = self.mirror.look_up(&self.desired.target.reference()).await?;
         let upstream = self.upstream().await;
         let with_timeout = upstream
             .clone()
             .with_stall_timeout(self.shared.resolve_timeout);
-        let digest = match with_timeout.find(&self.want.origin.reference()).await {
+        let digest = match with_timeout.find(&self.desired.origin.reference()).await {
             Finding::Present(digest) => digest,
             Finding::Absent(error) | Finding::Unknown(error) => {
                 return match found {
@@ -74,7 +74,7 @@ impl Copier<'_> {
             match attachments::tags_of(&upstream, &digest).await {
                 Ok(tags) if tags != seen.attached => {}
                 Ok(_) => {
-                    let target = &self.want.target;
+                    let target = &self.desired.target;
                     self.mirror.confirm(target, &digest, &self.record()).await?;
                     return Ok(Outcome::Current(seen.clone()));
                 }
@@ -86,7 +86,7 @@ impl Copier<'_> {
         }
 
         self.mirror
-            .check_writable(&self.want.target, found.as_ref(), &digest)?;
+            .check_writable(&self.desired.target, found.as_ref(), &digest)?;
         let mut earlier_copy = None;
         if is_in_place {
             earlier_copy = Some(Box::new(self.mirror.remote().await?.clone()));
@@ -104,9 +104,9 @@ impl Copier<'_> {
     /// The image's own repository, with the pull secrets of those who use it.
     async fn upstream(&self) -> Remote {
         let client = &self.shared.process.client;
-        let repo = self.want.origin.repo();
+        let repo = self.desired.origin.repo();
         let mut credentials = Vec::new();
-        let identities: Vec<_> = self.want.identities.iter().flatten().collect();
+        let identities: Vec<_> = self.desired.identities.iter().flatten().collect();
         for identity in identities.into_iter().take(MAX_IDENTITIES) {
             let found = pull_secrets::credentials(client, identity, repo).await;
             if found.is_incomplete {
@@ -129,18 +129,18 @@ impl Copier<'_> {
     /// What the pods run was read before the tag was resolved, so it cannot be newer than the copy.
     fn record(&self) -> ImageCopy {
         ImageCopy {
-            from: self.want.origin.repo().to_string(),
-            stands_for: self.want.running.iter().map(ToString::to_string).collect(),
+            from: self.desired.origin.repo().to_string(),
+            stands_for: self.desired.running.iter().map(ToString::to_string).collect(),
             ..ImageCopy::default()
         }
     }
 
     /// A tag that is there is never replaced on the word of the cache, which may be older.
     fn judge_without_upstream(&self, found: &Digest, error: Error) -> Result<Outcome, FillError> {
-        let record = self.mirror.records.get(&self.want.target);
+        let record = self.mirror.records.get(&self.desired.target);
         let is_ours = ownership::is_ours(record.as_ref(), found);
         let is_in_use =
-            self.want.running.contains(found) || self.want.origin.digest() == Some(found);
+            self.desired.running.contains(found) || self.desired.origin.digest() == Some(found);
         if is_ours && record.is_some_and(|record| record.partial) {
             Err(FillError::Partial(error))
         } else if is_ours || is_in_use {
@@ -175,7 +175,7 @@ impl Copier<'_> {
             registry: registry.clone(),
             cache,
         };
-        let cached = CachedImage::open(self.shared, self.want)
+        let cached = CachedImage::open(self.shared, self.desired)
             .await
             .map_err(no_origin)?;
         let held = cached.record.clone();
@@ -191,7 +191,7 @@ impl Copier<'_> {
             ..self.record()
         };
         if !held.skipped.is_empty() {
-            if self.want.origin.digest().is_some() {
+            if self.desired.origin.digest().is_some() {
                 return Err(no_origin(
                     "it lacks some platforms, so the digest would change".into(),
                 ));
@@ -220,7 +220,7 @@ impl Copier<'_> {
         let attached = Box::pin(self.push_attached(origin, root, &manifests)).await;
         if self
             .mirror
-            .write_tag(&self.want.target, root, record)
+            .write_tag(&self.desired.target, root, record)
             .await?
             == Tagged::Now
         {
@@ -243,7 +243,7 @@ impl Copier<'_> {
             // Some registries take a signature only for a manifest that they have.
             self.mirror.push_by_digest(root).await?;
             let record = ImageCopy {
-                from: self.want.origin.repo().to_string(),
+                from: self.desired.origin.repo().to_string(),
                 attached_to: Some(root.digest.to_string()),
                 ..ImageCopy::default()
             };

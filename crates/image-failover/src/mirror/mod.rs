@@ -1,6 +1,6 @@
 //! Copies the images in use to the alternates that a source has chosen.
 //!
-//! A source's pass works out what it [`wants`]. Each repository that it writes to then has passes of
+//! A source's pass works out its [`desired`] copies. Each repository that it writes to then has passes of
 //! its own, so that no two writes to one tag can cross.
 //!
 //! | module | job |
@@ -22,7 +22,7 @@ mod ownership;
 mod progress;
 mod records;
 mod shared;
-mod wants;
+mod desired;
 
 use std::{sync::Arc, time::Duration};
 
@@ -39,7 +39,7 @@ use tokio::time::Instant;
 pub use self::progress::{Progress, Summary};
 use self::{
     copy::Copier, destination::Mirror, error::FillError, progress::Attempt, records::Records,
-    shared::Shared, wants::Want,
+    shared::Shared, desired::DesiredCopy,
 };
 use crate::{flags::Flags, source::FillSettings, usage::Uses, work::GATHER};
 
@@ -118,10 +118,10 @@ impl Filler {
         let Some(source) = source.filter(|source| source.fill.is_some()) else {
             return self.progress.forget(key);
         };
-        let wants = wants::of(&source, self.uses.decided_by(&source));
+        let desired_copies = desired::of(&source, self.uses.decided_by(&source));
         let mut repos = records::repositories_of(&source);
-        repos.extend(wants.keys().cloned());
-        self.progress.set_wants(&source, wants);
+        repos.extend(desired_copies.keys().cloned());
+        self.progress.set_desired(&source, desired_copies);
         for repo in repos {
             self.queue.push(FillWork::Repository(key.clone(), repo));
         }
@@ -142,7 +142,7 @@ impl Filler {
         let due = self.progress.due(&source, repo, Instant::now());
         let copies: Vec<_> = due
             .into_iter()
-            .map(|want| Box::pin(self.copy(&mirror, fill, want)))
+            .map(|desired| Box::pin(self.copy(&mirror, fill, desired)))
             .collect();
         stream::iter(copies)
             .buffer_unordered(IMAGES_AT_ONCE)
@@ -156,27 +156,27 @@ impl Filler {
         ))
     }
 
-    async fn copy(&self, mirror: &Mirror<'_>, fill: &FillSettings, want: Arc<Want>) {
+    async fn copy(&self, mirror: &Mirror<'_>, fill: &FillSettings, desired: Arc<DesiredCopy>) {
         let source = mirror.source;
         let _permit = self
             .shared
-            .permit_to_copy(want.origin.repo(), want.target.repo())
+            .permit_to_copy(desired.origin.repo(), desired.target.repo())
             .await;
         // The wait may have been long, and a source that is gone or edited must stop writing.
         if !mirror.records.is_spec_current() {
             return;
         }
-        let earlier = self.progress.last_attempt(source, &want.target);
+        let earlier = self.progress.last_attempt(source, &desired.target);
         let copier = Copier {
             shared: &self.shared,
             mirror,
-            want: &want,
+            desired: &desired,
         };
         let outcome = copier.run(earlier.as_ref().and_then(Attempt::seen)).await;
         if mirror.take_has_written() {
-            (self.on_write)(&source.key, want.target.repo());
+            (self.on_write)(&source.key, desired.target.repo());
         }
-        let attempt = Attempt::after(earlier, want, outcome, fill.interval, Instant::now());
+        let attempt = Attempt::after(earlier, desired, outcome, fill.interval, Instant::now());
         self.progress.set_attempt(source, attempt);
     }
 

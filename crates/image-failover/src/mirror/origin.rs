@@ -16,7 +16,7 @@ use oci_registry::{BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, Remote};
 use registry_access::pull_secrets::PullIdentity;
 use tokio::time::timeout;
 
-use super::{shared::Shared, wants::Want};
+use super::{shared::Shared, desired::DesiredCopy};
 
 /// How long the cache may be silent.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -78,19 +78,19 @@ pub struct CachedImage {
 impl CachedImage {
     /// An export gives any image, so this first makes sure that the cache would serve it to one of
     /// its users. The error says why there is none.
-    pub async fn open(shared: &Shared, want: &Want) -> Result<Self, String> {
+    pub async fn open(shared: &Shared, desired: &DesiredCopy) -> Result<Self, String> {
         let objects =
-            cached_images::of_repository(&shared.process.client, want.origin.repo()).await;
+            cached_images::of_repository(&shared.process.client, desired.origin.repo()).await;
         let objects = objects.map_err(|error| describe(&error))?;
         let objects = objects.ok_or("it is not installed")?;
         let facts = objects
             .iter()
             .filter_map(ImageFacts::of)
-            .find(|facts| facts.image == want.origin && facts.is_ready)
+            .find(|facts| facts.image == desired.origin && facts.is_ready)
             .ok_or("it does not have the image")?;
 
         let link = shared.link_to_cache().await?;
-        let image = want.origin.to_string();
+        let image = desired.origin.to_string();
         let reading = async {
             let json = get(&link, IMAGE_PATH, &[("image", &image)]).await?;
             read_whole(json, MAX_PARCEL_BYTES).await
@@ -108,7 +108,7 @@ impl CachedImage {
             service_account: None,
             secrets: Vec::new(),
         };
-        let mut identities = want.identities.iter();
+        let mut identities = desired.identities.iter();
         let is_served = identities.any(|identity| {
             facts.is_served_to(identity.as_deref().unwrap_or(&nobody)) == Some(true)
         });

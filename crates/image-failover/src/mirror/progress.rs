@@ -20,7 +20,7 @@ use tokio::time::Instant;
 use super::{
     copy::{Outcome, Seen},
     error::FillError,
-    wants::{Want, Wants},
+    desired::{DesiredCopy, DesiredCopies},
 };
 use crate::{
     source::{Source, Sources, Version},
@@ -33,7 +33,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(300);
 /// The last try at one copy.
 #[derive(Clone)]
 pub struct Attempt {
-    want: Arc<Want>,
+    desired: Arc<DesiredCopy>,
     seen: Option<Seen>,
     error: Option<FillError>,
     /// How many tries in a row have not shown the copy to be current.
@@ -44,19 +44,19 @@ pub struct Attempt {
 impl Attempt {
     pub fn after(
         earlier: Option<Self>,
-        want: Arc<Want>,
+        desired: Arc<DesiredCopy>,
         outcome: Outcome,
         interval: Duration,
         now: Instant,
     ) -> Self {
         let mut attempt = earlier.unwrap_or(Self {
-            want: want.clone(),
+            desired: desired.clone(),
             seen: None,
             error: None,
             setbacks: 0,
             next_due: now,
         });
-        attempt.want = want;
+        attempt.desired = desired;
         attempt.setbacks += 1;
         let mut pause = backoff(attempt.setbacks, FIRST_RETRY, LONGEST_RETRY).min(interval);
         match outcome {
@@ -87,11 +87,11 @@ impl Attempt {
 
     /// A pod that runs new content is a sign that the tag has moved, and a new pull secret may mend
     /// a failure.
-    fn is_due_for(&self, want: &Want, now: Instant) -> bool {
-        let has_new_secrets = !want.identities.is_subset(&self.want.identities);
+    fn is_due_for(&self, desired: &DesiredCopy, now: Instant) -> bool {
+        let has_new_secrets = !desired.identities.is_subset(&self.desired.identities);
         now >= self.next_due
-            || want.origin != self.want.origin
-            || !want.running.is_subset(&self.want.running)
+            || desired.origin != self.desired.origin
+            || !desired.running.is_subset(&self.desired.running)
             || (has_new_secrets && self.error.is_some())
     }
 }
@@ -115,7 +115,7 @@ struct CleanUpFailure {
 #[derive(Default)]
 struct OfSource {
     version: Version,
-    wants: Wants,
+    desired_copies: DesiredCopies,
     attempts: HashMap<ImageRef, Attempt>,
     clean_up_failures: BTreeMap<Repo, CleanUpFailure>,
 }
@@ -165,7 +165,7 @@ impl Progress {
         self.by_source.lock().remove(source);
     }
 
-    pub(super) fn set_wants(&self, source: &Source, wants: Wants) {
+    pub(super) fn set_desired(&self, source: &Source, desired_copies: DesiredCopies) {
         let version = source.version();
         let mut by_source = self.by_source.lock();
         let known = by_source.entry(source.key.clone()).or_default();
@@ -176,30 +176,30 @@ impl Progress {
             };
         }
         known.attempts.retain(|target, _| {
-            let mut of_repo = wants.get(target.repo()).into_iter().flatten();
-            of_repo.any(|want| want.target == *target)
+            let mut of_repo = desired_copies.get(target.repo()).into_iter().flatten();
+            of_repo.any(|desired| desired.target == *target)
         });
-        known.wants = wants;
+        known.desired_copies = desired_copies;
         self.report_soon(source);
     }
 
     /// The copies in `repo` that are to be tried now.
-    pub(super) fn due(&self, source: &Source, repo: &Repo, now: Instant) -> Vec<Arc<Want>> {
+    pub(super) fn due(&self, source: &Source, repo: &Repo, now: Instant) -> Vec<Arc<DesiredCopy>> {
         let due = self.with(source, |known| {
-            let mut wants = known.wants.get(repo).cloned().unwrap_or_default();
-            wants.retain(|want| {
-                let attempt = known.attempts.get(&want.target);
-                attempt.is_none_or(|attempt| attempt.is_due_for(want, now))
+            let mut desired_copies = known.desired_copies.get(repo).cloned().unwrap_or_default();
+            desired_copies.retain(|desired| {
+                let attempt = known.attempts.get(&desired.target);
+                attempt.is_none_or(|attempt| attempt.is_due_for(desired, now))
             });
-            wants
+            desired_copies
         });
         due.unwrap_or_default()
     }
 
     pub(super) fn next_due(&self, source: &Source, repo: &Repo, now: Instant) -> Option<Duration> {
         let next = self.with(source, |known| {
-            let wants = known.wants.get(repo)?.iter();
-            let attempts = wants.filter_map(|want| known.attempts.get(&want.target));
+            let desired_copies = known.desired_copies.get(repo)?.iter();
+            let attempts = desired_copies.filter_map(|desired| known.attempts.get(&desired.target));
             attempts.map(|attempt| attempt.next_due).min()
         });
         Some(next??.saturating_duration_since(now))
@@ -210,7 +210,7 @@ impl Progress {
     }
 
     pub(super) fn set_attempt(&self, source: &Source, attempt: Attempt) {
-        let target = attempt.want.target.clone();
+        let target = attempt.desired.target.clone();
         self.with(source, |known| known.attempts.insert(target, attempt));
         self.report_soon(source);
     }
@@ -268,14 +268,14 @@ impl Progress {
 impl OfSource {
     fn summary(&self, source: &Source) -> Summary {
         let mut summary = Summary::default();
-        for want in self.wants.values().flatten() {
+        for desired in self.desired_copies.values().flatten() {
             summary.copies += 1;
-            let image = want.target.to_string();
-            let shared = want.rival.clone().map(|second| FillError::NameShared {
-                first: want.origin.repo().clone(),
+            let image = desired.target.to_string();
+            let shared = desired.rival.clone().map(|second| FillError::NameShared {
+                first: desired.origin.repo().clone(),
                 second,
             });
-            let Some(attempt) = self.attempts.get(&want.target) else {
+            let Some(attempt) = self.attempts.get(&desired.target) else {
                 // What an earlier leader has copied counts until it is looked at again.
                 let record = source.status.copies.get(&image);
                 let was_copied =

@@ -84,15 +84,15 @@ impl SwitchLog {
     /// Whoever can edit the object can write its journal. So that speaks for the object's own
     /// `namespace` only.
     pub fn recover(&self, sources: &Sources, namespace: &str, journal: &Journal) {
-        for trail in journal.trails.values() {
-            let (scope, name) = trail.source.split_once('/').unwrap_or(("", &trail.source));
+        for history in journal.containers.values() {
+            let (scope, name) = history.source.split_once('/').unwrap_or(("", &history.source));
             if !scope.is_empty() && scope != namespace {
                 continue;
             }
             let Some(source) = sources.get(&Key::new(scope, name)) else {
                 continue;
             };
-            for switch in &trail.switches {
+            for switch in &history.switches {
                 let size = serde_json::json!(switch).to_string().len();
                 if switch.target.namespace == namespace && size < MAX_SWITCH_BYTES {
                     self.record_once(&source, switch);

@@ -52,8 +52,8 @@ impl SwitchBack {
         let Some(switched) = self.workloads.get(key) else {
             return Ok(Action::await_change());
         };
-        let mut trails = switched.journal.trails.values();
-        if !trails.any(|trail| self.wish_for(namespace, trail).is_some()) {
+        let mut histories = switched.journal.containers.values();
+        if !histories.any(|history| self.request_for(namespace, history).is_some()) {
             return Ok(Action::await_change());
         }
         let owner = key.owner(&switched.uid);
@@ -63,12 +63,12 @@ impl SwitchBack {
 
         // A write changes the workload's version, so a pass makes one at most.
         let identity = Some(Arc::new(workload.template.pull_identity(namespace)));
-        for (container, trail) in workload.journal().trails {
-            let Some(request) = self.wish_for(namespace, &trail) else {
+        for (container, history) in workload.journal().containers {
+            let Some(request) = self.request_for(namespace, &history) else {
                 continue;
             };
             let remaining = workload.journal().without(&container);
-            let is_ours = |image: &&str| *image != trail.original && trail.ends_at(image);
+            let is_ours = |image: &&str| *image != history.original && history.ends_at(image);
             let Some(image) = workload.image_of(&container).filter(is_ours) else {
                 // Someone has changed the image since, and it is theirs now.
                 self.templates.set_journal(&workload, &remaining).await?;
@@ -89,13 +89,13 @@ impl SwitchBack {
                 .or_insert_with(Instant::now);
             let now = Timestamp::now();
             let target = history::target(&owner, namespace, &container);
-            let history = self.switch_log.switches_of(&request.source, &target);
-            let is_cooling = backoff::next_switch(&history, self.first_backoff) > Some(now);
+            let switches = self.switch_log.switches_of(&request.source, &target);
+            let is_cooling = backoff::next_switch(&switches, self.first_backoff) > Some(now);
             if since.elapsed() < request.after || is_cooling {
                 continue;
             }
 
-            let switch = history::switch(target, image, &trail.original, now);
+            let switch = history::switch(target, image, &history.original, now);
             self.templates
                 .switch(&workload, &switch, &remaining)
                 .await?;
@@ -109,8 +109,8 @@ impl SwitchBack {
         Ok(Action::requeue(self.prober.interval))
     }
 
-    fn wish_for(&self, namespace: &str, trail: &ContainerHistory) -> Option<SwitchBackRequest> {
-        let original: ImageRef = trail.original.parse().ok()?;
+    fn request_for(&self, namespace: &str, history: &ContainerHistory) -> Option<SwitchBackRequest> {
+        let original: ImageRef = history.original.parse().ok()?;
         let source = self.sources.deciding(namespace, original.repo())?;
         if source.spec.strategy != Strategy::Workload {
             return None;

@@ -67,11 +67,11 @@ async fn add(
 }
 
 async fn warm(cluster: &Cluster, flags: &WarmFlags) -> anyhow::Result<Vec<Outcome>> {
-    let wish = PullAhead {
+    let request = PullAhead {
         node_selector: flags.nodes.clone().unwrap_or_default(),
         max_concurrent_nodes: flags.max_concurrent_nodes,
     };
-    let patch = json!({"spec": {"pullAhead": wish.as_patch()}});
+    let patch = json!({"spec": {"pullAhead": request.as_patch()}});
     let images = &input::images(cluster, &flags.images).await?;
     let objects = CachedImages::list(cluster, &ListParams::default()).await?;
     let mut outcomes = Vec::new();

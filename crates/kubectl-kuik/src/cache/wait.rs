@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use kuik_core::{
     api::{
         cache::{CachedImage, FORCE_UPDATE_ANNOTATION, UP_TO_DATE},
-        pull_ahead::{OWN_WISH, PullAheadState, PullAheadStatus},
+        pull_ahead::{OWN_REQUEST, PullAheadState, PullAheadStatus},
     },
     conditions::{self, READY},
 };
@@ -123,7 +123,7 @@ async fn wait_for_all(
                     continue;
                 }
                 Progress::AtWork => {
-                    let pulling = own_wish(&object).map(|wish| wish.message.as_str());
+                    let pulling = own_request(&object).map(|request| request.message.as_str());
                     let why = object
                         .failure()
                         .or(pulling)
@@ -140,8 +140,8 @@ async fn wait_for_all(
     Ok(())
 }
 
-fn own_wish(object: &CachedImage) -> Option<&PullAheadStatus> {
-    object.status.as_ref()?.pull_ahead.get(OWN_WISH)
+fn own_request(object: &CachedImage) -> Option<&PullAheadStatus> {
+    object.status.as_ref()?.pull_ahead.get(OWN_REQUEST)
 }
 
 fn progress(object: &CachedImage, goal: Goal) -> Progress {
@@ -156,12 +156,12 @@ fn progress(object: &CachedImage, goal: Goal) -> Progress {
         Goal::Observed => Progress::Done,
         Goal::Cached | Goal::Imported if object.is_ready() => Progress::Done,
         Goal::Imported => Progress::AtWork,
-        Goal::Warmed if object.is_ready() => match own_wish(object) {
-            Some(wish) if wish.state == PullAheadState::Failed => {
-                Progress::Failed(wish.message.clone())
+        Goal::Warmed if object.is_ready() => match own_request(object) {
+            Some(request) if request.state == PullAheadState::Failed => {
+                Progress::Failed(request.message.clone())
             }
-            Some(wish) if wish.nodes == 0 => Progress::Failed("no node matches --nodes yet".into()),
-            Some(wish) if wish.state == PullAheadState::Done => Progress::Done,
+            Some(request) if request.nodes == 0 => Progress::Failed("no node matches --nodes yet".into()),
+            Some(request) if request.state == PullAheadState::Done => Progress::Done,
             _ => Progress::AtWork,
         },
         Goal::Cached | Goal::Warmed => match not_ready {

@@ -128,7 +128,7 @@ impl CachedImageSpec {
     }
 }
 
-/// A wish for an image that no pod may use yet, with the credentials to pull it.
+/// A request for an image that no pod may use yet, with the credentials to pull it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Request {
@@ -338,7 +338,7 @@ pub struct CachedImageStatus {
     /// What was served before the store lost the image. A node's copy is checked against this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_served: Option<Served>,
-    /// How far each wish to pull ahead has come: `spec` for this object's own, and the others by
+    /// How far each request to pull ahead has come: `spec` for this object's own, and the others by
     /// their key in `spec.requests`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pull_ahead: BTreeMap<String, PullAheadStatus>,

@@ -1,4 +1,4 @@
-//! The wish to have an image on nodes before any pod needs it, and how far that has come.
+//! The request to have an image on nodes before any pod needs it, and how far that has come.
 
 use std::num::NonZeroU16;
 
@@ -10,7 +10,7 @@ use super::is_default;
 /// The condition of a CachedImage that is true once every chosen node has the image.
 pub const PULLED_AHEAD: &str = "PulledAhead";
 /// The key in `status.pullAhead` for a CachedImage's own `spec.pullAhead`.
-pub const OWN_WISH: &str = "spec";
+pub const OWN_REQUEST: &str = "spec";
 
 const DEFAULT_NODES_AT_ONCE: usize = 3;
 
@@ -33,7 +33,7 @@ impl PullAhead {
             .map_or(DEFAULT_NODES_AT_ONCE, |limit| limit.get().into())
     }
 
-    /// The merge patch that replaces any other wish with this one.
+    /// The merge patch that replaces any other request with this one.
     pub fn as_patch(&self) -> serde_json::Value {
         serde_json::json!({
             "nodeSelector": self.node_selector,
@@ -42,7 +42,7 @@ impl PullAhead {
     }
 }
 
-/// How far one wish has come.
+/// How far one request has come.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PullAheadStatus {
@@ -56,7 +56,7 @@ pub struct PullAheadStatus {
     pub message: String,
 }
 
-/// Whether a wish is met.
+/// Whether a request is met.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]

@@ -51,6 +51,8 @@ impl JobReconciler {
     pub async fn reconcile(&self, key: &Key) -> anyhow::Result<Action> {
         let job = self.jobs.get(key);
         let Some(job) = job.filter(|job| job.metadata.deletion_timestamp.is_none()) else {
+            // If another job waits for a permission, its next pass closes the gate again.
+            self.templates.gate.open();
             return Ok(Action::await_change());
         };
         let now = Timestamp::now();

@@ -24,7 +24,7 @@ mod source;
 mod status;
 mod sync;
 mod target_state;
-mod wants;
+mod desired_state;
 mod work;
 
 use std::sync::Arc;
@@ -50,7 +50,7 @@ use self::{
     resolution::{Resolutions, SpecVersion},
     source::Resolver,
     sync::Syncer,
-    wants::Wants,
+    desired_state::DesiredState,
     work::{GATHER_DELAY, Work},
 };
 use crate::{
@@ -125,7 +125,7 @@ impl RemoteSync {
             assignments: assignments.clone(),
             queue: queue.clone(),
         };
-        let wants = Wants {
+        let desired = DesiredState {
             inventory_api: Api::namespaced(process.client.clone(), &process.namespace),
             connector,
             resources: resources.clone(),
@@ -134,7 +134,7 @@ impl RemoteSync {
             assignments: assignments.clone(),
         };
         let syncer = Syncer {
-            wants,
+            desired,
             preflight,
             assignments,
             queue: queue.clone(),

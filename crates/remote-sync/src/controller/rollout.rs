@@ -18,7 +18,7 @@ use super::{
     resolution::{Resolution, SpecVersion, Timing},
     status::{Report, TargetReport, target_status},
     target_state::TargetState,
-    wants::managed_targets,
+    desired_state::managed_targets,
     work::Work,
 };
 use crate::{

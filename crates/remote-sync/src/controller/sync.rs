@@ -20,7 +20,7 @@ use super::{
     preflight::Preflight,
     status::MAX_TARGET_MESSAGE_LEN,
     target_state::TargetState,
-    wants::Wants,
+    desired_state::DesiredState,
     work::{GATHER_DELAY, Work},
 };
 use crate::cluster::{self, Guard, Pruned, Purpose, Session};
@@ -31,7 +31,7 @@ const LONGEST_POLL: Duration = Duration::from_secs(10);
 const HOW_TO_GIVE_UP: &str = "to give up on it, set spec.deletionPolicy to Orphan";
 
 pub struct Syncer {
-    pub wants: Wants,
+    pub desired: DesiredState,
     pub preflight: Arc<Preflight>,
     pub assignments: Assignments,
     pub queue: Queue<Work>,
@@ -126,7 +126,7 @@ impl Syncer {
         order: &ApplyOrder,
         assignment: &mut Assignment,
     ) -> Result<TargetState> {
-        let cluster = self.wants.connect(key, target).await.map_err(Error::msg)?;
+        let cluster = self.desired.connect(key, target).await.map_err(Error::msg)?;
         let progress = &mut assignment.progress;
         if let Some(checks) = &progress.preflight {
             let rules = self.preflight.rules().await.map_err(Error::msg)?;
@@ -142,9 +142,9 @@ impl Syncer {
 
         let mut session = Session {
             cluster,
-            inventory: self.wants.inventory(key, target).await?,
+            inventory: self.desired.inventory(key, target).await?,
             owner: key,
-            other_owners: &self.wants,
+            other_owners: &self.desired,
             release: &order.release,
             options: &order.options,
             requests_at_once: assignment.requests_at_once,
@@ -179,9 +179,9 @@ impl Syncer {
         target: &ClusterRef,
         policy: DeletionPolicy,
     ) -> Result<Outcome> {
-        let mut inventory = self.wants.inventory(key, target).await?;
+        let mut inventory = self.desired.inventory(key, target).await?;
         if policy == DeletionPolicy::Delete && !inventory.entries.is_empty() {
-            let mut cluster = self.wants.connect(key, target).await.map_err(Error::msg)?;
+            let mut cluster = self.desired.connect(key, target).await.map_err(Error::msg)?;
             let guard = self.guard(key, target, Purpose::Leave);
             let everything = inventory.entries.keys().cloned().collect();
             let pruned =
@@ -205,7 +205,7 @@ impl Syncer {
             owner,
             target,
             purpose,
-            claimants: &self.wants,
+            claimants: &self.desired,
         }
     }
 }

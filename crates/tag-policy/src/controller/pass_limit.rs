@@ -43,7 +43,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_pass_waits_for_a_place_but_not_for_the_end_of_those_that_hang() {
+    async fn a_pass_waits_for_a_permit_but_not_for_the_end_of_those_that_hang() {
         let permits = PassLimit::default();
         let hanging =
             (0..PASSES_AT_WORK).map(|_| Box::pin(permits.run(std::future::pending::<()>)));

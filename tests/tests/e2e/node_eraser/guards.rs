@@ -80,6 +80,11 @@ async fn a_job_waits_while_the_rules_for_images_may_not_be_read() -> Result<()> 
     world.a.runtime.state().add(&["r.example/old:1"]);
     let role = withhold(&world.api, "kuik-node-eraser", "kuik-image-rules").await?;
     let everything = json!({"images": ["*"], "keepLastCopy": true});
+    world.list("withdrawn", everything.clone()).await?;
+    world.controller.unready_for("kuik-image-rules").await?;
+    world.api.delete("ImageList", "withdrawn").await?;
+    world.controller.ready().await?;
+
     world.list("all", everything).await?;
     world.controller.unready_for("kuik-image-rules").await?;
     assert_eq!(world.a.runtime.state().tags(), ["r.example/old:1"]);

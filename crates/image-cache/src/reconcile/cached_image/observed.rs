@@ -52,7 +52,7 @@ pub struct Observed<'a> {
     pub forced_since: Option<Timestamp>,
     /// The last check of upstream by HEAD that this process has made.
     pub check: Option<Observation>,
-    /// How far each wish to pull ahead has come.
+    /// How far each request to pull ahead has come.
     pub pull_ahead: BTreeMap<String, PullAheadStatus>,
     pub timing: Timing,
 }

@@ -31,7 +31,7 @@ use super::{
     resolution::{Resolution, Resolutions, SpecVersion},
     rollout::Rollout,
     sync::Syncer,
-    wants::Wants,
+    desired_state::DesiredState,
 };
 use crate::{
     cluster::{Permissions, inventory::Inventories, reference},
@@ -48,7 +48,7 @@ type Objects = BTreeSet<&'static str>;
 
 /// What a resource's spec asks for.
 #[derive(Clone, Default)]
-struct Wish {
+struct Spec {
     objects: Objects,
     waves: Waves,
 }
@@ -56,9 +56,9 @@ struct Wish {
 struct Owner {
     key: Key,
     resource: RemoteRootSyncSet,
-    wish: Wish,
-    /// The last wish whose package could be pulled. It outlives a restart, as a stored copy does.
-    last_good: Wish,
+    spec: Spec,
+    /// The last spec whose package could be pulled. It outlives a restart, as a stored copy does.
+    last_good: Spec,
     has_pull_failed: bool,
 }
 
@@ -81,7 +81,7 @@ fn target(name: &str) -> ClusterRef {
     reference::complete(&written, "fleet")
 }
 
-fn releases_of(wish: &Wish) -> Releases {
+fn releases_of(spec: &Spec) -> Releases {
     let document = |name: &&str| match name.split_once('/') {
         Some((namespace, name)) => {
             format!(
@@ -91,12 +91,12 @@ fn releases_of(wish: &Wish) -> Releases {
         None => format!("---\n{{apiVersion: v1, kind: Namespace, metadata: {{name: {name}}}}}\n"),
     };
     let release = Arc::new(Release::of_yaml(
-        &wish.objects.iter().map(document).collect::<String>(),
+        &spec.objects.iter().map(document).collect::<String>(),
     ));
     Releases {
         digest: Some(release.revision.digest.clone()),
         package: None,
-        by_target: wish
+        by_target: spec
             .waves
             .keys()
             .map(|target| (target.clone(), release.clone()))
@@ -104,7 +104,7 @@ fn releases_of(wish: &Wish) -> Releases {
     }
 }
 
-impl Wish {
+impl Spec {
     fn has(&self, cluster: usize, object: &str) -> bool {
         let reaches = self
             .waves
@@ -126,8 +126,8 @@ impl Owner {
         Self {
             key: Key::of(&resource),
             resource,
-            wish: Wish::default(),
-            last_good: Wish::default(),
+            spec: Spec::default(),
+            last_good: Spec::default(),
             has_pull_failed: false,
         }
     }
@@ -151,10 +151,10 @@ impl Owner {
             let mut common = self.last_good.clone();
             common
                 .waves
-                .retain(|target, _| self.wish.waves.contains_key(target));
+                .retain(|target, _| self.spec.waves.contains_key(target));
             common.has(cluster, object)
         };
-        !self.is_deleting() && is_knowable && self.wish.has(cluster, object)
+        !self.is_deleting() && is_knowable && self.spec.has(cluster, object)
     }
 }
 
@@ -181,7 +181,7 @@ impl World {
         if objects.contains("shared/a") {
             objects.insert("shared");
         }
-        self.owners[index].wish.objects = objects;
+        self.owners[index].spec.objects = objects;
         self.owners[index].note_edit();
     }
 
@@ -192,7 +192,7 @@ impl World {
                 waves.insert(target(name), self.rng.i32(0..2));
             }
         }
-        self.owners[index].wish.waves = waves;
+        self.owners[index].spec.waves = waves;
         self.owners[index].note_edit();
     }
 
@@ -200,11 +200,11 @@ impl World {
         let owner = &mut self.owners[index];
         owner.has_pull_failed = does_pull_fail;
         if !does_pull_fail {
-            owner.last_good = owner.wish.clone();
+            owner.last_good = owner.spec.clone();
         }
         let resolution = Resolution {
             spec_version: SpecVersion::of(&owner.resource),
-            targets: Some(owner.wish.waves.clone()),
+            targets: Some(owner.spec.waves.clone()),
             releases: Arc::new(releases_of(&owner.last_good)),
             failure: does_pull_fail.then(|| Failure::retrying("PullFailed", "it is down")),
         };
@@ -243,7 +243,7 @@ impl World {
     async fn pass(&mut self, index: usize, name: &str) -> Result<(), String> {
         let hub = self.fake.hub();
         let syncer = Syncer {
-            wants: Wants {
+            desired: DesiredState {
                 inventory_api: Api::namespaced(hub.client.clone(), testing::NAME),
                 connector: Arc::new(self.fake.clone()),
                 resources: self.resources(),
@@ -338,9 +338,9 @@ async fn live_through(seed: u64) -> Result<usize, String> {
     // Once its rival has gone, the first resource gets all that it wants.
     world.owners[1].resource.metadata.deletion_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
     world.settle().await?;
-    let wish = &world.owners[0].wish;
+    let spec = &world.owners[0].spec;
     let mut present = BTreeMap::new();
-    for target in wish.waves.keys() {
+    for target in spec.waves.keys() {
         present.insert(
             &target.name,
             world.fake.objects_in(cluster_behind(&target.name)),
@@ -348,11 +348,11 @@ async fn live_through(seed: u64) -> Result<usize, String> {
     }
     if present
         .values()
-        .any(|there| wish.objects.iter().any(|object| !there.contains(*object)))
+        .any(|there| spec.objects.iter().any(|object| !there.contains(*object)))
     {
         return Err(format!(
             "it ends with {present:?}, and {:?} are wanted",
-            wish.objects
+            spec.objects
         ));
     }
     if !world.inventories().find(&world.owners[1].key).is_empty() {

@@ -170,7 +170,7 @@ async fn a_proxy_may_speak_only_for_its_own_node() -> Result<()> {
 }
 
 #[tokio::test]
-async fn without_the_component_a_wish_to_pull_ahead_says_what_is_missing() -> Result<()> {
+async fn without_the_component_a_request_to_pull_ahead_says_what_is_missing() -> Result<()> {
     let world = World::start(&[]).await?;
     let image = world.publish("app:1", &Image::new("app")).await?;
     let warmed = world.api.kuik(&["cache", "warm", "--wait", &image]).await?;

@@ -135,7 +135,7 @@ async fn a_policy_and_a_pre_flight_wait_until_the_nodes_have_the_image() -> Resu
     }
     world.add_to_pool("node-b").await?;
     let released = world.nodes.get("node-b")?.fail_once_and_slow_down();
-    let wish = json!({"nodeSelector": "pool=gpu"});
+    let request = json!({"nodeSelector": "pool=gpu"});
 
     // The policy's image is private, and no pod entitles the node to it.
     let private = world.publish("app:1.0.0", &Image::new("app")).await?;
@@ -148,7 +148,7 @@ async fn a_policy_and_a_pre_flight_wait_until_the_nodes_have_the_image() -> Resu
     let spec = json!({
         "imageRepositoryRef": {"name": "app"},
         "policy": {"semver": {"range": "1.x"}},
-        "pullAhead": wish,
+        "pullAhead": request,
     });
     api.create(flux("ImagePolicy", spec)).await?;
     assert_mentions(
@@ -183,7 +183,7 @@ async fn a_policy_and_a_pre_flight_wait_until_the_nodes_have_the_image() -> Resu
     let spec = json!({
         "clusterRefs": [{"kind": "Secret", "name": "target"}],
         "template": {"oci": {"repository": package}},
-        "pullAhead": wish,
+        "pullAhead": request,
         "interval": "1s",
     });
     api.create(object("config.porch.kpt.dev/v1alpha1", SET, "web", spec))

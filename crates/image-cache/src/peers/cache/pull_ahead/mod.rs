@@ -41,14 +41,14 @@ pub struct PullAheads {
 }
 
 impl PullAheads {
-    /// How far each wish on an object has come.
+    /// How far each request on an object has come.
     pub fn progress(
         &self,
         object: &CachedImage,
         now: Timestamp,
     ) -> BTreeMap<String, PullAheadStatus> {
         match &self.directory {
-            Some(directory) if !plan::wishes(object).is_empty() => {
+            Some(directory) if !plan::requests(object).is_empty() => {
                 plan::plan(object, &views(directory), now).progress
             }
             _ => plan::all_failed(object, PEERS_OFF),
@@ -60,9 +60,9 @@ impl PullAheads {
             return Ok(Action::await_change());
         };
         let nodes = views(directory);
-        let wished = self.demand.cached_images.find(&Use::PulledAhead);
+        let requested = self.demand.cached_images.find(&Use::PulledAhead);
         let mut wanted = HashMap::<String, Orders>::new();
-        for entry in &wished {
+        for entry in &requested {
             if let Some(image) = entry.image()
                 && !entry.is_being_deleted()
             {
@@ -85,7 +85,7 @@ impl PullAheads {
             }
         }
         outcome?;
-        if wished.is_empty() {
+        if requested.is_empty() {
             return Ok(Action::await_change());
         }
         // A node's pull also times out.

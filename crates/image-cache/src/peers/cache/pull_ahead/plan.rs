@@ -14,7 +14,7 @@ use kuik_core::{
     api::{
         cache::CachedImage,
         peer::PullOrder,
-        pull_ahead::{OWN_WISH, PullAhead, PullAheadState, PullAheadStatus},
+        pull_ahead::{OWN_REQUEST, PullAhead, PullAheadState, PullAheadStatus},
     },
     selector::Selector,
     text::{shorten, some_of},
@@ -40,25 +40,25 @@ pub struct NodeView {
 pub struct Plan {
     /// The order that each node should have, by the node's name.
     pub orders: HashMap<String, PullOrder>,
-    /// How far each wish has come.
+    /// How far each request has come.
     pub progress: BTreeMap<String, PullAheadStatus>,
 }
 
-/// The wishes on an object, by their key in its status.
-pub fn wishes(object: &CachedImage) -> Vec<(&str, &PullAhead)> {
-    let mut wishes = Vec::new();
-    wishes.extend(object.spec.pull_ahead.iter().map(|wish| (OWN_WISH, wish)));
+/// The requests on an object, by their key in its status.
+pub fn requests(object: &CachedImage) -> Vec<(&str, &PullAhead)> {
+    let mut requests = Vec::new();
+    requests.extend(object.spec.pull_ahead.iter().map(|request| (OWN_REQUEST, request)));
     for (requester, request) in &object.spec.requests {
-        if let Some(wish) = &request.pull_ahead {
-            wishes.push((requester.as_str(), wish));
+        if let Some(pull_ahead) = &request.pull_ahead {
+            requests.push((requester.as_str(), pull_ahead));
         }
     }
-    wishes
+    requests
 }
 
-/// The progress of every wish on an object, where none can be worked on.
+/// The progress of every request on an object, where none can be worked on.
 pub fn all_failed(object: &CachedImage, why: &str) -> BTreeMap<String, PullAheadStatus> {
-    let keys = wishes(object).into_iter().map(|(key, _)| key.to_owned());
+    let keys = requests(object).into_iter().map(|(key, _)| key.to_owned());
     keys.map(|key| (key, failed(why.into()))).collect()
 }
 
@@ -67,13 +67,13 @@ pub fn plan(object: &CachedImage, nodes: &[NodeView], now: Timestamp) -> Plan {
     let Some(image) = ImageFacts::of(object) else {
         return plan;
     };
-    for (key, wish) in wishes(object) {
+    for (key, request) in requests(object) {
         // A request must not put on nodes what its own credentials could not pull.
         let is_allowed = match object.spec.requests.get(key) {
-            Some(request) if key != OWN_WISH => image.is_served_to(&identity_of(request)),
+            Some(request) if key != OWN_REQUEST => image.is_served_to(&identity_of(request)),
             _ => Some(true),
         };
-        let progress = match wish.node_selector.parse::<Selector>() {
+        let progress = match request.node_selector.parse::<Selector>() {
             Err(why) => failed(format!("nodeSelector is invalid: {why}")),
             Ok(_) if is_allowed == Some(false) => {
                 failed("the image is private, and is not served to this request".into())
@@ -84,7 +84,7 @@ pub fn plan(object: &CachedImage, nodes: &[NodeView], now: Timestamp) -> Plan {
                 let round = Round {
                     image: &image,
                     may_order: image.is_ready && is_allowed == Some(true),
-                    nodes_at_once: wish.nodes_at_once(),
+                    nodes_at_once: request.nodes_at_once(),
                     now,
                 };
                 round.advance(&chosen, &mut plan.orders)
@@ -103,7 +103,7 @@ fn failed(message: String) -> PullAheadStatus {
     }
 }
 
-/// One look at the nodes of one wish.
+/// One look at the nodes of one request.
 struct Round<'a> {
     image: &'a ImageFacts,
     /// If not, the orders that stand are only kept.

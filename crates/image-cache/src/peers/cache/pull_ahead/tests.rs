@@ -59,7 +59,7 @@ impl World {
         Arc::get_mut(self.nodes[position].peer.as_mut().unwrap()).unwrap()
     }
 
-    /// Writes the orders, and gives the progress of the first wish.
+    /// Writes the orders, and gives the progress of the first request.
     fn pass(&mut self) -> PullAheadStatus {
         let mut plan = plan(&self.object, &self.nodes, self.now);
         for position in 0..self.nodes.len() {

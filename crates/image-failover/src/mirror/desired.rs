@@ -17,11 +17,11 @@ use crate::{
 const PINNED_PREFIX: &str = "kuik-";
 
 /// The copies in each repository that is written to.
-pub type Wants = BTreeMap<Repo, Vec<Arc<Want>>>;
+pub type DesiredCopies = BTreeMap<Repo, Vec<Arc<DesiredCopy>>>;
 
 /// One copy.
 #[derive(Debug, PartialEq)]
-pub struct Want {
+pub struct DesiredCopy {
     /// The image in use, as its registry sees it.
     pub origin: ImageRef,
     /// The name of the copy, which always has a tag.
@@ -39,8 +39,8 @@ pub fn pinned_tag(digest: &Digest) -> String {
     format!("{PINNED_PREFIX}{}", &digest.hex()[..64])
 }
 
-pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> Wants {
-    let mut by_target = BTreeMap::<ImageRef, BTreeMap<ImageRef, Want>>::new();
+pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> DesiredCopies {
+    let mut by_target = BTreeMap::<ImageRef, BTreeMap<ImageRef, DesiredCopy>>::new();
     for (used, running) in uses {
         let origin = used.image.pulled();
         let repos = source.targets_for(origin.repo());
@@ -54,40 +54,40 @@ pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> Wants {
         };
         for target in repos.iter().map(|repo| repo.image(tag.clone())) {
             let candidates = by_target.entry(target.clone()).or_default();
-            let want = candidates.entry(origin.clone()).or_insert_with(|| Want {
+            let desired = candidates.entry(origin.clone()).or_insert_with(|| DesiredCopy {
                 origin: origin.clone(),
                 target,
                 identities: BTreeSet::new(),
                 running: BTreeSet::new(),
                 rival: None,
             });
-            want.identities.insert(used.identity.clone());
-            want.running.extend(running.iter().cloned());
+            desired.identities.insert(used.identity.clone());
+            desired.running.extend(running.iter().cloned());
         }
     }
 
-    let mut wants = Wants::new();
+    let mut desired_copies = DesiredCopies::new();
     for (target, candidates) in by_target {
-        let want = choose(source, candidates.into_values().collect());
-        let of_repo = wants.entry(target.repo().clone()).or_default();
-        of_repo.extend(want.map(Arc::new));
+        let desired = choose(source, candidates.into_values().collect());
+        let of_repo = desired_copies.entry(target.repo().clone()).or_default();
+        of_repo.extend(desired.map(Arc::new));
     }
-    wants
+    desired_copies
 }
 
 /// Of several images that want one name, the one that has it keeps it. Otherwise the copy would
 /// change with every pod that comes or goes.
-fn choose(source: &Source, mut candidates: Vec<Want>) -> Option<Want> {
+fn choose(source: &Source, mut candidates: Vec<DesiredCopy>) -> Option<DesiredCopy> {
     let holder = source
         .status
         .copies
         .get(&candidates.first()?.target.to_string());
     let is_holder =
-        |want: &Want| holder.is_some_and(|copy| copy.from == want.origin.repo().as_str());
+        |desired: &DesiredCopy| holder.is_some_and(|copy| copy.from == desired.origin.repo().as_str());
     let mut chosen = candidates.remove(candidates.iter().position(is_holder).unwrap_or(0));
 
     let alternates = source.lists.alternates(&chosen.origin);
-    let is_equivalent = |other: &Want| {
+    let is_equivalent = |other: &DesiredCopy| {
         let mut alternates = alternates.iter();
         // Whatever repository it is from, a digest stands for the same content.
         other.origin.digest().is_some()
@@ -104,7 +104,7 @@ mod tests {
 
     use super::*;
 
-    fn wants(lists: &[&[&str]], fill: &[&str], copies: Value, images: &[&str]) -> Vec<String> {
+    fn desired_copies(lists: &[&[&str]], fill: &[&str], copies: Value, images: &[&str]) -> Vec<String> {
         let lists: Vec<_> = lists
             .iter()
             .map(|list| json!({"equivalentRepositories": list}))
@@ -122,19 +122,19 @@ mod tests {
             platform: None,
         };
         let uses = images.iter().map(|image| (use_of(image), BTreeSet::new()));
-        let describe = |want: Arc<Want>| match &want.rival {
-            Some(rival) => format!("{} > {}, not {rival}", want.origin, want.target),
-            None => format!("{} > {}", want.origin, want.target),
+        let describe = |desired: Arc<DesiredCopy>| match &desired.rival {
+            Some(rival) => format!("{} > {}, not {rival}", desired.origin, desired.target),
+            None => format!("{} > {}", desired.origin, desired.target),
         };
-        let wants = of(&source, uses.collect());
-        wants.into_values().flatten().map(describe).collect()
+        let desired_copies = of(&source, uses.collect());
+        desired_copies.into_values().flatten().map(describe).collect()
     }
 
     #[test]
     fn only_a_chosen_entry_is_written_to_even_if_its_prefix_covers_another() {
         let list = ["r.example/up/*", "r.example/*", "other.example/*"];
         assert_eq!(
-            wants(
+            desired_copies(
                 &[&list],
                 &["r.example/*"],
                 json!({}),
@@ -149,7 +149,7 @@ mod tests {
         let digest = Digest::of("a");
         let image = format!("r.example/a:1@{digest}");
         assert_eq!(
-            wants(
+            desired_copies(
                 &[&["r.example/a", "m.example/a"]],
                 &["m.example/a"],
                 json!({}),
@@ -171,12 +171,12 @@ mod tests {
             &["b.example/*", "m.example/*"],
         ];
         assert_eq!(
-            wants(&apart, &["m.example/*"], held, &images),
+            desired_copies(&apart, &["m.example/*"], held, &images),
             ["b.example/x:1 > m.example/x:1, not a.example/x"]
         );
         let together = ["a.example/*", "b.example/*", "m.example/*"];
         assert_eq!(
-            wants(&[&together], &["m.example/*"], json!({}), &images),
+            desired_copies(&[&together], &["m.example/*"], json!({}), &images),
             ["a.example/x:1 > m.example/x:1"]
         );
     }

@@ -28,7 +28,7 @@ use crate::{
 
 type Filter<'a> = &'a (dyn Fn(&Id) -> bool + Sync);
 
-pub struct Wants {
+pub struct DesiredState {
     pub inventory_api: Api<ConfigMap>,
     pub connector: Arc<dyn Connect>,
     pub resources: Resources,
@@ -37,7 +37,7 @@ pub struct Wants {
     pub assignments: Assignments,
 }
 
-impl Wants {
+impl DesiredState {
     pub async fn connect(&self, owner: &Key, target: &ClusterRef) -> Result<Cluster, String> {
         self.connector.connect(target, owner.namespace()).await
     }
@@ -256,7 +256,7 @@ fn objects_of(release: &Release, is_at_risk: Filter<'_>) -> Vec<Wanted> {
     objects
 }
 
-impl Claimants for Wants {
+impl Claimants for DesiredState {
     fn claims<'a>(
         &'a self,
         asker: &'a Key,
@@ -270,7 +270,7 @@ impl Claimants for Wants {
     }
 }
 
-impl OtherOwners for Wants {
+impl OtherOwners for DesiredState {
     fn still_applies<'a>(
         &'a self,
         owner: &'a Key,
