@@ -28,21 +28,12 @@ impl Authority {
     /// A new authority. It is also valid as the server `127.0.0.1`, like one from `openssl req
     /// -x509`.
     pub fn new() -> Result<Self> {
-        Self::with_key(KeyPair::generate()?)
-    }
-
-    /// One that signs with ECDSA on P-521 and SHA-512.
-    pub fn p521() -> Result<Self> {
-        Self::with_key(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512)?)
-    }
-
-    fn with_key(key: KeyPair) -> Result<Self> {
         let mut params = CertificateParams::new(["127.0.0.1".to_owned()])?;
         params
             .distinguished_name
             .push(DnType::CommonName, "test authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let issuer = CertifiedIssuer::self_signed(params, key)?;
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
         Ok(Self { issuer })
     }
 

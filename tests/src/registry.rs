@@ -147,7 +147,9 @@ pub async fn ready(host: &str) -> Result<()> {
     let http = sandbox::http();
     let url = format!("http://{host}/v2/");
     eventually("the registry", async || {
-        Ok(http.get(&url).send().await?.status().is_success())
+        let status = http.get(&url).send().await?.status();
+        // A registry that speaks TLS answers plain HTTP with 400.
+        Ok(status.is_success() || status == 400)
     })
     .await
     .map(drop)

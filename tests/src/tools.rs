@@ -27,6 +27,7 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("skopeo", Source::Conda("skopeo=1.22.0")),
     ("oras", Source::Conda("oras=1.2.3")),
     ("cosign", Source::Conda("cosign=3.0.4")),
+    ("openssl", Source::Conda("openssl=3.5.4")),
     ("weed", Source::Conda("seaweedfs=4.18")),
     ("flux", Source::Conda("flux=2.8.8")),
     ("helm", Source::Conda("kubernetes-helm=4.2.0")),

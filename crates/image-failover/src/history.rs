@@ -53,7 +53,9 @@ impl Journal {
     pub fn with(mut self, source: String, switch: &Switch) -> Self {
         let container = &switch.target.container;
         let mut history = match self.containers.remove(container) {
-            Some(history) if history.ends_at(&switch.old_image) => ContainerHistory { source, ..history },
+            Some(history) if history.ends_at(&switch.old_image) => {
+                ContainerHistory { source, ..history }
+            }
             _ => ContainerHistory {
                 original: switch.old_image.clone(),
                 source,

@@ -19,17 +19,17 @@ pub const EXPORTER: &str = "kuik-image-cache-export";
 /// The ServiceAccount whose token allows an import.
 pub const IMPORTER: &str = "kuik-image-cache-import";
 
-/// `GET ?image=` gives a [`Parcel`]. `POST` takes one as a line of JSON, and then its content in
+/// `GET ?image=` gives a [`TransferHeader`]. `POST` takes one as a line of JSON, and then its content in
 /// the record's order.
 pub const IMAGE_PATH: &str = "/transfer/image";
 /// `GET ?image=&digest=` gives one file of that image.
 pub const CONTENT_PATH: &str = "/transfer/content";
-/// The longest JSON of a parcel.
-pub const MAX_PARCEL_BYTES: usize = 4 << 20;
+/// The longest JSON of a header.
+pub const MAX_HEADER_BYTES: usize = 4 << 20;
 
-/// An image, and who may pull it.
+/// What goes ahead of the bytes of an image: its record, and who may pull it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct TransferHeader {
     /// The image.
     pub record: Record,
     /// The fingerprints of the credentials that upstream has accepted for it.

@@ -39,6 +39,7 @@ mod gather;
 mod health;
 pub mod logins;
 mod manifest;
+mod p521;
 mod pages;
 mod platforms;
 mod proxy;

@@ -20,8 +20,16 @@ use rustls::{
 
 use crate::ConfigError;
 
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(crypto::aws_lc_rs::default_provider()));
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but aws-lc-rs takes more memory on each node"
+)]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = crypto::ring::default_provider();
+    provider.signature_verification_algorithms =
+        crate::p521::added_to(provider.signature_verification_algorithms);
+    Arc::new(provider)
+});
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();

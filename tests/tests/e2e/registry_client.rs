@@ -17,6 +17,7 @@ use kuik_tests::{
     sandbox::Sandbox,
 };
 use oci_registry::{Client, Config, Credential, Error, Finding, Remote, Retry, Tls, attachments};
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::assert_mentions;
@@ -491,17 +492,50 @@ async fn only_a_404_or_a_refusal_says_that_nothing_is_attached() -> Result<()> {
     Ok(())
 }
 
+/// A new key on P-521 and its certificate for `127.0.0.1`, as the paths of both files.
+async fn certify_on_p521(sandbox: &Sandbox, options: &[&str]) -> Result<[String; 2]> {
+    let [certificate, key] = [sandbox.write("tls.crt", "")?, sandbox.write("tls.key", "")?];
+    let mut args = vec![
+        "req",
+        "-x509",
+        "-noenc",
+        "-out",
+        &certificate,
+        "-keyout",
+        &key,
+    ];
+    args.extend(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-521"]);
+    args.extend(["-addext", "subjectAltName=IP:127.0.0.1"]);
+    args.extend(options);
+    sandbox.run("openssl", &args).await?;
+    Ok([certificate, key])
+}
+
 #[tokio::test]
 async fn a_certificate_on_p521_is_taken_as_nodes_take_it() -> Result<()> {
-    let bench = Bench::start().await?;
-    let authority = Authority::p521()?;
-    for pair in [authority.issue(&[])?, authority.itself()] {
-        let tls = Some(pair.acceptor(None)?);
-        let front = Front::start(&bench.sandbox, Some(&bench.registry), tls)?;
-        let mut config = Config::default();
-        config.tls.authorities.push(authority.pem().into());
-        let digest = remote(&front, config, &[])?.digest(&tag()).await?;
-        assert_eq!(digest, bench.image.digest);
+    let sandbox = Sandbox::new()?;
+    let subject = ["-subj", "/CN=authority"];
+    let [authority, authority_key] = certify_on_p521(&sandbox, &subject).await?;
+    let [namesake, _] = certify_on_p521(&sandbox, &subject).await?;
+    for hash in ["-sha256", "-sha384", "-sha512"] {
+        let mut options = vec![hash, "-CA", &authority, "-CAkey", &authority_key];
+        options.extend(["-subj", "/CN=registry"]);
+        options.extend(["-addext", "basicConstraints=CA:FALSE"]);
+        let [certificate, key] = certify_on_p521(&sandbox, &options).await?;
+        let settings = json!({"http": {"tls": {"certificate": certificate, "key": key}}});
+        let registry = Registry::with_settings(&sandbox, settings).await?;
+        let repo = format!("{}/app", registry.host).parse()?;
+
+        let find_trusting = async |authority: &str| {
+            let mut config = Config::default();
+            config.tls.authorities.push(std::fs::read(authority)?);
+            let remote = Client::new(config)?.remote(&repo, Vec::new());
+            anyhow::Ok(remote.find(&tag()).await)
+        };
+        let found = find_trusting(&authority).await?;
+        assert!(matches!(found, Finding::Absent(_)), "{hash}: {found:?}");
+        let found = find_trusting(&namesake).await?;
+        assert_mentions(format!("{found:?}"), &["Unknown", "BadSignature"]);
     }
     Ok(())
 }

@@ -15,7 +15,8 @@ use kuik_core::{
     Digest, ImageRef,
     record::Record,
     transfer::{
-        CONTENT_PATH, EXPORTER, IMAGE_PATH, IMPORTER, MAX_PARCEL_BYTES, Parcel, TOKEN_HEADER,
+        CONTENT_PATH, EXPORTER, IMAGE_PATH, IMPORTER, MAX_HEADER_BYTES, TOKEN_HEADER,
+        TransferHeader,
     },
 };
 use oci_registry::MAX_MANIFEST_BYTES;
@@ -111,10 +112,10 @@ impl Transfers {
 async fn export_record(
     State(transfers): State<Arc<Transfers>>,
     request: Parts,
-) -> Result<Json<Parcel>, Rejection> {
+) -> Result<Json<TransferHeader>, Rejection> {
     let stored = transfers.image_to_export(&request).await?;
     let grants = transfers.store.grants_of(stored.origin()).await;
-    Ok(Json(Parcel {
+    Ok(Json(TransferHeader {
         grants: grants.map_err(failed)?,
         record: stored.record().clone(),
     }))
@@ -143,7 +144,7 @@ async fn import(
     let (request, body) = request.into_parts();
     transfers.authorize(&request, IMPORTER).await?;
     let mut body = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-    let Parcel { record, grants } = read_parcel(&mut body).await?;
+    let TransferHeader { record, grants } = read_header(&mut body).await?;
     check_record(&record)?;
     let mut fingerprints = Vec::new();
     for grant in &grants {
@@ -175,9 +176,9 @@ async fn import(
 }
 
 /// Reads the first line of an import.
-async fn read_parcel(body: impl AsyncBufRead + Unpin) -> Result<Parcel, Rejection> {
+async fn read_header(body: impl AsyncBufRead + Unpin) -> Result<TransferHeader, Rejection> {
     let mut line = Vec::new();
-    let mut bounded = body.take(MAX_PARCEL_BYTES as u64);
+    let mut bounded = body.take(MAX_HEADER_BYTES as u64);
     bounded
         .read_until(b'\n', &mut line)
         .await

@@ -3,9 +3,9 @@
 
 use std::{collections::HashSet, io, num::NonZeroU32};
 
-use aws_lc_rs::pbkdf2;
 use bytes::Bytes;
 use kuik_core::{Digest, Repo};
+use ring::pbkdf2;
 
 use super::{Store, layout::GRANTS};
 

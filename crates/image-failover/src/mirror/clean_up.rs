@@ -14,7 +14,7 @@ use kuik_core::{Digest, ImageRef, Reference, Repo, api::failover::ImageCopy};
 use oci_registry::{Content, Error, MAX_NESTING};
 
 use super::{
-    destination::Mirror, error::FillError, ownership, records::Records, desired::pinned_tag,
+    desired::pinned_tag, destination::Mirror, error::FillError, ownership, records::Records,
 };
 use crate::usage::{Needed, Uses};
 

@@ -10,12 +10,12 @@ use tokio::time::Instant;
 
 use super::{
     attached,
+    desired::DesiredCopy,
     destination::{Mirror, Tagged},
     error::FillError,
     origin::{CachedImage, Origin},
     ownership,
     shared::Shared,
-    desired::DesiredCopy,
 };
 
 /// The pull secrets of so many different users are tried on the image's own registry.
@@ -54,7 +54,10 @@ impl Copier<'_> {
     }
 
     async fn try_run(&self, earlier: Option<&Seen>) -> Result<Outcome, FillError> {
-        let found = self.mirror.look_up(&self.desired.target.reference()).await?;
+        let found = self
+            .mirror
+            .look_up(&self.desired.target.reference())
+            .await?;
         let upstream = self.upstream().await;
         let with_timeout = upstream
             .clone()
@@ -130,7 +133,12 @@ impl Copier<'_> {
     fn record(&self) -> ImageCopy {
         ImageCopy {
             from: self.desired.origin.repo().to_string(),
-            stands_for: self.desired.running.iter().map(ToString::to_string).collect(),
+            stands_for: self
+                .desired
+                .running
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             ..ImageCopy::default()
         }
     }

@@ -54,13 +54,15 @@ pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> DesiredCopi
         };
         for target in repos.iter().map(|repo| repo.image(tag.clone())) {
             let candidates = by_target.entry(target.clone()).or_default();
-            let desired = candidates.entry(origin.clone()).or_insert_with(|| DesiredCopy {
-                origin: origin.clone(),
-                target,
-                identities: BTreeSet::new(),
-                running: BTreeSet::new(),
-                rival: None,
-            });
+            let desired = candidates
+                .entry(origin.clone())
+                .or_insert_with(|| DesiredCopy {
+                    origin: origin.clone(),
+                    target,
+                    identities: BTreeSet::new(),
+                    running: BTreeSet::new(),
+                    rival: None,
+                });
             desired.identities.insert(used.identity.clone());
             desired.running.extend(running.iter().cloned());
         }
@@ -82,8 +84,9 @@ fn choose(source: &Source, mut candidates: Vec<DesiredCopy>) -> Option<DesiredCo
         .status
         .copies
         .get(&candidates.first()?.target.to_string());
-    let is_holder =
-        |desired: &DesiredCopy| holder.is_some_and(|copy| copy.from == desired.origin.repo().as_str());
+    let is_holder = |desired: &DesiredCopy| {
+        holder.is_some_and(|copy| copy.from == desired.origin.repo().as_str())
+    };
     let mut chosen = candidates.remove(candidates.iter().position(is_holder).unwrap_or(0));
 
     let alternates = source.lists.alternates(&chosen.origin);
@@ -104,7 +107,12 @@ mod tests {
 
     use super::*;
 
-    fn desired_copies(lists: &[&[&str]], fill: &[&str], copies: Value, images: &[&str]) -> Vec<String> {
+    fn desired_copies(
+        lists: &[&[&str]],
+        fill: &[&str],
+        copies: Value,
+        images: &[&str],
+    ) -> Vec<String> {
         let lists: Vec<_> = lists
             .iter()
             .map(|list| json!({"equivalentRepositories": list}))
@@ -127,7 +135,11 @@ mod tests {
             None => format!("{} > {}", desired.origin, desired.target),
         };
         let desired_copies = of(&source, uses.collect());
-        desired_copies.into_values().flatten().map(describe).collect()
+        desired_copies
+            .into_values()
+            .flatten()
+            .map(describe)
+            .collect()
     }
 
     #[test]

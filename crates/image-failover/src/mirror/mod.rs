@@ -15,6 +15,7 @@
 mod attached;
 mod clean_up;
 mod copy;
+mod desired;
 mod destination;
 mod error;
 mod origin;
@@ -22,7 +23,6 @@ mod ownership;
 mod progress;
 mod records;
 mod shared;
-mod desired;
 
 use std::{sync::Arc, time::Duration};
 
@@ -38,8 +38,8 @@ use tokio::time::Instant;
 
 pub use self::progress::{Progress, Summary};
 use self::{
-    copy::Copier, destination::Mirror, error::FillError, progress::Attempt, records::Records,
-    shared::Shared, desired::DesiredCopy,
+    copy::Copier, desired::DesiredCopy, destination::Mirror, error::FillError, progress::Attempt,
+    records::Records, shared::Shared,
 };
 use crate::{flags::Flags, source::FillSettings, usage::Uses, work::GATHER};
 

@@ -10,13 +10,13 @@ use kuik_core::{
     Digest, Reference, Repo,
     record::{Record, Visibility},
     text::root_cause,
-    transfer::{CONTENT_PATH, IMAGE_PATH, MAX_PARCEL_BYTES, Parcel},
+    transfer::{CONTENT_PATH, IMAGE_PATH, MAX_HEADER_BYTES, TransferHeader},
 };
 use oci_registry::{BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, Remote};
 use registry_access::pull_secrets::PullIdentity;
 use tokio::time::timeout;
 
-use super::{shared::Shared, desired::DesiredCopy};
+use super::{desired::DesiredCopy, shared::Shared};
 
 /// How long the cache may be silent.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -93,10 +93,10 @@ impl CachedImage {
         let image = desired.origin.to_string();
         let reading = async {
             let json = get(&link, IMAGE_PATH, &[("image", &image)]).await?;
-            read_whole(json, MAX_PARCEL_BYTES).await
+            read_whole(json, MAX_HEADER_BYTES).await
         };
         let json = reading.await.map_err(|error| error.to_string())?;
-        let Parcel { record, .. } = serde_json::from_slice(&json)
+        let TransferHeader { record, .. } = serde_json::from_slice(&json)
             .map_err(|error| format!("its record is invalid: {error}"))?;
 
         if record.is_unconfirmed() {

@@ -19,8 +19,8 @@ use tokio::time::Instant;
 
 use super::{
     copy::{Outcome, Seen},
+    desired::{DesiredCopies, DesiredCopy},
     error::FillError,
-    desired::{DesiredCopy, DesiredCopies},
 };
 use crate::{
     source::{Source, Sources, Version},

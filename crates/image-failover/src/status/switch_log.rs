@@ -85,7 +85,10 @@ impl SwitchLog {
     /// `namespace` only.
     pub fn recover(&self, sources: &Sources, namespace: &str, journal: &Journal) {
         for history in journal.containers.values() {
-            let (scope, name) = history.source.split_once('/').unwrap_or(("", &history.source));
+            let (scope, name) = history
+                .source
+                .split_once('/')
+                .unwrap_or(("", &history.source));
             if !scope.is_empty() && scope != namespace {
                 continue;
             }

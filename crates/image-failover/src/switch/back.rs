@@ -109,7 +109,11 @@ impl SwitchBack {
         Ok(Action::requeue(self.prober.interval))
     }
 
-    fn request_for(&self, namespace: &str, history: &ContainerHistory) -> Option<SwitchBackRequest> {
+    fn request_for(
+        &self,
+        namespace: &str,
+        history: &ContainerHistory,
+    ) -> Option<SwitchBackRequest> {
         let original: ImageRef = history.original.parse().ok()?;
         let source = self.sources.deciding(namespace, original.repo())?;
         if source.spec.strategy != Strategy::Workload {

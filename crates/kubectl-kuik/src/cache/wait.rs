@@ -160,7 +160,9 @@ fn progress(object: &CachedImage, goal: Goal) -> Progress {
             Some(request) if request.state == PullAheadState::Failed => {
                 Progress::Failed(request.message.clone())
             }
-            Some(request) if request.nodes == 0 => Progress::Failed("no node matches --nodes yet".into()),
+            Some(request) if request.nodes == 0 => {
+                Progress::Failed("no node matches --nodes yet".into())
+            }
             Some(request) if request.state == PullAheadState::Done => Progress::Done,
             _ => Progress::AtWork,
         },

@@ -10,7 +10,7 @@ use kuik_core::{
     Digest, ImageRef,
     record::Record,
     text::some_of,
-    transfer::{CONTENT_PATH, EXPORTER, IMAGE_PATH, Parcel},
+    transfer::{CONTENT_PATH, EXPORTER, IMAGE_PATH, TransferHeader},
 };
 use serde::Serialize;
 use serde_json::json;
@@ -33,21 +33,21 @@ struct Exported {
 pub async fn export(cluster: &Cluster, flags: &ExportFlags) -> anyhow::Result<Finding> {
     let link = Link::open(&cluster.client, &cluster.config, EXPORTER).await?;
     // Every image is looked up before anything is written, so a wrong name leaves no directory.
-    let mut parcels: Vec<Parcel> = Vec::new();
+    let mut headers: Vec<TransferHeader> = Vec::new();
     let Selection { images, uncached } = select(cluster, flags).await?;
     for image in images {
         let reply = link
             .get(IMAGE_PATH, &[("image", &image.to_string())])
             .await?;
-        parcels.push(reply.json().await?);
+        headers.push(reply.json().await?);
     }
 
     let mut layout = Layout::open_or_create(&flags.directory)?;
-    let total_bytes = parcels.iter().map(|parcel| parcel.record.size()).sum();
+    let total_bytes = headers.iter().map(|header| header.record.size()).sum();
     let bar = output::byte_progress("exporting", total_bytes);
     let mut items = Vec::new();
-    for parcel in parcels {
-        let record = &parcel.record;
+    for header in headers {
+        let record = &header.record;
         download_missing(&link, &layout, record, &bar)
             .await
             .with_context(|| format!("cannot export {}", record.image))?;
@@ -57,7 +57,7 @@ pub async fn export(cluster: &Cluster, flags: &ExportFlags) -> anyhow::Result<Fi
             digest: record.root.clone(),
             size: record.size(),
         });
-        layout.add(parcel)?;
+        layout.add(header)?;
     }
     bar.finish_and_clear();
 

@@ -12,7 +12,7 @@ use kuik_core::{
     ImageRef,
     record::{Record, Visibility},
     text::some_of,
-    transfer::{IMAGE_PATH, IMPORTER, Parcel},
+    transfer::{IMAGE_PATH, IMPORTER, TransferHeader},
 };
 use oci_registry::{Child, Manifest};
 use serde_json::json;
@@ -30,10 +30,10 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 pub async fn import(cluster: &Cluster, flags: &ImportFlags) -> anyhow::Result<Finding> {
     let layout = Layout::open(&flags.directory)?;
-    let mut parcels = Vec::new();
+    let mut headers = Vec::new();
     for listed in chosen_images(&layout, &flags.images)? {
         let context = format!("cannot import {}", listed.image);
-        parcels.push(pack(&layout, listed, flags).await.context(context)?);
+        headers.push(pack(&layout, listed, flags).await.context(context)?);
     }
 
     let link = Link::open(&cluster.client, &cluster.config, IMPORTER).await?;
@@ -43,15 +43,15 @@ pub async fn import(cluster: &Cluster, flags: &ImportFlags) -> anyhow::Result<Fi
     } else {
         Retention::Retain
     };
-    let total_bytes = parcels.iter().map(|parcel| parcel.record.size()).sum();
+    let total_bytes = headers.iter().map(|header| header.record.size()).sum();
     let bar = output::byte_progress("importing", total_bytes);
     let mut outcomes = Vec::new();
-    for parcel in &parcels {
-        let image = &parcel.record.image;
+    for header in &headers {
+        let image = &header.record.image;
         let written = image.to_string();
         // The object comes first, since the cache collects an image that nothing names.
         let name = objects.add(&written, image, retention).await?;
-        let body = request_body(&layout, parcel, bar.clone());
+        let body = request_body(&layout, header, bar.clone());
         link.post(IMAGE_PATH, body)
             .await
             .with_context(|| format!("cannot import {image}"))?;
@@ -76,7 +76,11 @@ fn chosen_images(layout: &Layout, named: &[ImageRef]) -> anyhow::Result<Vec<List
 }
 
 /// Describes an image by what the layout has of it.
-async fn pack(layout: &Layout, listed: ListedImage, flags: &ImportFlags) -> anyhow::Result<Parcel> {
+async fn pack(
+    layout: &Layout,
+    listed: ListedImage,
+    flags: &ImportFlags,
+) -> anyhow::Result<TransferHeader> {
     ensure!(
         flags.public || listed.extras.is_some(),
         "the layout does not say who may pull it; pass --public to let every pod"
@@ -108,7 +112,7 @@ async fn pack(layout: &Layout, listed: ListedImage, flags: &ImportFlags) -> anyh
     };
     record.source = extras.source;
     record.attached = extras.attached;
-    Ok(Parcel {
+    Ok(TransferHeader {
         record,
         grants: extras.grants,
     })
@@ -126,10 +130,10 @@ async fn add_tree(record: &mut Record, layout: &Layout, root: Manifest) -> anyho
     Ok(())
 }
 
-/// The parcel as one line of JSON, and then the bytes of its content in the record's order.
-fn request_body(layout: &Layout, parcel: &Parcel, bar: ProgressBar) -> reqwest::Body {
-    let head = Bytes::from(format!("{}\n", json!(parcel)));
-    let paths: Vec<_> = parcel
+/// The header as one line of JSON, and then the bytes of its content in the record's order.
+fn request_body(layout: &Layout, header: &TransferHeader, bar: ProgressBar) -> reqwest::Body {
+    let head = Bytes::from(format!("{}\n", json!(header)));
+    let paths: Vec<_> = header
         .record
         .content()
         .map(|(digest, _)| layout.path(digest))

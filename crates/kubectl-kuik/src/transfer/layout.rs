@@ -15,7 +15,7 @@ use kuik_core::{
     bounded::Limit,
     record::{Attached, Visibility},
     text,
-    transfer::Parcel,
+    transfer::TransferHeader,
 };
 use oci_registry::{MAX_MANIFEST_BYTES, Manifest, OCI_INDEX};
 use serde::{Deserialize, Serialize};
@@ -120,8 +120,8 @@ impl Layout {
     }
 
     /// Names an image whose content has been written, in place of any other of that name.
-    pub fn add(&mut self, parcel: Parcel) -> anyhow::Result<()> {
-        let Parcel { record, grants } = parcel;
+    pub fn add(&mut self, header: TransferHeader) -> anyhow::Result<()> {
+        let TransferHeader { record, grants } = header;
         let name = record.image.to_string();
         let root = record
             .manifests

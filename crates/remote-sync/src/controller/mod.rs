@@ -13,6 +13,7 @@
 mod assignments;
 mod copies;
 mod dependencies;
+mod desired_state;
 #[cfg(test)]
 mod histories;
 mod metrics;
@@ -24,7 +25,6 @@ mod source;
 mod status;
 mod sync;
 mod target_state;
-mod desired_state;
 mod work;
 
 use std::sync::Arc;
@@ -45,12 +45,12 @@ use self::{
     assignments::Assignments,
     copies::Copies,
     dependencies::Resources,
+    desired_state::DesiredState,
     plan::Planner,
     preflight::Preflight,
     resolution::{Resolutions, SpecVersion},
     source::Resolver,
     sync::Syncer,
-    desired_state::DesiredState,
     work::{GATHER_DELAY, Work},
 };
 use crate::{

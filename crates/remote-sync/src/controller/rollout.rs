@@ -14,11 +14,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     assignments::{ApplyOrder, Assignment, Assignments, Order, Progress, Pruning},
     dependencies::{self, Resources},
+    desired_state::managed_targets,
     preflight,
     resolution::{Resolution, SpecVersion, Timing},
     status::{Report, TargetReport, target_status},
     target_state::TargetState,
-    desired_state::managed_targets,
     work::Work,
 };
 use crate::{

@@ -16,11 +16,11 @@ use tokio::time::Instant;
 
 use super::{
     assignments::{ApplyOrder, Assignment, Assignments, Order, Progress, Pruning},
+    desired_state::DesiredState,
     metrics::TargetPasses,
     preflight::Preflight,
     status::MAX_TARGET_MESSAGE_LEN,
     target_state::TargetState,
-    desired_state::DesiredState,
     work::{GATHER_DELAY, Work},
 };
 use crate::cluster::{self, Guard, Pruned, Purpose, Session};
@@ -126,7 +126,11 @@ impl Syncer {
         order: &ApplyOrder,
         assignment: &mut Assignment,
     ) -> Result<TargetState> {
-        let cluster = self.desired.connect(key, target).await.map_err(Error::msg)?;
+        let cluster = self
+            .desired
+            .connect(key, target)
+            .await
+            .map_err(Error::msg)?;
         let progress = &mut assignment.progress;
         if let Some(checks) = &progress.preflight {
             let rules = self.preflight.rules().await.map_err(Error::msg)?;
@@ -181,7 +185,11 @@ impl Syncer {
     ) -> Result<Outcome> {
         let mut inventory = self.desired.inventory(key, target).await?;
         if policy == DeletionPolicy::Delete && !inventory.entries.is_empty() {
-            let mut cluster = self.desired.connect(key, target).await.map_err(Error::msg)?;
+            let mut cluster = self
+                .desired
+                .connect(key, target)
+                .await
+                .map_err(Error::msg)?;
             let guard = self.guard(key, target, Purpose::Leave);
             let everything = inventory.entries.keys().cloned().collect();
             let pruned =

@@ -84,7 +84,7 @@ spec:
                 type: object
               requests:
                 additionalProperties:
-                  description: A wish for an image that no pod may use yet, with the credentials to pull it.
+                  description: A request for an image that no pod may use yet, with the credentials to pull it.
                   properties:
                     namespace:
                       description: The namespace of the pull secrets and the ServiceAccount.
@@ -324,7 +324,7 @@ spec:
                 type: boolean
               pullAhead:
                 additionalProperties:
-                  description: How far one wish has come.
+                  description: How far one request has come.
                   properties:
                     done:
                       default: 0
@@ -352,7 +352,7 @@ spec:
                       type: string
                   type: object
                 description: |-
-                  How far each wish to pull ahead has come: `spec` for this object's own, and the others by
+                  How far each request to pull ahead has come: `spec` for this object's own, and the others by
                   their key in `spec.requests`.
                 type: object
               size:

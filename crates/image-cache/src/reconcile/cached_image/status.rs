@@ -106,7 +106,11 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
     status.phase = Some(phase.into());
 
     status.pull_ahead = observed.pull_ahead.clone();
-    if let Some(worst) = status.pull_ahead.values().max_by_key(|request| request.state) {
+    if let Some(worst) = status
+        .pull_ahead
+        .values()
+        .max_by_key(|request| request.state)
+    {
         let is_done = worst.state == PullAheadState::Done;
         let reason = format!("{:?}", worst.state);
         conditions = conditions.with(PULLED_AHEAD, is_done, &reason, &worst.message);

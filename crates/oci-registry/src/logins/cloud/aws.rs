@@ -247,7 +247,7 @@ pub async fn cluster_token(
 
 fn loader(region: &str) -> ConfigLoader {
     let https = aws_smithy_http_client::Builder::new()
-        .tls_provider(Provider::Rustls(CryptoMode::AwsLc))
+        .tls_provider(Provider::Rustls(CryptoMode::Ring))
         .build_https();
     aws_config::defaults(BehaviorVersion::latest())
         .http_client(https)

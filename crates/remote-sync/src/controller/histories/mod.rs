@@ -26,12 +26,12 @@ use self::fake::{Fake, REFERENCES, cluster_behind};
 use super::{
     assignments::Assignments,
     dependencies::{self, Resources},
+    desired_state::DesiredState,
     metrics::TargetPasses,
     preflight::Preflight,
     resolution::{Resolution, Resolutions, SpecVersion},
     rollout::Rollout,
     sync::Syncer,
-    desired_state::DesiredState,
 };
 use crate::{
     cluster::{Permissions, inventory::Inventories, reference},

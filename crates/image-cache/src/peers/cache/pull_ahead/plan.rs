@@ -47,7 +47,13 @@ pub struct Plan {
 /// The requests on an object, by their key in its status.
 pub fn requests(object: &CachedImage) -> Vec<(&str, &PullAhead)> {
     let mut requests = Vec::new();
-    requests.extend(object.spec.pull_ahead.iter().map(|request| (OWN_REQUEST, request)));
+    requests.extend(
+        object
+            .spec
+            .pull_ahead
+            .iter()
+            .map(|request| (OWN_REQUEST, request)),
+    );
     for (requester, request) in &object.spec.requests {
         if let Some(pull_ahead) = &request.pull_ahead {
             requests.push((requester.as_str(), pull_ahead));

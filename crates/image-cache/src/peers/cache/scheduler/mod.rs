@@ -12,7 +12,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use cache_client::peers::Contact;
 use controller_kit::Process;
 use futures::{
@@ -23,6 +22,7 @@ use http::StatusCode;
 use kuik_core::{Digest, Repo, expiring::ExpiringMap, record::Visibility};
 use oci_serve::{Pull, Refusal, Reply};
 use parking_lot::Mutex;
+use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::json;
 use tokio::{sync::Notify, time::timeout};
 
