@@ -553,17 +553,6 @@ fn a_registry_is_judged_by_its_other_images_only_while_none_is_cached() {
     assert_eq!(judge(&mixed, &[]), None);
 }
 
-fn failed_under_its_own_name() -> Occasion<'static> {
-    Occasion::FailedPull(Failure {
-        name: Name::Original,
-        since: at(0),
-        has_retry_failed: false,
-        last_move: None,
-        pod_moved_at: None,
-        now: at(0),
-    })
-}
-
 #[test]
 fn a_tag_that_only_a_node_vouches_for_is_given_after_a_failure_and_only_to_its_namespaces() {
     let settings = always();
@@ -582,13 +571,16 @@ fn a_tag_that_only_a_node_vouches_for_is_given_after_a_failure_and_only_to_its_n
     let ours = facts(&settings, &identity, Some(&image));
     assert_eq!(decide(&ours, Occasion::Admission), Decision::Keep);
     assert_eq!(decide(&ours, Occasion::FinalAdmission), Decision::Keep);
-    let rescue = decide(&ours, failed_under_its_own_name());
+    let rescue = decide(&ours, first_failure(Name::Original));
     assert_eq!(rescue, Decision::Use(Name::Proxy));
 
     let image = for_namespace("billing");
     let theirs = facts(&settings, &identity, Some(&image));
     assert_eq!(theirs.survives_outage(), Err(Obstacle::OtherNamespace));
-    assert_eq!(decide(&theirs, failed_under_its_own_name()), Decision::Keep);
+    assert_eq!(
+        decide(&theirs, first_failure(Name::Original)),
+        Decision::Keep
+    );
 }
 
 #[test]
