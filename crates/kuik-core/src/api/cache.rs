@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{
     Definition,
@@ -92,6 +93,7 @@ pub mod upstream_state {
 }
 
 /// One image that the cache keeps.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "kuik.enix.io",
@@ -107,7 +109,6 @@ pub struct CachedImageSpec {
     pub source_image: String,
     /// When this object is deleted. Set when the last pod stops using the image, and cleared when
     /// one uses it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
     /// Keeps the image while no pod uses it.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -117,7 +118,6 @@ pub struct CachedImageSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub requests: BTreeMap<String, Request>,
     /// Has the image pulled onto nodes, and kept there. It is then retained in the cache too.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_ahead: Option<PullAhead>,
 }
 
@@ -129,6 +129,7 @@ impl CachedImageSpec {
 }
 
 /// A request for an image that no pod may use yet, with the credentials to pull it.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Request {
@@ -138,13 +139,10 @@ pub struct Request {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pull_secret_names: Vec<String>,
     /// A ServiceAccount whose pull secrets are tried too.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub service_account_name: Option<String>,
     /// When the request is dropped. Without it, it stands until it is withdrawn.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Time>,
     /// Has the image pulled onto nodes too, if these credentials may have it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_ahead: Option<PullAhead>,
 }
 
@@ -245,13 +243,13 @@ impl CachedImageStatus {
 }
 
 /// What is served under an image's name, and to whom.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Served {
     /// The digest, as bare hex.
     pub digest: String,
     /// Which pods it is served to. This is absent for a public image.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
     /// Whether only a node has said what the tag means.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -266,23 +264,20 @@ impl Served {
 }
 
 /// What the cache holds of an image, and who uses it.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CachedImageStatus {
     /// The image that this status describes, as a registry sees it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// Synchronizing, Pulling, Ready, ErrImagePull or Terminating.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<String>,
     /// Whether the image can be pulled without its registry.
     #[serde(default)]
     pub is_cached: bool,
     /// The digest that the cache serves, as bare hex.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// The digest that upstream last answered with, as bare hex.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream_digest: Option<String>,
     /// Whether the last check found the cached copy equal to upstream's.
     #[serde(default)]
@@ -292,61 +287,47 @@ pub struct CachedImageStatus {
     pub available_upstream: bool,
     /// Same, Moved if upstream's tag stands for other content now, or Lost if upstream no longer
     /// has the image. An answer that settles nothing leaves it as it is.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream_state: Option<String>,
     /// When upstream was last asked whether it has the image.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_upstream_check: Option<Time>,
     /// An unused image that upstream has lost is neither evicted nor expired before this time.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_copy_kept_until: Option<Time>,
     /// When the last fill or refresh ended.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_sync: Option<Time>,
     /// When upstream last had the image.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_seen_upstream: Option<Time>,
     /// When the cached copy was stored.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_successful_pull: Option<Time>,
     /// Since when no pod, workload or request has wanted the image. Those unused the longest are
     /// evicted first.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_used: Option<Time>,
     /// Whether upstream wants credentials for it, so that only pods that have them are served.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private: bool,
     /// Which pods a private image is served to.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
     /// The platforms that upstream offers and that are not cached, up to 64.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_platforms: Vec<String>,
     /// The bytes that it takes, some of which it may share with other images.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<i64>,
     /// The equivalent repository that it was filled from, while its own was down.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub filled_from: Option<String>,
     /// The node that it was filled from, because upstream could not supply it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub filled_from_node: Option<String>,
     /// Whether only a node has said what the tag means. A pod then gets this copy only after its own
     /// pull has failed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unconfirmed: bool,
     /// What was served before the store lost the image. A node's copy is checked against this.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_served: Option<Served>,
     /// How far each request to pull ahead has come: `spec` for this object's own, and the others by
     /// their key in `spec.requests`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pull_ahead: BTreeMap<String, PullAheadStatus>,
     /// The pods that use the image, without those that are finished or terminating.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub used_by: Option<UsedBy>,
     /// The generation that this status describes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
     /// refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
@@ -406,6 +387,7 @@ pub struct PodReference {
 }
 
 /// Settings for the cached images of one repository.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "kuik.enix.io",
@@ -423,11 +405,9 @@ pub struct RepositorySpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pull_secret_names: Vec<String>,
     /// The namespace of `pullSecretNames`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_secrets_namespace: Option<String>,
     /// How often tags are checked for new content, such as `1h`. The default is the cache's
     /// `--update-interval`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub update_interval: Option<String>,
     /// Regular expressions, such as `:latest$`. If any is given, only images that match one are
     /// checked.
@@ -440,20 +420,18 @@ pub struct RepositorySpec {
 }
 
 /// A summary of a repository's cached images.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RepositoryStatus {
     /// Ready, or the reason of the Ready condition.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<String>,
     /// How many CachedImages it has.
     #[serde(default)]
     pub images: i64,
     /// When an image was last checked under `updateInterval`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_update: Option<Time>,
     /// The generation that this status describes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready, with the reason UpToDate, Pulling, ErrImagePull, Terminating or InvalidSpec.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

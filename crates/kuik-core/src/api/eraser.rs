@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{
     Definition, also_served, column::Column, conditions_schema, definition_of, is_default,
@@ -64,6 +65,7 @@ fn image_job_columns() -> Vec<Column> {
 }
 
 /// Images to remove from every node.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "eraser.sh",
@@ -80,20 +82,18 @@ pub struct ImageListSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub dry_run: bool,
     /// Keeps so many of each repository's newest images. By default the configuration's value.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_newest: Option<u32>,
     /// Keeps an image that a workload names, if neither its registry nor the image cache has it. By
     /// default the configuration's value.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_last_copy: Option<bool>,
 }
 
 /// How the list's last job went.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ImageListStatus {
     /// When it ended.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub timestamp: Option<Time>,
     /// How many nodes succeeded.
     pub success: i64,
@@ -108,13 +108,10 @@ pub struct ImageListStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub removed: String,
     /// The last generation of the list that has been given a job.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub started_generation: Option<i64>,
     /// The generation of the list that the last job ran for.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub completed_generation: Option<i64>,
     /// The generation that the conditions describe.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready, Reconciling and Stalled.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -136,6 +133,7 @@ pub struct ImageListStatus {
 pub struct ImageJobSpec {}
 
 /// How a job goes.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ImageJobStatus {
@@ -150,10 +148,8 @@ pub struct ImageJobStatus {
     /// How many the node filter left out.
     pub skipped: i64,
     /// When it started.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
     /// When the finished job is deleted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub delete_after: Option<Time>,
     /// The nodes that wait for their turn. A long name ends in a hash.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{
     Definition, NamedReference, column::Column, conditions_schema, definition_of, is_default,
@@ -60,6 +61,7 @@ fn columns() -> Vec<Column> {
 }
 
 /// Repositories that hold the same images, and how pods move between them.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "saffire.fairwinds.com",
@@ -85,18 +87,16 @@ pub struct SourceSpec {
     pub skip_probe: bool,
     /// Under Workload, restores the original image once it has been available for so long, such as
     /// `30m`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub switch_back_after: Option<String>,
     /// How often the images in use are checked for a working alternate. By default `1h`; `0` is
     /// never.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub check_interval: Option<String>,
     /// Has the images in use copied to some of the listed repositories.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub fill: Option<Fill>,
 }
 
 /// Where images are copied to.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Fill {
@@ -104,14 +104,11 @@ pub struct Fill {
     pub repositories: Vec<String>,
     /// A pull secret that may push there. It is in the source's namespace, or for a
     /// ClusterAlternateImageSource in the controller's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<NamedReference>,
     /// How often each image is asked whether its tag has moved. By default `1h`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub interval: Option<String>,
     /// Deletes a copy that this source has made, once nothing has used it for so long, such as
     /// `720h`. By default none is deleted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub delete_unused_after: Option<String>,
 }
 
@@ -152,11 +149,11 @@ pub enum Strategy {
 }
 
 /// What a source has done, and what it could not do.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SourceStatus {
     /// The generation that this status describes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The newest 100 switches of the last 30 minutes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -194,16 +191,15 @@ impl SourceStatus {
 }
 
 /// What a source has written under one name.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ImageCopy {
     /// The repository that it is a copy from.
     pub from: String,
     /// What was written.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// What is about to be written. It is noted first, so that a crash cannot disown it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pending: Option<String>,
     /// What pods may still run under the tag, and a new pod would get this copy in place of.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -212,10 +208,8 @@ pub struct ImageCopy {
     #[serde(default, skip_serializing_if = "is_default")]
     pub partial: bool,
     /// For a signature or an attestation: the digest of its image.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub attached_to: Option<String>,
     /// Since when nothing in the cluster has used it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unused_since: Option<Time>,
 }
 

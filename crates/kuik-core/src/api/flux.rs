@@ -7,6 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use serde_with::skip_serializing_none;
 
 use super::{
     Definition, NamedReference, also_served, column::Column, conditions_schema, definition_of,
@@ -57,6 +58,7 @@ fn image_policy_columns() -> Vec<Column> {
 }
 
 /// Which repository is scanned, how often, and with what credentials.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "image.toolkit.fluxcd.io",
@@ -79,7 +81,6 @@ pub struct ImageRepositorySpec {
     #[schemars(pattern(DURATION))]
     pub interval: String,
     /// How long a scan may take. At least `1s`, and by default the interval.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(pattern(DURATION))]
     pub timeout: Option<String>,
     /// Stops scanning.
@@ -93,7 +94,6 @@ pub struct ImageRepositorySpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub insecure: bool,
     /// A pull secret.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<NamedReference>,
     /// A ServiceAccount whose pull secrets are used, or under a `provider` its identity in that
     /// cloud.
@@ -101,16 +101,13 @@ pub struct ImageRepositorySpec {
     #[schemars(length(max = 253))]
     pub service_account_name: String,
     /// A Secret with `ca.crt`, or `tls.crt` and `tls.key`, or all three.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cert_secret_ref: Option<NamedReference>,
     /// A Secret with a proxy's `address`, and optionally `username` and `password`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub proxy_secret_ref: Option<NamedReference>,
     /// The cloud whose identity logs in to the registry, in place of any pull secret.
     #[serde(default)]
     pub provider: Provider,
     /// The other namespaces whose policies may use this repository.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub access_from: Option<AccessFrom>,
 }
 
@@ -152,14 +149,13 @@ pub struct NamespaceSelector {
 }
 
 /// What both kinds report of their last pass.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pass {
     /// The generation that this status describes, or -1.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The last value of the `reconcile.fluxcd.io/requestedAt` annotation that was acted on.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_handled_reconcile_at: Option<String>,
     /// Ready, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -168,6 +164,7 @@ pub struct Pass {
 }
 
 /// How scanning goes.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ImageRepositoryStatus {
@@ -175,10 +172,8 @@ pub struct ImageRepositoryStatus {
     #[serde(flatten)]
     pub pass: Pass,
     /// The repository in full, such as `index.docker.io/library/nginx`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub canonical_image_name: Option<String>,
     /// The last scan that succeeded.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_scan_result: Option<ScanResult>,
     /// The exclusions that it used.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -186,13 +181,13 @@ pub struct ImageRepositoryStatus {
 }
 
 /// A summary of a scan.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ScanResult {
     /// How many tags were left after the exclusions.
     pub tag_count: i64,
     /// When it ran.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub scan_time: Option<Time>,
     /// The first ten tags in reverse byte order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -203,6 +198,7 @@ pub struct ScanResult {
 }
 
 /// How one tag of a repository is chosen.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "image.toolkit.fluxcd.io",
@@ -228,21 +224,18 @@ pub struct ImagePolicySpec {
     /// How they are ranked.
     pub policy: Choice,
     /// Which of them are ranked, and by which part.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub filter_tags: Option<TagFilter>,
     /// When the chosen tag's digest is looked up: Never, IfNotPresent (when the tag changes), or
     /// Always.
     #[serde(default)]
     pub digest_reflection_policy: DigestReflection,
     /// How often the digest is looked up under Always, such as `10m`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(pattern(DURATION))]
     pub interval: Option<String>,
     /// Stops choosing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub suspend: bool,
     /// A tag is eligible only once this policy has seen it for so long, such as `24h`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(pattern(DURATION))]
     pub minimum_age: Option<String>,
     /// A tag is passed over unless its image has all of these, such as `linux/arm64`.
@@ -250,7 +243,6 @@ pub struct ImagePolicySpec {
     #[schemars(length(max = 16))]
     pub require_platforms: Vec<String>,
     /// A tag is passed over unless one of these keys has signed its image.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub verify: Option<Verify>,
     /// Has the image cache keep the chosen image: Never, Prefetch, or BeforeAnnouncing, which also
     /// holds a new choice back until it is cached. Without the cache it does nothing.
@@ -258,7 +250,6 @@ pub struct ImagePolicySpec {
     pub cache: Caching,
     /// Has the cached choice pulled onto nodes too. BeforeAnnouncing then waits for that. It needs
     /// `cache`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_ahead: Option<super::pull_ahead::PullAhead>,
 }
 
@@ -286,19 +277,17 @@ pub struct RepositoryReference {
 }
 
 /// One way of ranking. If several are set, the first of these counts.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Choice {
     /// The highest semantic version in a range.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub semver: Option<SemverChoice>,
     /// By byte order.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub alphabetical: Option<OrderedChoice>,
     /// By numeric value.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub numerical: Option<OrderedChoice>,
     /// The image that was built last, for tags that never move, such as commit hashes.
-    #[serde(rename = "buildTime", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "buildTime")]
     pub build_time: Option<BuildTimeChoice>,
 }
 
@@ -359,6 +348,7 @@ pub struct TagFilter {
 }
 
 /// The choice.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ImagePolicyStatus {
@@ -366,22 +356,17 @@ pub struct ImagePolicyStatus {
     #[serde(flatten)]
     pub pass: Pass,
     /// The chosen image. It stays when a later pass fails.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_ref: Option<Chosen>,
     /// The one chosen before it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_previous_ref: Option<Chosen>,
     /// `latestRef` as `image:tag`, for v1beta2 clients.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_image: Option<String>,
     /// `observedPreviousRef` as `image:tag`, for v1beta2 clients.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_previous_image: Option<String>,
     /// Under `minimumAge`, when each of up to 100 of the best tags was first seen.
     #[serde(default, skip_serializing_if = "is_default")]
     pub first_seen: BTreeMap<String, Time>,
     /// The best tag that `minimumAge` holds back.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub held_back: Option<HeldBack>,
     /// Under `buildTime`, when the image of each of up to 1,000 tags was built. One that does not
     /// tell has the start of 1970.
@@ -399,6 +384,7 @@ pub struct HeldBack {
 }
 
 /// An image that a policy chose.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Chosen {
     /// The repository's `spec.image`.
@@ -406,6 +392,5 @@ pub struct Chosen {
     /// The tag.
     pub tag: String,
     /// Its digest, under digest reflection.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
 }

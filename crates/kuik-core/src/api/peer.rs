@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{column::Column, conditions_schema, is_default};
 use crate::{
@@ -96,14 +97,13 @@ pub struct PullOrder {
 }
 
 /// What a node's proxy says of it.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ImagePeerStatus {
     /// Where it serves other nodes, as `ip:port`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
     /// The certificate by which it proves its node, as PEM. The key never leaves the process.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub certificate: Option<String>,
     /// How many whole images it offers.
     #[serde(default)]
@@ -115,7 +115,6 @@ pub struct ImagePeerStatus {
     #[serde(default)]
     pub bytes: BytesBySource,
     /// The generation that the proxy has seen.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready is false while the node cannot offer what it pulls.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -124,12 +123,12 @@ pub struct ImagePeerStatus {
 }
 
 /// How one pull ahead has ended.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PullResult {
     /// The digest that was asked for.
     pub digest: String,
     /// Why the node does not have it. The proxy keeps trying.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 

@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::is_default;
 
@@ -15,6 +16,7 @@ pub const OWN_REQUEST: &str = "spec";
 const DEFAULT_NODES_AT_ONCE: usize = 3;
 
 /// Which nodes get an image before any pod needs it. This needs the cache's component `peers`.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PullAhead {
@@ -22,7 +24,6 @@ pub struct PullAhead {
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: String,
     /// How many nodes pull at once. The default is 3.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_concurrent_nodes: Option<NonZeroU16>,
 }
 

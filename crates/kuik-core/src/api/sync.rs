@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{
     Definition, NamedReference, column::Column, conditions_schema, definition_of, flux::Provider,
@@ -45,6 +46,7 @@ fn columns() -> Vec<Column> {
 }
 
 /// A package, and the clusters that get it.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "config.porch.kpt.dev",
@@ -63,10 +65,8 @@ pub struct SyncSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub template: Template,
     /// How often the tag and the selectors are looked at, and drift is corrected. By default `1m`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub interval: Option<String>,
     /// How long one pass over one target may take. By default `5m`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<String>,
     /// Deletes the objects that have left the package.
     #[serde(skip_serializing_if = "is_default")]
@@ -84,7 +84,6 @@ pub struct SyncSpec {
     pub preflight: bool,
     /// Turns the pre-flight on, and has it also wait until these nodes of each target have the
     /// package's images.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_ahead: Option<super::pull_ahead::PullAhead>,
     /// Pull secrets in the resource's namespace that the pre-flight asks registries with, beside
     /// the package's own.
@@ -98,7 +97,6 @@ pub struct SyncSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub force: bool,
     /// The namespace that every object goes to, in place of its own.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub target_namespace: Option<String>,
     /// What `${name}` stands for in the package's text. These win over `valuesFrom`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -115,19 +113,17 @@ pub struct SyncSpec {
 }
 
 /// One value. It has exactly one of `value`, `targetLabel` and `imagePolicy`.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NamedValue {
     /// Letters, digits and underscores.
     pub name: String,
     /// The text itself.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<String>,
     /// The key of a label on the object that stands for the target.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub target_label: Option<String>,
     /// The current choice of an ImagePolicy.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image_policy: Option<PolicyChoice>,
 }
 
@@ -180,16 +176,14 @@ pub enum ValuesKind {
 }
 
 /// Fields of the objects that match. What is left out matches every object.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct IgnoredFields {
     /// The objects' kind.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<String>,
     /// Their namespace on the target.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
     /// Their name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// JSON pointers, such as `/spec/replicas`.
     #[schemars(inner(pattern(r"^/.")))]
@@ -197,16 +191,17 @@ pub struct IgnoredFields {
 }
 
 /// Another RemoteRootSyncSet.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Dependency {
     /// Its name.
     pub name: String,
     /// By default the resource's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
 }
 
 /// One cluster by name, or several by label.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Clusters {
@@ -215,7 +210,6 @@ pub struct Clusters {
     pub reference: ClusterRef,
     /// In place of a name: a label selector such as `env=prod`, over objects of the kind in the
     /// namespace.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
     /// A new package reaches a wave only once every lower one is Ready with it.
     #[serde(skip_serializing_if = "is_default")]
@@ -243,6 +237,7 @@ pub struct ClusterRef {
 }
 
 /// Where the package is.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Template {
@@ -253,11 +248,11 @@ pub struct Template {
     #[serde(skip_serializing_if = "is_default")]
     pub oci: Oci,
     /// A package in a Porch server, which is not offered.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub package_ref: Option<PackageRef>,
 }
 
 /// A package in a registry.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Oci {
@@ -265,18 +260,17 @@ pub struct Oci {
     #[serde(skip_serializing_if = "is_default")]
     pub repository: String,
     /// A pull secret in the resource's namespace.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<NamedReference>,
     /// `aws`, `azure` or `gcp` pulls with the controller's own identity there, unless there is a
     /// `secretRef`.
     #[serde(skip_serializing_if = "is_default")]
     pub provider: Provider,
     /// Applies only a package that is signed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub verify: Option<Verify>,
 }
 
 /// Whose signature a package or an image needs. The fields are those of Flux's OCIRepository.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Verify {
@@ -284,7 +278,6 @@ pub struct Verify {
     #[serde(skip_serializing_if = "is_default")]
     pub provider: String,
     /// A Secret in the resource's namespace. Any of its keys that end in `.pub` may have signed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<NamedReference>,
     /// The identities of keyless signing, which is not offered.
     #[serde(rename = "matchOIDCIdentity", skip_serializing_if = "Vec::is_empty")]
@@ -321,23 +314,20 @@ pub enum DeletionPolicy {
 }
 
 /// How the rollout stands.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SyncStatus {
     /// The generation that this status describes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The digest that is being rolled out.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// The start of that digest, for tables.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
     /// Each target.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub targets: Vec<TargetStatus>,
     /// All targets together.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub aggregated: Option<Aggregated>,
     /// Applied, Ready, Reconciling and Stalled.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -346,6 +336,7 @@ pub struct SyncStatus {
 }
 
 /// How one target stands.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TargetStatus {
@@ -353,7 +344,6 @@ pub struct TargetStatus {
     #[serde(rename = "ref", skip_serializing_if = "is_default")]
     pub reference: ClusterRef,
     /// The digest that was last applied there in full.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// The last revisions that were applied there in full, the newest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -365,13 +355,13 @@ pub struct TargetStatus {
 }
 
 /// A revision that a target has had.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AppliedRevision {
     /// The package's digest.
     pub digest: String,
     /// A hash of the target's namespace and values, if it has any.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub values: Option<String>,
     /// When it was applied.
     pub applied_at: Time,
