@@ -153,7 +153,7 @@ pub struct Subject<'a> {
 
 impl Observed {
     /// The other caches are empty until the caller feeds them.
-    pub fn new(nodes: Platforms, namespaces: Cache<Labels>, peers: Cache<PeerEntry>) -> Self {
+    pub fn new(nodes: Platforms, namespaces: Cache<Labels>) -> Self {
         let images = Cache::indexed(|facts: &ImageFacts| {
             let mut keys = vec![
                 ImageKey::Image(facts.image.clone()),
@@ -165,9 +165,9 @@ impl Observed {
         Self {
             nodes,
             namespaces,
-            peers,
+            peers: Cache::default(),
             images,
-            parts: Cache::indexed(OwnPod::keys),
+            parts: OwnPod::empty_cache(),
             webhooks: Cache::default(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use controller_kit::watch::Cache;
 use image_usage::pods::Pod;
 use kuik_core::transfer::CACHE_NAME;
 
@@ -88,7 +89,12 @@ impl OwnPod {
         }
     }
 
-    pub(super) fn keys(&self) -> Vec<PartKey> {
+    /// A cache of them that nothing feeds yet.
+    pub fn empty_cache() -> Cache<Self, PartKey> {
+        Cache::indexed(Self::keys)
+    }
+
+    fn keys(&self) -> Vec<PartKey> {
         let mut keys = Vec::new();
         for part in &self.parts {
             keys.push(PartKey::Exactly(part.clone()));

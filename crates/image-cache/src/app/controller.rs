@@ -16,7 +16,7 @@ use super::{
     open_store::open_store,
 };
 use crate::{
-    certificate::{self, CertificateSource},
+    certificate::{self, CertificateSource, configuration::Configurations},
     credentials::{Clouds, Credentials, Grants, PullSecrets},
     demand::{CachedImageEntry, Demand},
     fill::{Background, Capacity, Equivalences, Filler, NodeAccess, Planner},
@@ -57,7 +57,8 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     };
     let store =
         opened.with_context(|| format!("cannot open the store at {}", flags.store.display()))?;
-    let tls = certificate::keep_current(&process, certificate_source(flags))?;
+    let configurations = Configurations::watch(&process);
+    let tls = certificate::keep_current(&process, certificate_source(flags), &configurations)?;
     let shared = Shared::new(&process, flags, Arc::new(store), tls.as_client)?;
     let demand = &shared.demand;
     let reconciler = shared.reconciler(flags);
@@ -76,7 +77,8 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         demand.pods.clone(),
         demand.admitted.clone(),
         demand.nodes.clone(),
-        shared.directory.clone().unwrap_or_default().peers,
+        shared.directory.clone().unwrap_or_default(),
+        configurations,
     );
     let router = Router::start(&process, observer, Some(shared.judge.clone()));
     gauges::export_protection(&process, demand.clone(), router.clone());

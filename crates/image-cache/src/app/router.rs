@@ -12,9 +12,10 @@ use image_usage::nodes;
 use tokio::sync::watch;
 
 use crate::{
-    certificate::{self, CertificateSource},
+    certificate::{self, CertificateSource, configuration::Configurations},
     demand::{self, Namespaces, Rules, Usage},
     flags::ControllerFlags,
+    peers::cache::Directory,
     route::{Observer, Router, admission, forward},
 };
 
@@ -27,14 +28,18 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
 
     // No pod is read or admitted under these rules, since that waits for the controller's.
     let rules = Arc::new(Rules::new(Settings::default(), namespaces));
-    let peers = Cache::default();
-    peers.watch_if_installed(&process, |peer| Some(PeerEntry::of(peer)));
+    let configurations = Configurations::watch(&process);
+    let directory = Directory::default();
+    directory
+        .peers
+        .watch_if_installed(&process, |peer| Some(PeerEntry::of(peer)));
     let observer = Observer::new(
         rules,
         pods,
         Arc::default(),
         nodes::watch_platforms(&process),
-        peers,
+        directory,
+        configurations.clone(),
     );
     let router = Router::start(&process, observer, None);
     let has_settings = follow_settings(&process, &router);
@@ -44,7 +49,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         Some(directory) => CertificateSource::Files(directory.clone()),
         None => CertificateSource::Controller,
     };
-    let tls = certificate::keep_current(&process, source)?;
+    let tls = certificate::keep_current(&process, source, &configurations)?;
     let routes = admission::routes(router.clone()).merge(forward::routes(router.clone()));
     process
         .serve(flags.webhook_addr, routes, Some(tls.acceptor))

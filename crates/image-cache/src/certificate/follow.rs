@@ -18,14 +18,17 @@ const NO_CERTIFICATE: &str = "the controller has issued none that the API server
 /// The task that keeps `current` at the newest certificate that the API server trusts.
 ///
 /// Without one, the router is not ready, which keeps admissions away from it.
-pub fn follow(process: &Process, current: Arc<Current>) -> impl Future<Output = ()> + use<> {
-    let watched = Watched::start(process);
+pub fn follow(
+    process: &Process,
+    watched: Watched,
+    current: Arc<Current>,
+) -> impl Future<Output = ()> + use<> {
     let gate = process.health.gate("webhook certificate");
     async move {
         watched.synced().await;
         let mut serving: Option<Issued> = None;
         loop {
-            let webhook = watched.configuration();
+            let webhook = watched.configurations.first();
             let is_trusted = |issued: &Issued| {
                 webhook
                     .as_ref()

@@ -39,13 +39,18 @@ pub struct Issuer {
 }
 
 impl Issuer {
-    pub fn new(process: &Process, lifetime: Duration, current: Arc<Current>) -> Self {
+    pub fn new(
+        process: &Process,
+        watched: Watched,
+        lifetime: Duration,
+        current: Arc<Current>,
+    ) -> Self {
         Self {
             process: process.clone(),
             lifetime,
             current,
             gate: process.health.gate("webhook certificate"),
-            watched: Watched::start(process),
+            watched,
             serving: None,
         }
     }
@@ -84,7 +89,7 @@ impl Issuer {
     /// Takes the next step towards a good certificate that the API server trusts. Returns how long
     /// to rest.
     async fn step(&mut self) -> anyhow::Result<Duration> {
-        let Some(webhook) = self.watched.configuration() else {
+        let Some(webhook) = self.watched.configurations.first() else {
             // Without a configuration nobody calls the webhook, and the rest of the cache works.
             self.gate.open();
             return Ok(self.lifetime);
@@ -103,12 +108,8 @@ impl Issuer {
         };
 
         let bundle = ByteString(issued.bundle.clone().into_bytes());
-        for configuration in self
-            .watched
-            .last_configuration()
-            .into_iter()
-            .chain([webhook])
-        {
+        let last = self.watched.configurations.last();
+        for configuration in last.into_iter().chain([webhook]) {
             let mut webhooks = configuration.webhooks.iter().flatten();
             if webhooks.any(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&bundle)) {
                 self.publish_bundle(&configuration, &bundle).await?;

@@ -16,7 +16,7 @@ use controller_kit::Process;
 use rustls::{ServerConfig, client::ResolvesClientCert};
 use tokio_rustls::TlsAcceptor;
 
-use self::{current::Current, issuer::Issuer};
+use self::{configuration::Configurations, current::Current, issuer::Issuer, watched::Watched};
 
 /// Where the certificate comes from.
 pub enum CertificateSource {
@@ -35,19 +35,25 @@ pub struct Tls {
     pub as_client: Arc<dyn ResolvesClientCert>,
 }
 
-pub fn keep_current(process: &Process, source: CertificateSource) -> anyhow::Result<Tls> {
+pub fn keep_current(
+    process: &Process,
+    source: CertificateSource,
+    configurations: &Configurations,
+) -> anyhow::Result<Tls> {
     const TASK: &str = "webhook certificate";
     let current = Arc::new(Current::default());
+    let watch = || Watched::start(process, configurations.clone());
     match source {
         CertificateSource::Files(directory) => {
             current.replace(current::load_files(&directory)?);
             process.spawn(TASK, current::keep_reloading(directory, current.clone()));
         }
         CertificateSource::SelfIssued { lifetime } => {
-            process.spawn(TASK, Issuer::new(process, lifetime, current.clone()).run());
+            let issuer = Issuer::new(process, watch(), lifetime, current.clone());
+            process.spawn(TASK, issuer.run());
         }
         CertificateSource::Controller => {
-            process.spawn(TASK, follow::follow(process, current.clone()))
+            process.spawn(TASK, follow::follow(process, watch(), current.clone()))
         }
     }
     let config = ServerConfig::builder_with_provider(oci_registry::crypto_provider())

@@ -109,7 +109,7 @@ impl Triggers {
             }
         });
         let queue = self.queue.clone();
-        directory.ready_proxies.on_change(move |_, old, new| {
+        directory.own_pods.on_change(move |_, old, new| {
             if old != new {
                 queue.push_after(Work::HoldersChanged, STATUS_DELAY);
                 queue.push_after(Work::PullAhead, SHORT_DELAY);

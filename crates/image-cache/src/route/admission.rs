@@ -43,7 +43,7 @@ const FORWARD_DEADLINE: Duration = Duration::from_millis(2500);
 
 pub fn routes(router: Arc<Router>) -> axum::Router {
     let first = async |State(router): State<Arc<Router>>, body| {
-        let stage = if router.observer.has_last_webhook() {
+        let stage = if router.observer.configurations.are_reached_alike() {
             Stage::First
         } else {
             Stage::Only

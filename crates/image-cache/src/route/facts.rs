@@ -2,30 +2,21 @@
 
 use std::sync::Arc;
 
-use cache_client::{
-    peers::PeerEntry,
-    route::{
-        CACHE_PODS_SELECTOR, Decision, Facts, ImageFacts, ImageKey, Observed, Occasion, OtherPods,
-        Outlook, OwnPod, Placement, Settings, Subject, Webhook, decide,
-    },
+use cache_client::route::{
+    CACHE_PODS_SELECTOR, Decision, Facts, ImageFacts, ImageKey, Observed, Occasion, OtherPods,
+    Outlook, OwnPod, Placement, Settings, Subject, decide,
 };
-use controller_kit::{
-    Process,
-    watch::{self, Cache, Key},
-};
+use controller_kit::{Process, watch::Key};
 use image_usage::{nodes::Platforms, pods::Pod};
 use jiff::Timestamp;
-use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::{Api, runtime::watcher};
-use kuik_core::{
-    ImageRef, Repo,
-    transfer::{CACHE_NAME, LAST_WEBHOOK_NAME},
-};
+use kuik_core::{ImageRef, Repo};
 use parking_lot::RwLock;
 
 use crate::{
-    certificate::configuration,
+    certificate::configuration::Configurations,
     demand::{Admitted, Pods, Rules, Selected, Use},
+    peers::cache::Directory,
 };
 
 /// What routing knows of the cluster.
@@ -35,8 +26,7 @@ pub struct Observer {
     pub pods: Pods,
     pub admitted: Arc<Admitted>,
     pub observed: Observed,
-    /// The configuration of the webhook which is called last, if it exists.
-    last_configurations: Cache<MutatingWebhookConfiguration>,
+    pub configurations: Configurations,
 }
 
 /// A decision, with the outlook that explains it.
@@ -51,35 +41,30 @@ impl Observer {
         pods: Pods,
         admitted: Arc<Admitted>,
         nodes: Platforms,
-        peers: Cache<PeerEntry>,
+        directory: Directory,
+        configurations: Configurations,
     ) -> Self {
         Self {
-            observed: Observed::new(nodes, rules.namespaces.clone(), peers),
+            observed: Observed {
+                peers: directory.peers,
+                parts: directory.own_pods,
+                webhooks: configurations.first.clone(),
+                ..Observed::new(nodes, rules.namespaces.clone())
+            },
             rules: RwLock::new(rules),
             pods,
             admitted,
-            last_configurations: Cache::default(),
+            configurations,
         }
     }
 
     pub(super) fn watch(&self, process: &Process) {
-        let Observed {
-            images,
-            parts,
-            webhooks,
-            ..
-        } = &self.observed;
+        let Observed { images, parts, .. } = &self.observed;
         images.watch(process, |object| ImageFacts::of(&object));
 
         let own_namespace = Api::namespaced(process.client.clone(), &process.namespace);
         let ours = watcher::Config::default().labels(CACHE_PODS_SELECTOR);
         parts.watch_only(process, own_namespace, ours, |pod| Some(OwnPod::of(&pod)));
-
-        let api = Api::all(process.client.clone());
-        let keep = |configuration| Some(Webhook::of(configuration));
-        webhooks.watch_only(process, api.clone(), watch::named(CACHE_NAME), keep);
-        self.last_configurations
-            .watch_only(process, api, watch::named(LAST_WEBHOOK_NAME), Some);
     }
 
     pub async fn synced(&self) {
@@ -116,15 +101,6 @@ impl Observer {
             self.pods.relist();
         }
         true
-    }
-
-    /// Whether the API server will call us once more, after all other webhooks.
-    pub fn has_last_webhook(&self) -> bool {
-        let last = self
-            .last_configurations
-            .get(&Key::global(LAST_WEBHOOK_NAME));
-        let both = self.observed.configuration().zip(last);
-        both.is_some_and(|(first, last)| configuration::are_reached_alike(&first, &last))
     }
 
     /// Whether a pod or a CachedImage names any image of this one's repository.

@@ -201,7 +201,7 @@ impl Routing {
         let settings = Settings::published_on(&configuration).ok_or(
             "the cache has not published its settings: it has never run, or is version 0.1",
         )?;
-        let observed = Observed::new(empty_platforms(), Cache::default(), Cache::default());
+        let observed = Observed::new(empty_platforms(), Cache::default());
         let (pods, nodes, (), (), repairer) = tokio::try_join!(
             read_pods(cluster, &settings, &observed),
             read_nodes(cluster),

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use cache_client::{
     peers::PeerEntry,
-    route::{CACHE_PODS_SELECTOR, Labels, Part},
+    route::{Labels, OwnPod, Part, PartKey},
 };
 use controller_kit::{
     Process,
     watch::{Cache, Key},
 };
-use image_usage::{nodes::platform_of, pods::Pod};
+use image_usage::nodes::platform_of;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, core::PartialObjectMeta, runtime::watcher};
+use kube::core::PartialObjectMeta;
 use kuik_core::{Digest, ImageRef, Repo, api::peer::NameHash};
 
 /// Clones share the caches, which stay empty unless [`Self::watch`] is called.
@@ -23,8 +23,8 @@ pub struct Directory {
     pub peers: Cache<PeerEntry>,
     /// The Linux nodes.
     pub nodes: Cache<NodeEntry>,
-    /// The node of each proxy that is ready.
-    pub ready_proxies: Cache<String, String>,
+    /// The cache's own pods. Routing needs them too, and feeds this.
+    pub own_pods: Cache<OwnPod, PartKey>,
 }
 
 /// What is kept of a Node.
@@ -52,7 +52,7 @@ impl Default for Directory {
         Self {
             peers: Cache::default(),
             nodes: Cache::default(),
-            ready_proxies: Cache::indexed(|node: &String| vec![node.clone()]),
+            own_pods: OwnPod::empty_cache(),
         }
     }
 }
@@ -61,25 +61,13 @@ impl Directory {
     pub fn watch(&self, process: &Process) {
         self.peers.watch(process, |peer| Some(PeerEntry::of(peer)));
         self.nodes.watch(process, NodeEntry::of);
-        let own_namespace = Api::namespaced(process.client.clone(), &process.namespace);
-        let ours = watcher::Config::default().labels(CACHE_PODS_SELECTOR);
-        let node_of = |pod: Pod| {
-            Part::shown_by(&pod)
-                .into_iter()
-                .find_map(|part| match part {
-                    Part::Proxy(node) => Some(node),
-                    _ => None,
-                })
-        };
-        self.ready_proxies
-            .watch_only(process, own_namespace, ours, node_of);
     }
 
     pub async fn synced(&self) {
         tokio::join!(
             self.peers.synced(),
             self.nodes.synced(),
-            self.ready_proxies.synced()
+            self.own_pods.synced()
         );
     }
 
@@ -88,7 +76,8 @@ impl Directory {
     }
 
     pub fn has_ready_proxy(&self, node: &str) -> bool {
-        self.ready_proxies.contains(&node.into())
+        let proxy = Part::Proxy(node.into());
+        self.own_pods.contains(&PartKey::Exactly(proxy))
     }
 
     /// The nodes with a ready proxy that hold any of these names, in the order of their own.
