@@ -52,6 +52,17 @@ impl Event {
             .await;
     }
 
+    /// Like [`Self::publish`], on the process's namespace. This is for what concerns no one object.
+    pub async fn publish_on_namespace(&self, process: &Process) {
+        let namespace = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Namespace".into()),
+            name: Some(process.namespace.clone()),
+            ..Default::default()
+        };
+        self.publish(process, &namespace).await;
+    }
+
     /// Like [`Self::publish`], and the recorded event has these annotations.
     pub async fn publish_annotated(
         &self,

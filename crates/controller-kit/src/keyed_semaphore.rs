@@ -1,6 +1,6 @@
 //! A semaphore for each key, so that work which hangs under one key holds up no other.
 
-use std::hash::Hash;
+use std::{hash::Hash, sync::Arc};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -29,11 +29,22 @@ impl<K: Eq + Hash> KeyedSemaphore<K> {
 
     /// Waits for one of the key's permits. They are given out in the order of the calls.
     pub async fn acquire(&self, key: K) -> Permit {
-        let new = || Semaphore::new(self.permits_per_key);
-        let semaphore = self.semaphores.get_or_make(key, new);
         Permit {
-            _permit: semaphore.acquire_owned().await.ok(),
+            _permit: self.semaphore(key).acquire_owned().await.ok(),
         }
+    }
+
+    /// One of the key's permits, if one is free now.
+    pub fn try_acquire(&self, key: K) -> Option<Permit> {
+        let permit = self.semaphore(key).try_acquire_owned().ok()?;
+        Some(Permit {
+            _permit: Some(permit),
+        })
+    }
+
+    fn semaphore(&self, key: K) -> Arc<Semaphore> {
+        let new = || Semaphore::new(self.permits_per_key);
+        self.semaphores.get_or_make(key, new)
     }
 }
 

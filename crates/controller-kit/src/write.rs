@@ -81,13 +81,16 @@ pub async fn merge<K: Watchable>(
 
 /// Deletes the object, only if it has not changed since it was read.
 pub async fn delete<K: Watchable>(api: &Api<K>, object: &K) -> kube::Result<()> {
-    let unchanged = Preconditions {
+    if_found(api.delete(&object.name_any(), &if_unchanged(object)).await)?;
+    Ok(())
+}
+
+/// The parameters of such a deletion.
+pub fn if_unchanged(object: &impl Resource) -> DeleteParams {
+    DeleteParams::background().preconditions(Preconditions {
         resource_version: object.resource_version(),
         uid: object.uid(),
-    };
-    let params = DeleteParams::background().preconditions(unchanged);
-    if_found(api.delete(&object.name_any(), &params).await)?;
-    Ok(())
+    })
 }
 
 /// The object's finalizers with `finalizer` added, or `None` if it is there already.

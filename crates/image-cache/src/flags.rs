@@ -45,9 +45,13 @@ pub struct ControllerFlags {
     /// variables
     #[arg(long, value_name = "DIR|URL", default_value = "/var/lib/kuik")]
     pub store: PathBuf,
-    /// The most that the store may hold, such as 45Gi. Unused images are evicted to stay within it
+    /// The most that this cluster's images may take, such as 45Gi. Unused images are evicted to stay within it
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     pub store_limit: Option<u64>,
+    /// A cluster that has used this bucket and is gone for good, by the ID in the event
+    /// ClusterSilent. Its images may then leave the store. Repeats
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    pub forget_clusters: Vec<String>,
     /// How many bytes a second are read to check stored content against its digests. 0 turns that
     /// off [default: 8Mi for a directory, and 0 for a bucket, whose reads cost money]
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
@@ -159,7 +163,7 @@ pub struct ControllerFlags {
     #[arg(long, value_name = "DURATION", default_value = "30", value_parser = days_or_duration)]
     pub expiry_delay: Duration,
     /// How often upstream is asked by HEAD whether it still has each cached image, and whether its
-    /// tag has moved. 0 turns that off
+    /// tag has moved. With 0, it is asked only before an image expires
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration::parse)]
     pub upstream_check_interval: Duration,
 

@@ -23,6 +23,7 @@ mod demand;
 mod fill;
 mod flags;
 mod headers;
+mod holds;
 mod metrics;
 mod peers;
 mod proxy;

@@ -6,6 +6,8 @@ use controller_kit::metrics::{BoundedValues, Counter, Durations, Gauge, Labelled
 use kuik_core::ImageRef;
 use oci_serve::Pull;
 
+use crate::store::Reason;
+
 /// The full name of one of kube-image-keeper's metrics.
 pub fn keeper_name(suffix: &str) -> String {
     format!("kube_image_keeper_controller_{suffix}")
@@ -42,6 +44,7 @@ pub struct Counters {
     registries: BoundedValues,
     pub stored_images: Counter,
     pub removed_images: Counter,
+    deletions: Labelled<Counter, 1>,
     pub hits: Counter,
     pub misses: Counter,
     pub denials: Counter,
@@ -75,6 +78,10 @@ impl Counters {
             removed_images: metrics.add(
                 &keeper_name("image_removed_from_cache"),
                 "Images removed from the store",
+            ),
+            deletions: metrics.add(
+                "kuik_image_cache_deletions",
+                "Images whose content has left the store, by reason: expired, evicted, deleted or replaced",
             ),
             hits: metrics.add(
                 "kuik_image_cache_hits",
@@ -110,6 +117,13 @@ impl Counters {
                 "Blobs that failed that check",
             ),
         }
+    }
+
+    /// Logs and counts that the content which a name served is given up.
+    pub fn count_deletion(&self, image: &ImageRef, reason: Reason) {
+        tracing::info!(%image, %reason, "deleting an image from the store");
+        let labels = [("reason", reason.to_string())];
+        self.deletions.get_or_create(&labels).inc();
     }
 
     /// Counts a fill that has ended with `result`.

@@ -68,19 +68,30 @@ impl Remote {
     pub async fn blob(&self, digest: &Digest, size: Option<u64>) -> Result<Blob, Error> {
         let request = self.request(Method::GET, &format!("blobs/{digest}"))?;
         let reply = self.open(RequestKind::Blob, &request).await?;
-        Ok(Blob {
-            remote: self.clone(),
-            digest: digest.clone(),
-            size: size.or(reply.content_length()),
-            reply: Some(reply),
-            hasher: digest.hasher(),
-            received: 0,
-            skip: 0,
-            held: None,
-            pace: Pace::default(),
-            pauses: self.retry.start(),
-            resumes: 0,
-        })
+        let mut blob = Blob::new(self, digest, size.or(reply.content_length()));
+        blob.reply = Some(reply);
+        Ok(blob)
+    }
+
+    /// Goes on with a download of which `received` bytes have come, and have been given to `hasher`.
+    /// The digest is checked over those and the rest.
+    #[tracing::instrument(
+        name = "registry.blob",
+        skip_all,
+        fields(repository = %self.repo, %digest),
+    )]
+    pub async fn rest_of_blob(
+        &self,
+        digest: &Digest,
+        size: u64,
+        received: u64,
+        hasher: Hasher,
+    ) -> Result<Blob, Error> {
+        let mut blob = Blob::new(self, digest, Some(size));
+        blob.received = received;
+        blob.hasher = hasher;
+        blob.reopen().await?;
+        Ok(blob)
     }
 
     /// The length of a blob, if the registry tells it.
@@ -100,6 +111,22 @@ impl Remote {
 }
 
 impl Blob {
+    fn new(remote: &Remote, digest: &Digest, size: Option<u64>) -> Self {
+        Self {
+            remote: remote.clone(),
+            digest: digest.clone(),
+            size,
+            reply: None,
+            hasher: digest.hasher(),
+            received: 0,
+            skip: 0,
+            held: None,
+            pace: Pace::default(),
+            pauses: remote.retry.start(),
+            resumes: 0,
+        }
+    }
+
     /// The length, where the caller or the registry gave it.
     pub fn size(&self) -> Option<u64> {
         self.size

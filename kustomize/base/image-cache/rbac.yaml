@@ -54,6 +54,11 @@ rules:
   - apiGroups: [kuik.enix.io]
     resources: [cachedimages/status, repositories/status]
     verbs: [patch]
+  # A CachedImage that goes with its definition leaves its image in the store.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [cachedimages.kuik.enix.io, repositories.kuik.enix.io]
+    verbs: [get]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [kuik-image-cache, zz-kuik-image-cache]

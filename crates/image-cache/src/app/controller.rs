@@ -21,12 +21,13 @@ use crate::{
     demand::{CachedImageEntry, Demand},
     fill::{Background, Capacity, Equivalences, Filler, NodeAccess, Planner},
     flags::ControllerFlags,
+    holds::{Clusters, Holds},
     metrics::{Counters, PullTimes},
     peers::{
         cache::{Directory, StrandedNodes},
         tls::ClientIdentity,
     },
-    reconcile::{self, Cleanup, Reconciler},
+    reconcile::{self, Reconciler},
     route::{Observer, Publisher, Router, admission},
     serve::{self, Callers, LoginJudge, PullApi, Questions, transfer::Transfers},
     store::{Store, scrub::Scrubber},
@@ -41,6 +42,7 @@ struct Shared {
     store: Arc<Store>,
     demand: Arc<Demand>,
     credentials: Arc<Credentials>,
+    holds: Arc<Holds>,
     capacity: Arc<Capacity>,
     filler: Arc<Filler>,
     judge: LoginJudge,
@@ -64,6 +66,8 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     let reconciler = shared.reconciler(flags);
     shared.follow_the_leader();
     shared.start_upkeep(reconciler.clone(), flags.collect_interval);
+    shared.check_after_failed_pulls();
+    let clusters = shared.follow_clusters(flags);
     demand.watch(&process);
     if let Some(directory) = &shared.directory {
         directory.watch(&process);
@@ -88,7 +92,6 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         .context("cannot listen on --webhook-addr")?;
 
     let publisher = Publisher::new(&process, router.clone());
-    let cleanup = shared.cleanup();
     let scrubber = shared.scrubber(flags);
     let lead = async || {
         // What the last leader stored must be known before its statuses are judged. If this fails,
@@ -97,8 +100,8 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
             tracing::warn!(%error, "cannot check the store");
         }
         tokio::select! {
-            () = reconciler.lead(flags.collect_interval) => {}
-            () = cleanup.run(flags.collect_interval) => {}
+            () = reconciler.lead(&clusters, flags.collect_interval) => {}
+            () = shared.keep_to_limit(flags.collect_interval) => {}
             () = scrubber.run() => {}
             () = publisher.run() => {}
             () = shared.free_stranded_nodes(flags) => {}
@@ -159,10 +162,17 @@ impl Shared {
             demand: demand.clone(),
             grants: Grants::new(store.clone()),
         });
+        let holds = Holds::new(
+            process.clone(),
+            demand.clone(),
+            store.clone(),
+            counters.clone(),
+        );
         let capacity = Arc::new(Capacity::new(
             process.clone(),
             demand.clone(),
             store.clone(),
+            holds.clone(),
             counters.clone(),
             flags.store_limit,
         ));
@@ -202,6 +212,7 @@ impl Shared {
             store,
             demand,
             credentials,
+            holds,
             capacity,
             filler,
             callers: Arc::new(Callers::new(process)),
@@ -246,8 +257,8 @@ impl Shared {
             store: self.store.clone(),
             credentials: self.credentials.clone(),
             filler: self.filler.clone(),
+            holds: self.holds.clone(),
             directory: self.directory.clone(),
-            counters: self.counters.clone(),
         };
         let check_interval = flags.upstream_check_interval;
         let timing = reconcile::Timing {
@@ -270,19 +281,49 @@ impl Shared {
         stranded.run().await;
     }
 
-    fn cleanup(&self) -> Cleanup {
-        Cleanup {
-            demand: self.demand.clone(),
-            store: self.store.clone(),
-            capacity: self.capacity.clone(),
-            counters: self.counters.clone(),
+    /// Never returns.
+    async fn keep_to_limit(&self, interval: Duration) {
+        loop {
+            self.capacity.enforce_limit(None).await;
+            sleep(interval).await;
         }
+    }
+
+    fn follow_clusters(&self, flags: &ControllerFlags) -> Arc<Clusters> {
+        let clusters = Clusters::new(self.holds.clone(), flags.forget_clusters.clone());
+        let surveying = clusters.clone();
+        let interval = flags.common.lease.lease_duration;
+        self.process.spawn("other clusters", async move {
+            surveying.keep_surveying(interval).await
+        });
+        clusters
+    }
+
+    /// A runtime fails a pull whose layer has the wrong digest. So when a pull through the cache has
+    /// failed, the replica that served it checks the image.
+    fn check_after_failed_pulls(&self) {
+        let process = self.process.clone();
+        let store = self.store.clone();
+        let verifier = self.filler.verifier.clone();
+        let has_mirror = self.demand.rules.settings.has_mirror();
+        self.demand.pods.on_change(move |_, _, new| {
+            let failing = new.filter(|usage| usage.failing.is_some());
+            for used in failing.iter().flat_map(|usage| &usage.images) {
+                if (used.is_proxied || has_mirror)
+                    && !used.has_started
+                    && store
+                        .image(&used.image)
+                        .is_some_and(|stored| stored.take_is_pulled())
+                {
+                    verifier.check_soon(&process, used.image.clone());
+                }
+            }
+        });
     }
 
     fn scrubber(&self, flags: &ControllerFlags) -> Scrubber {
         Scrubber {
-            store: self.store.clone(),
-            counters: self.counters.clone(),
+            verifier: self.filler.verifier.clone(),
             bytes_per_second: flags.scrub_bytes_per_second(),
             first_pause: flags.scrub_interval.min(flags.collect_interval),
             interval: flags.scrub_interval,
@@ -332,7 +373,7 @@ impl Shared {
                 // The list of changes would keep growing on a replica that neither fills nor is
                 // scraped.
                 capacity.measure();
-                if let Err(error) = store.collect(interval).await {
+                if let Err(error) = store.collect(interval, &demand.images_to_fill()).await {
                     tracing::warn!(%error, "garbage collection failed");
                 }
             }

@@ -13,7 +13,9 @@ use rustls::sign::CertifiedKey;
 
 use super::current;
 
-/// A certificate is valid from this long ago, for an API server whose clock is behind ours.
+/// A certificate is valid from the year 2000, so that it works however far our clock is ahead.
+const VALID_FROM: Timestamp = Timestamp::constant(946_684_800, 0);
+/// The clocks of two replicas may differ by this much without either replacing the other's certificate.
 const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----\n";
 
@@ -29,6 +31,10 @@ pub struct Issued {
     pub renew_at: Timestamp,
 }
 
+fn renewal_time(issued_at: Timestamp, lifetime: Duration) -> Timestamp {
+    issued_at + lifetime * 2 / 3
+}
+
 impl Issued {
     pub fn new(
         hosts: &[String],
@@ -41,7 +47,7 @@ impl Issued {
             params
                 .distinguished_name
                 .push(DnType::CommonName, common_name);
-            params.not_before = std::time::SystemTime::from(now - CLOCK_SKEW).into();
+            params.not_before = std::time::SystemTime::from(VALID_FROM).into();
             params.not_after = std::time::SystemTime::from(now + lifetime).into();
             anyhow::Ok(params)
         };
@@ -62,7 +68,7 @@ impl Issued {
             key: key.serialize_pem(),
             bundle: authority.pem() + previous_authority.unwrap_or_default(),
             hosts: hosts.join(","),
-            renew_at: now + lifetime * 2 / 3,
+            renew_at: renewal_time(now, lifetime),
         })
     }
 
@@ -78,9 +84,12 @@ impl Issued {
         current::load(self.certificate.as_bytes(), self.key.as_bytes())
     }
 
-    /// Whether it is usable, is for these hosts, and is not yet due for renewal.
-    pub fn is_good(&self, hosts: &[String], now: Timestamp) -> bool {
-        now < self.renew_at && self.hosts == hosts.join(",") && self.load().is_ok()
+    /// Whether it is usable, is for these hosts, and is not yet due for renewal. One that is due
+    /// later than a new one would be comes from a clock that was ahead.
+    pub fn is_good(&self, hosts: &[String], lifetime: Duration, now: Timestamp) -> bool {
+        let latest = renewal_time(now, lifetime) + CLOCK_SKEW;
+        let is_current = now < self.renew_at && self.renew_at <= latest;
+        is_current && self.hosts == hosts.join(",") && self.load().is_ok()
     }
 
     pub fn in_secret(secret: &Secret) -> Option<Self> {
@@ -115,6 +124,12 @@ impl Issued {
 
 #[cfg(test)]
 mod tests {
+    use rustls::{
+        RootCertStore,
+        client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+        pki_types::{CertificateDer, UnixTime, pem::PemObject},
+    };
+
     use super::*;
 
     const DAY: Duration = Duration::from_secs(86_400);
@@ -125,10 +140,40 @@ mod tests {
         let now = Timestamp::now();
         let first =
             Issued::from_data(&Issued::new(&hosts, None, DAY * 3, now).unwrap().to_data()).unwrap();
-        assert!(first.is_good(&hosts, now + DAY));
-        assert!(!first.is_good(&hosts, now + DAY * 2) && !first.is_good(&["other".into()], now));
+        assert!(first.is_good(&hosts, DAY * 3, now + DAY));
+        assert!(
+            !first.is_good(&hosts, DAY * 3, now + DAY * 2)
+                && !first.is_good(&["other".into()], DAY * 3, now)
+        );
         let second = Issued::new(&hosts, Some(&first), DAY, now).unwrap();
         let third = Issued::new(&hosts, Some(&second), DAY, now).unwrap();
         assert!(second.bundle.ends_with(&first.bundle) && !third.bundle.contains(&first.bundle));
+    }
+
+    #[test]
+    fn one_from_a_clock_that_was_ahead_works_and_is_replaced() {
+        let hosts = ["a.b.svc".to_owned()];
+        let issued = Issued::new(&hosts, None, DAY * 90, Timestamp::now() + DAY).unwrap();
+        assert!(!issued.is_good(&hosts, DAY * 90, Timestamp::now()));
+
+        let parse = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(parse(issued.authority())).unwrap();
+        let verifier = WebPkiServerVerifier::builder_with_provider(
+            roots.into(),
+            oci_registry::crypto_provider(),
+        );
+        let name = "a.b.svc".try_into().unwrap();
+        verifier
+            .build()
+            .unwrap()
+            .verify_server_cert(
+                &parse(&issued.certificate),
+                &[],
+                &name,
+                &[],
+                UnixTime::now(),
+            )
+            .unwrap();
     }
 }

@@ -27,6 +27,8 @@ use super::{
 
 /// The pause after a write or a failure, unless a watch shows a change sooner.
 const RETRY: Duration = Duration::from_secs(5);
+/// The certificate is judged at least this often, since the clock may be set.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Issuer {
     process: Process,
@@ -66,7 +68,7 @@ impl Issuer {
                 }
             };
             // A change and the end of the pause both lead to the next step.
-            let _ = timeout(pause, self.watched.changed()).await;
+            let _ = timeout(pause.min(LONGEST_PAUSE), self.watched.changed()).await;
         }
     }
 
@@ -98,7 +100,7 @@ impl Issuer {
         let hosts = configuration::hosts(&webhook);
         let secret = self.watched.secret();
         let issued = match secret.as_deref().and_then(Issued::in_secret) {
-            Some(issued) if issued.is_good(&hosts, now) => issued,
+            Some(issued) if issued.is_good(&hosts, self.lifetime, now) => issued,
             outdated => {
                 let next = Issued::new(&hosts, outdated.as_ref(), self.lifetime, now)?;
                 self.store(&next, secret.as_deref()).await?;

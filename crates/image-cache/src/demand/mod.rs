@@ -15,7 +15,11 @@ mod templates;
 pub mod testing;
 mod usage;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use cache_client::route::Settings;
 use controller_kit::{
@@ -225,6 +229,21 @@ impl Demand {
     /// The CachedImages of an image. There can be several, since people may name their own freely.
     pub fn cached_images_of(&self, image: &ImageRef) -> Vec<Arc<CachedImageEntry>> {
         self.cached_images.find(&Use::Image(image.clone()))
+    }
+
+    /// The images whose CachedImages are not up to date, so that a fill may be tried again.
+    pub fn images_to_fill(&self) -> HashSet<ImageRef> {
+        let mut entries = self.cached_images.values();
+        entries.retain(|entry| {
+            entry
+                .object
+                .own_status()
+                .is_none_or(|status| !status.up_to_date)
+        });
+        entries
+            .iter()
+            .filter_map(|entry| entry.image().cloned())
+            .collect()
     }
 
     /// The digests that containers of an image have started from, as their nodes report them.

@@ -46,7 +46,8 @@ pub struct UsedImage {
     pub pull_policy: PullPolicy,
     /// This is absent for the usual scope, [`Scope::Routed`].
     narrower_scope: Option<Box<Scope>>,
-    is_proxied: bool,
+    /// Whether it has the proxy's name.
+    pub is_proxied: bool,
 }
 
 impl UsedImage {

@@ -1,24 +1,27 @@
 //! Keeps the store within `--store-limit`, and warns before it is full.
 //!
 //! This carries evictions out. [`StoreUsage`] knows how full the store is, and which images must go.
+//!
+//! Room is made for an image once it is stored, so that a fill which fails has evicted nothing.
+//! Until then its downloads lie beside the limit.
 
-use std::sync::Arc;
+use std::{collections::HashSet, io, sync::Arc};
 
 use bytesize::ByteSize;
-use controller_kit::{Process, describe, events::Event, write};
-use k8s_openapi::api::core::v1::ObjectReference;
-use kube::{Api, Resource};
+use controller_kit::{Process, events::Event, explain};
+use kube::Resource;
 use kuik_core::{ImageRef, api::cache::upstream_state};
 use tokio::sync::Mutex;
 
 use super::{
     FillError,
-    store_usage::{StoreUsage, Totals},
+    store_usage::{Fit, StoreUsage},
 };
 use crate::{
     demand::Demand,
+    holds::{Holds, Release},
     metrics::Counters,
-    store::{IndexedImage, Store},
+    store::{IndexedImage, Reason, Store},
 };
 
 const WARN_AT_PERCENT: u64 = 85;
@@ -30,6 +33,7 @@ pub struct Capacity {
     process: Process,
     demand: Arc<Demand>,
     store: Arc<Store>,
+    holds: Arc<Holds>,
     counters: Counters,
     limit: Option<u64>,
     usage: StoreUsage,
@@ -52,19 +56,12 @@ pub struct Fullness {
     pub capacity: Option<u64>,
 }
 
-/// What is done if the images that cannot be evicted pass the limit by themselves.
-#[derive(Clone, Copy, PartialEq)]
-enum IfProtectedExceedLimit {
-    /// Nothing is evicted for an image that could not be stored anyway.
-    Fail,
-    EvictAll,
-}
-
 impl Capacity {
     pub fn new(
         process: Process,
         demand: Arc<Demand>,
         store: Arc<Store>,
+        holds: Arc<Holds>,
         counters: Counters,
         limit: Option<u64>,
     ) -> Self {
@@ -73,6 +70,7 @@ impl Capacity {
             process,
             demand,
             store,
+            holds,
             counters,
             limit,
             warning: Mutex::new(Warning::Armed),
@@ -80,99 +78,129 @@ impl Capacity {
     }
 
     pub fn measure(&self) -> Fullness {
-        let Totals { stored, protected } = self.usage.totals();
+        let totals = self.usage.totals();
         Fullness {
-            stored,
-            protected,
+            stored: totals.stored.saturating_add(self.store.partial_bytes()),
+            protected: totals.protected,
             capacity: self.limit.or_else(|| self.store.volume_size()),
         }
     }
 
-    /// Reserves the room of `newcomer`, and evicts until it fits. If it cannot fit, nothing is
-    /// evicted.
-    pub async fn make_room_for(&self, newcomer: &IndexedImage) -> Result<(), FillError> {
-        let mut warning = self.warning.lock().await;
+    /// Reserves the room of `newcomer`, unless no eviction could make it fit.
+    ///
+    /// If the volume cannot hold its download beside the limit, room must be made first. That is done
+    /// only once `can_be_had` has succeeded.
+    pub async fn reserve_room_for(
+        &self,
+        newcomer: &IndexedImage,
+        can_be_had: impl Future<Output = Result<(), FillError>>,
+    ) -> Result<(), FillError> {
+        let reserving = async {
+            self.admit(newcomer).await?;
+            if let Some(limit) = self.limit
+                && self.is_volume_too_small(limit).await?
+            {
+                can_be_had.await?;
+                let _making_room = self.warning.lock().await;
+                self.evict_down_to(limit, Fit::Everything).await?;
+            }
+            Ok(())
+        };
+        reserving.await.inspect_err(|_| newcomer.release_room())
+    }
+
+    async fn admit(&self, newcomer: &IndexedImage) -> Result<(), FillError> {
+        let _making_room = self.warning.lock().await;
         newcomer.reserve_room();
         self.store.index.mark_as_changed(&newcomer.image);
-
-        if let Err(error) = self.evict_down_to_limit(IfProtectedExceedLimit::Fail).await {
-            newcomer.release_room();
-            return Err(error);
-        }
-        self.warn_if_almost_full(&mut warning).await;
-        Ok(())
-    }
-
-    /// Evicts until the store is within its limit, which may have been lowered.
-    pub async fn enforce_limit(&self) -> Result<(), FillError> {
-        let mut warning = self.warning.lock().await;
-        self.evict_down_to_limit(IfProtectedExceedLimit::EvictAll)
-            .await?;
-        self.warn_if_almost_full(&mut warning).await;
-        Ok(())
-    }
-
-    async fn evict_down_to_limit(
-        &self,
-        if_exceeded: IfProtectedExceedLimit,
-    ) -> Result<(), FillError> {
         let Some(limit) = self.limit else {
             return Ok(());
         };
-        if self.usage.totals().stored > limit {
-            self.store.drop_retired().await?;
+        self.drop_leftovers_over(limit, Some(&newcomer.image))
+            .await?;
+        if self.usage.totals().protected > limit {
+            newcomer.release_room();
+            return Err(FillError::OverLimit(ByteSize(limit)));
         }
+        // This does nothing unless room could not be made for an earlier image.
+        self.evict_down_to(limit, Fit::WholeImages).await
+    }
 
-        // A victim may gain a user before its turn comes, and then another must go in its place.
-        loop {
-            let victims = self.usage.victims(limit);
-            if if_exceeded == IfProtectedExceedLimit::Fail && self.usage.totals().protected > limit
-            {
-                return Err(FillError::OverLimit(ByteSize(limit)));
+    async fn is_volume_too_small(&self, limit: u64) -> io::Result<bool> {
+        if self.usage.totals().stored <= limit {
+            return Ok(false);
+        }
+        let free_bytes = self.store.free_bytes().await?;
+        Ok(free_bytes.is_some_and(|free| free < self.usage.unfinished_bytes()))
+    }
+
+    /// Evicts until the store is within its limit, because that may have been lowered, or because
+    /// `newcomer` has just been stored. A failure is logged, and the next fill fails for it too.
+    pub async fn enforce_limit(&self, newcomer: Option<&ImageRef>) {
+        let mut warning = self.warning.lock().await;
+        if let Some(limit) = self.limit {
+            let making_room = async {
+                self.drop_leftovers_over(limit, newcomer).await?;
+                self.evict_down_to(limit, Fit::WholeImages).await
+            };
+            if let Err(error) = making_room.await {
+                tracing::warn!("{error}");
             }
+        }
+        self.warn_if_almost_full(&mut warning).await;
+    }
+
+    /// Partial downloads and replaced images go before any image that is served. Those of `newcomer`
+    /// and of the running fills are spared, since they are being used.
+    async fn drop_leftovers_over(&self, limit: u64, newcomer: Option<&ImageRef>) -> io::Result<()> {
+        if self.measure().stored <= limit {
+            return Ok(());
+        }
+        let mut spared = self.usage.images_being_filled();
+        spared.extend(newcomer.cloned());
+        self.store.drop_leftovers(&spared).await
+    }
+
+    async fn evict_down_to(&self, limit: u64, fit: Fit) -> Result<(), FillError> {
+        // A victim may gain a user before its turn comes, and then another must go in its place.
+        let mut tried = HashSet::new();
+        loop {
+            let mut victims = self.usage.victims(limit, fit);
+            victims.retain(|image| tried.insert(image.clone()));
             if victims.is_empty() {
-                return Ok(self.store.drop_orphans().await?);
+                return Ok(());
             }
             for image in victims {
                 if let Err(error) = self.evict(&image).await {
-                    return Err(FillError::Store(format!("cannot evict {image}: {error}")));
+                    let why = explain(&error);
+                    return Err(FillError::Store(format!("cannot evict {image}: {why}")));
                 }
             }
         }
     }
 
-    /// A pod may come for the image at any moment, so each step checks again that it is idle.
     async fn evict(&self, image: &ImageRef) -> anyhow::Result<()> {
-        let api = Api::all(self.process.client.clone());
-        for entry in self.demand.cached_images_of(image) {
-            if !self.usage.is_idle(image) || entry.is_being_deleted() {
-                continue;
-            }
-            // The deletion is conditional, so an image that has just been retained stays.
-            if let Err(error) = write::delete(&api, &entry.object).await {
-                anyhow::bail!(describe(&error));
-            }
-
+        let entries = self.demand.cached_images_of(image);
+        if !self.usage.is_idle(image) || entries.iter().any(|entry| entry.is_being_deleted()) {
+            return Ok(());
+        }
+        let objects: Vec<_> = entries.iter().map(|entry| &entry.object).collect();
+        let release = self.holds.let_go(image, &objects, Reason::Evicted).await?;
+        if matches!(release, Release::Outdated | Release::StillNeeded) {
+            return Ok(());
+        }
+        self.counters.evictions.inc();
+        for object in objects {
             let message = format!(
                 "{image} was the least recently used of the unused images, and the store needed room"
             );
-            let event = match entry.object.upstream_state() {
+            let event = match object.upstream_state() {
                 Some(upstream_state::LOST) => {
                     Event::warning("Evicted", format!("{message}; its registry has lost it"))
                 }
                 _ => Event::normal("Evicted", message),
             };
-            event
-                .publish(&self.process, &entry.object.object_ref(&()))
-                .await;
-        }
-
-        // The CachedImage's finalizer may have removed the image already.
-        if self.usage.is_idle(image) || self.store.image(image).is_none() {
-            if self.store.remove(image).await? {
-                self.counters.removed_images.inc();
-            }
-            self.counters.evictions.inc();
+            event.publish(&self.process, &object.object_ref(&())).await;
         }
         Ok(())
     }
@@ -196,14 +224,8 @@ impl Capacity {
             ByteSize(capacity),
             ByteSize(fullness.protected)
         );
-        let namespace = ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Namespace".into()),
-            name: Some(self.process.namespace.clone()),
-            ..Default::default()
-        };
         Event::warning("StoreAlmostFull", message)
-            .publish(&self.process, &namespace)
+            .publish_on_namespace(&self.process)
             .await;
     }
 }

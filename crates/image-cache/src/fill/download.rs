@@ -2,12 +2,14 @@
 //!
 //! A download is a task of its own that writes to a file, and each reader follows that file at its
 //! own pace. So a slow or vanishing reader neither holds it up nor makes it keep bytes in memory.
-//! It stops when its last reader has left, since nothing keeps room for its blob after that.
+//! It stops when its last reader has left, since nothing keeps room for its blob after that. What
+//! it has brought of a large blob is kept for the next one.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
     fs::File,
     io,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -18,9 +20,9 @@ use std::{
 use bytes::Bytes;
 use controller_kit::{Process, metrics::Counter};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use kuik_core::Digest;
+use kuik_core::{Digest, Hasher};
 use oci_registry::Remote;
-use oci_serve::{Body, Piece};
+use oci_serve::{Body, Piece, file};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::sleep};
 use tracing::Instrument;
@@ -28,7 +30,7 @@ use tracing::Instrument;
 use super::{Background, FillError, Priority};
 use crate::{
     resume,
-    store::{IndexedImage, Store, Trust},
+    store::{Incoming, IndexedImage, Store, Trust},
 };
 
 /// How often a paused download looks whether it may go on.
@@ -246,32 +248,65 @@ impl Downloads {
             return Ok(());
         }
 
-        let incoming = self.store.begin(key.size).await?;
-        progress.send_modify(|progress| progress.file = Some(incoming.file()));
-        let transfer = async {
-            self.pause(running).await;
-            let mut blob = remote.blob(digest, Some(key.size)).await?;
-            while let Some(chunk) = blob.chunk().await? {
-                let length = chunk.len() as u64;
-                incoming.write(chunk).await?;
-                self.received_bytes.inc_by(length);
-                progress.send_modify(|progress| progress.written += length);
-
-                if running.is_urgent.load(Relaxed) {
-                    self.background.note_urgent_chunk();
-                } else if self.background.must_pause() {
-                    blob.pause_for(self.pause(running)).await?;
-                } else {
-                    self.background.keep_to_limit(length).await;
-                }
-            }
-            Ok::<_, FillError>(())
+        let beginning = self
+            .store
+            .begin_download(&image.image, remote.repo(), digest, key.size);
+        let mut file = beginning.await?;
+        progress.send_modify(|progress| progress.file = Some(file.incoming.file()));
+        let transferred = tokio::select! {
+            transferred = self.transfer(key, remote, running, &mut file.incoming) => transferred,
+            () = self.remove_once_abandoned(key, progress) => Err(FillError::Cancelled),
         };
-        tokio::select! {
-            transferred = transfer => transferred?,
-            () = self.remove_once_abandoned(key, progress) => return Err(FillError::Cancelled),
+        match &transferred {
+            Ok(()) => self.store.keep_download(digest, file).await?,
+            Err(error) if error.allows_resuming() => self.store.suspend_download(file),
+            Err(_) => self.store.discard_download(file).await,
         }
-        Ok(self.store.keep(digest, incoming).await?)
+        transferred
+    }
+
+    /// Brings the bytes that `incoming` lacks, and checks the whole against the digest.
+    async fn transfer(
+        &self,
+        key: &BlobKey,
+        remote: &Remote,
+        running: &Running,
+        incoming: &mut Incoming,
+    ) -> Result<(), FillError> {
+        let BlobKey { digest, size, .. } = key;
+        let publish = |written| {
+            running
+                .progress
+                .send_modify(|progress| progress.written = written)
+        };
+        self.pause(running).await;
+        let mut blob = match incoming.length() {
+            0 => remote.blob(digest, Some(*size)).await?,
+            length => {
+                let hasher = hash_start(incoming, digest).await?;
+                let blob = remote.rest_of_blob(digest, *size, length, hasher).await?;
+                // Readers get the earlier bytes only now that upstream has shown the blob again, and
+                // the last byte only once the digest has been checked.
+                publish(length.min(size - 1));
+                blob
+            }
+        };
+        while let Some(chunk) = blob.chunk().await? {
+            let length = chunk.len() as u64;
+            incoming.write(chunk).await?;
+            self.received_bytes.inc_by(length);
+            publish(incoming.length());
+
+            if running.is_urgent.load(Relaxed) {
+                self.background.note_urgent_chunk();
+            } else if self.background.must_pause() {
+                blob.pause_for(self.pause(running)).await?;
+            } else {
+                self.background.keep_to_limit(length).await;
+            }
+        }
+        publish(*size);
+        Ok(())
     }
 
     /// Waits for as long as the download is to leave the link to pods.
@@ -296,6 +331,16 @@ impl Downloads {
             }
         }
     }
+}
+
+/// Reads what an earlier attempt has written.
+async fn hash_start(incoming: &Incoming, digest: &Digest) -> io::Result<Hasher> {
+    let mut hasher = digest.hasher();
+    let mut chunks = pin!(file::stream(incoming.file(), 0..incoming.length()));
+    while let Some(chunk) = chunks.try_next().await? {
+        hasher.update(&chunk);
+    }
+    Ok(hasher)
 }
 
 impl Download {

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use http::StatusCode;
 use kuik_core::{Digest, ImageRef};
 use oci_registry::{
-    Error::{NotFound, Unauthorized},
+    Error::{Corrupt, NotFound, Status, Unauthorized},
     GatherError, Quota,
 };
 use oci_serve::{ErrorCode, Refusal};
@@ -115,6 +115,23 @@ impl FillError {
     /// Whether the content could be had, and the store would not take it.
     pub fn is_failed_write(&self) -> bool {
         matches!(self, Self::DiskFull(_) | Self::ReadOnly(_) | Self::Store(_))
+    }
+
+    /// Whether a download that has failed like this may go on later. Its bytes are otherwise suspect,
+    /// or in the way, or the registry cannot send the rest.
+    pub fn allows_resuming(&self) -> bool {
+        match self {
+            Self::Upstream {
+                cause: Corrupt { .. },
+                ..
+            } => false,
+            Self::Upstream {
+                cause: cause @ Status { .. },
+                ..
+            } => cause.is_transient() || cause.is_refusal(),
+            Self::Upstream { .. } | Self::Cancelled => true,
+            _ => false,
+        }
     }
 
     /// Whether upstream has refused every login that the fill had.

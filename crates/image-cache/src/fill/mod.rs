@@ -3,8 +3,8 @@
 //! An image has one fill at a time, which the leader's reconciler and nodes' pulls share. A fill is
 //! a task of its own, so it goes on when whoever asked for it has left. It has two stages:
 //!
-//! 1. It *resolves* the image: it fetches the manifests, makes room, and stores them.
-//! 2. It *downloads* the blobs, and commits the image.
+//! 1. It *resolves* the image: it fetches the manifests, reserves room, and stores them.
+//! 2. It *downloads* the blobs, commits the image, and makes room for it.
 //!
 //! Nodes are served from the end of the first stage, by following the downloads as they run.
 
@@ -50,7 +50,7 @@ use self::{
 use crate::{
     credentials::{Credentials, Login},
     metrics::Counters,
-    store::{PinnedImage, Store},
+    store::{PinnedImage, Store, scrub::Verifier},
 };
 
 /// How much a fill is needed, the least first.
@@ -58,7 +58,8 @@ use crate::{
 pub enum Priority {
     /// It waits for one of its registry's slots, and is put off while the registry's quota is low.
     Routine,
-    /// Like `Routine`, but someone has asked for it, so it may use the last of the quota.
+    /// Like `Routine`, but someone has asked for it, so it may use the last of the quota. It
+    /// also checks the stored copy.
     Requested,
     /// A node is waiting for the image, so it starts at once.
     Urgent,
@@ -90,6 +91,7 @@ pub struct Filler {
     pub planner: Planner,
     pub jobs: Jobs,
     pub downloads: Downloads,
+    pub verifier: Arc<Verifier>,
     process: Process,
     store: Arc<Store>,
     credentials: Arc<Credentials>,
@@ -114,6 +116,7 @@ impl Filler {
         let background = Arc::new(background);
         Arc::new(Self {
             planner,
+            verifier: Verifier::new(store.clone(), counters.clone()),
             jobs: Jobs::new(slots_per_registry),
             downloads: Downloads::new(
                 process.clone(),
@@ -182,6 +185,7 @@ impl Filler {
         };
         let order = Order {
             shown_login: login,
+            checks_content: priority == Priority::Requested,
             ..self.planner.order(image)
         };
         let span = tracing::info_span!("fill", %image);
@@ -211,6 +215,7 @@ impl Filler {
             .count_fill(image, error.as_ref().map_or(Ok(()), Err));
         if progress == Progress::Stored {
             self.counters.stored_images.inc();
+            Box::pin(self.capacity.enforce_limit(Some(image))).await;
         }
         let ending = Ending {
             started,

@@ -54,6 +54,10 @@ pub struct Order {
     pub nodes: Option<Box<NodeOrder>>,
     /// The login that a node has shown for its pull of the image.
     pub shown_login: Option<Login>,
+    /// Whether the stored copy is checked against its digests first.
+    pub checks_content: bool,
+    /// Whether the platforms of the stored copy are wanted too, since another cluster may need them.
+    pub keeps_platforms: bool,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
     pub(super) logins: u64,
 }
@@ -102,6 +106,8 @@ impl Planner {
             equivalents,
             nodes: self.node_order(image).map(Box::new),
             shown_login: None,
+            checks_content: false,
+            keeps_platforms: self.store.is_held_elsewhere(image),
             logins: logins.finish(),
         }
     }

@@ -40,7 +40,9 @@ pub async fn resolve(
             .platforms
             .iter()
             .any(|platform| child.serves(platform));
-        child.attests().is_none() && (has_node || is_stored)
+        let is_shared = order.keeps_platforms
+            && stored.is_some_and(|stored| stored.covers(child.platform.as_slice()));
+        child.attests().is_none() && (has_node || is_stored || is_shared)
     };
     let build_attestations = Mutex::new(Vec::new());
     let choose = |children: Vec<Child>| {

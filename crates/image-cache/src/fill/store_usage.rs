@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use crate::{
     demand::{Demand, Use},
     store::{
-        IndexedImage, Store,
-        byte_counts::{ByteCounts, ImageBytes},
+        DigestIndex, IndexedImage, Store,
+        byte_counts::{ByteCounts, ImageBytes, SizedDigest},
     },
 };
 
@@ -32,6 +32,17 @@ struct Counts {
     bytes: ByteCounts,
     /// The images whose counts can change without a mark.
     always_recounted: HashSet<ImageRef>,
+    /// What was counted for those of them that are not whole.
+    unfinished: HashSet<SizedDigest>,
+}
+
+impl Counts {
+    fn unfinished_bytes(&self, index: &DigestIndex) -> u64 {
+        let unfinished = self.unfinished.iter();
+        unfinished
+            .filter(|(digest, _)| !index.is_in_whole_image(digest))
+            .fold(0, |sum, (_, size)| sum.saturating_add(*size))
+    }
 }
 
 /// The bytes of all images.
@@ -39,6 +50,14 @@ pub struct Totals {
     pub stored: u64,
     /// The part of `stored` that cannot be evicted.
     pub protected: u64,
+}
+
+/// Which bytes must fit in a limit.
+#[derive(Clone, Copy)]
+pub enum Fit {
+    WholeImages,
+    /// Those, and the fills that have not ended.
+    Everything,
 }
 
 /// Whether an image may be evicted.
@@ -71,10 +90,35 @@ impl StoreUsage {
         }
     }
 
-    /// The images that must go for the rest to fit in `limit`, the least recently used first.
-    pub fn victims(&self, limit: u64) -> Vec<ImageRef> {
+    /// The part of the stored bytes that only fills have, which are running or have failed.
+    pub fn unfinished_bytes(&self) -> u64 {
         let mut counts = self.counts.lock();
         self.catch_up(&mut counts);
+        counts.unfinished_bytes(&self.store.index)
+    }
+
+    pub fn images_being_filled(&self) -> Vec<ImageRef> {
+        let mut counts = self.counts.lock();
+        self.catch_up(&mut counts);
+        let mut images: Vec<_> = counts.always_recounted.iter().cloned().collect();
+        images.retain(|image| {
+            self.store
+                .index
+                .named(image)
+                .iter()
+                .any(|version| version.is_being_filled())
+        });
+        images
+    }
+
+    /// The images that must go for the rest to fit in `limit`, the least recently used first.
+    pub fn victims(&self, limit: u64, fit: Fit) -> Vec<ImageRef> {
+        let mut counts = self.counts.lock();
+        self.catch_up(&mut counts);
+        let limit = match fit {
+            Fit::WholeImages => limit.saturating_add(counts.unfinished_bytes(&self.store.index)),
+            Fit::Everything => limit,
+        };
 
         let mut recounted = HashSet::new();
         loop {
@@ -98,6 +142,7 @@ impl StoreUsage {
     fn catch_up(&self, counts: &mut Counts) {
         let mut due = self.store.index.take_changed();
         due.extend(std::mem::take(&mut counts.always_recounted));
+        counts.unfinished.clear();
         for image in &due {
             self.recount(counts, image);
         }
@@ -112,10 +157,22 @@ impl StoreUsage {
             counts.always_recounted.insert(image.clone());
         }
 
-        let footprints = versions.iter().flat_map(|version| version.footprint());
-        let content: HashSet<_> = footprints
-            .map(|(digest, size)| (digest.clone(), size))
-            .collect();
+        let mut content = HashSet::new();
+        // What only other clusters hold counts towards their limits.
+        let is_ours = !self.store.is_held_elsewhere(image) || self.demand.has_image(image);
+        for version in versions
+            .iter()
+            .filter(|version| is_ours || version.is_being_filled())
+        {
+            let footprint: Vec<_> = version
+                .footprint()
+                .map(|(digest, size)| (digest.clone(), size))
+                .collect();
+            if !version.is_complete() {
+                counts.unfinished.extend(footprint.iter().cloned());
+            }
+            content.extend(footprint);
+        }
         let image_bytes = ImageBytes {
             content: content.into_iter().collect(),
             idle_since: match evictability {
@@ -142,8 +199,13 @@ impl StoreUsage {
             return Evictability::ProtectedForNow;
         }
 
+        let entries = self.demand.cached_images.find(&key);
+        // Its CachedImage is about to be restored, and may retain it.
+        if entries.is_empty() {
+            return Evictability::Protected;
+        }
         let mut idle_since = stored.pulled_at().max(stored.stored_at.0);
-        for entry in self.demand.cached_images.find(&key) {
+        for entry in entries {
             let object = &entry.object;
             if object.spec.is_retained() || !object.spec.requests.is_empty() {
                 return Evictability::Protected;
@@ -152,9 +214,11 @@ impl StoreUsage {
             // The leader warns of an unused last copy when it sets this time.
             let status = object.status.as_ref();
             let kept_until = status.and_then(|status| status.last_copy_kept_until.as_ref());
-            if object.upstream_state() == Some(upstream_state::LOST)
-                && kept_until.is_none_or(|time| Timestamp::now() < time.0)
-            {
+            let is_under_notice = match kept_until {
+                Some(time) => Timestamp::now() < time.0,
+                None => object.upstream_state() == Some(upstream_state::LOST),
+            };
+            if is_under_notice {
                 return Evictability::ProtectedForNow;
             }
 

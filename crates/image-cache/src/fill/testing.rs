@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use cache_client::route::Settings;
-use controller_kit::testing::Reply;
+use controller_kit::testing::{Reply, Request};
+use http::Method;
 use kuik_core::ImageRef;
 use oci_serve::testing::{Sample, Served};
 use serde_json::json;
@@ -14,6 +15,7 @@ use super::{Background, Capacity, Equivalences, Filler, Planner, Priority};
 use crate::{
     credentials::{Credentials, Grants, PullSecrets},
     demand::{self, Demand},
+    holds::Holds,
     metrics::Counters,
     store::Store,
 };
@@ -31,6 +33,18 @@ pub struct Fixture {
     _directory: TempDir,
 }
 
+/// An API server that has `kube-system`, and deletes whatever it is asked to.
+fn answer(request: Request) -> Reply {
+    if request.path == "/api/v1/namespaces" {
+        let items = json!([{"metadata": {"uid": "this-cluster"}}]);
+        Reply::Object(json!({"metadata": {}, "items": items}))
+    } else if request.method == Method::DELETE {
+        Reply::Object(json!({"kind": "Status", "status": "Success"}))
+    } else {
+        Reply::Status(404)
+    }
+}
+
 impl Fixture {
     pub async fn new() -> Self {
         Self::with_limit(None).await
@@ -39,7 +53,7 @@ impl Fixture {
     pub async fn with_limit(limit: Option<u64>) -> Self {
         let upstream = Served::start(Sample::default()).await;
         let insecure_registries = vec![upstream.host.clone()];
-        let process = controller_kit::testing::process(|_| Reply::Status(404));
+        let process = controller_kit::testing::process(answer);
         let directory = TempDir::new().unwrap();
         let store = Arc::new(Store::on_disk(directory.path()).unwrap());
         let demand = demand::testing::demand(Settings {
@@ -60,10 +74,17 @@ impl Fixture {
             grants: Grants::new(store.clone()),
         });
         let counters = Counters::new(&process.metrics);
+        let holds = Holds::new(
+            process.clone(),
+            demand.clone(),
+            store.clone(),
+            counters.clone(),
+        );
         let capacity = Capacity::new(
             process.clone(),
             demand.clone(),
             store.clone(),
+            holds,
             counters.clone(),
             limit,
         );

@@ -1,9 +1,12 @@
 //! Fills, against an upstream in memory.
 
-use kuik_core::{Digest, record::Record};
+use controller_kit::watch::Key;
+use kuik_core::{Digest, api::cache::CachedImage, record::Record};
 use oci_serve::testing::Sample;
+use serde_json::json;
 
 use super::{testing::Fixture, *};
+use crate::demand::CachedImageEntry;
 
 fn last_error(fixture: &Fixture) -> Option<FillError> {
     fixture
@@ -16,7 +19,18 @@ fn last_error(fixture: &Fixture) -> Option<FillError> {
 }
 
 /// Stores an image that nothing uses, with one blob of `size` bytes.
-async fn store_unused(store: &Store, number: u8, size: usize) -> ImageRef {
+async fn store_unused(fixture: &Fixture, number: u8, size: usize) -> ImageRef {
+    let image = store_without_object(&fixture.store, number, size).await;
+    let object = json!({"metadata": {"name": number.to_string()}, "spec": {"sourceImage": image}, "status": {"lastUsed": "1970-01-01T00:00:00Z"}});
+    let object: CachedImage = serde_json::from_value(object).unwrap();
+    fixture
+        .demand
+        .cached_images
+        .preload([(Key::of(&object), CachedImageEntry::new(object))]);
+    image
+}
+
+async fn store_without_object(store: &Store, number: u8, size: usize) -> ImageRef {
     let blob = vec![number; size];
     let digest = Digest::of(&blob);
     let image: ImageRef = format!("unused:{number:03}").parse().unwrap();
@@ -64,7 +78,7 @@ async fn an_outage_fails_a_refresh_and_leaves_the_stored_copy() {
 #[tokio::test]
 async fn an_unused_image_makes_way() {
     let fixture = Fixture::with_limit(Some(400_000)).await;
-    let unused = store_unused(&fixture.store, 1, 200_000).await;
+    let unused = store_unused(&fixture, 1, 200_000).await;
     fixture.fill().await;
 
     assert!(fixture.store.image(&fixture.image).is_some());
@@ -74,7 +88,7 @@ async fn an_unused_image_makes_way() {
 #[tokio::test]
 async fn nothing_is_evicted_for_an_image_that_cannot_fit() {
     let fixture = Fixture::with_limit(Some(250_000)).await;
-    let unused = store_unused(&fixture.store, 1, 200_000).await;
+    let unused = store_unused(&fixture, 1, 200_000).await;
     fixture.fill().await;
 
     assert_eq!(last_error(&fixture).unwrap().reason(), "StoreFull");
@@ -86,7 +100,7 @@ async fn any_number_of_unused_images_make_way_and_one_that_was_just_pulled_stays
     let fixture = Fixture::with_limit(Some(400_000)).await;
     let mut unused = Vec::new();
     for number in 0..100 {
-        unused.push(store_unused(&fixture.store, number, 4000).await);
+        unused.push(store_unused(&fixture, number, 4000).await);
     }
     assert_eq!(fixture.capacity.measure().protected, 0);
     fixture.store.image(&unused[0]).unwrap().mark_as_pulled();
@@ -97,4 +111,58 @@ async fn any_number_of_unused_images_make_way_and_one_that_was_just_pulled_stays
     assert!((396_000..=400_000).contains(&fixture.capacity.measure().stored));
     assert!(fixture.store.image(&unused[0]).is_some());
     assert!(fixture.store.image(&unused[1]).is_none());
+}
+
+#[tokio::test]
+async fn an_image_whose_object_is_not_back_yet_is_not_evicted() {
+    let fixture = Fixture::with_limit(Some(100_000)).await;
+    let image = store_without_object(&fixture.store, 1, 200_000).await;
+    fixture.capacity.enforce_limit(None).await;
+
+    assert!(fixture.store.image(&image).is_some());
+}
+
+#[tokio::test]
+async fn nothing_is_evicted_for_a_fill_that_is_still_running() {
+    let fixture = Fixture::with_limit(Some(300_000)).await;
+    let unused = store_unused(&fixture, 1, 200_000).await;
+    let running = fixture.store.index.pin(Record {
+        blobs: [(Digest::of("to come"), 200_000)].into(),
+        ..Record::new(
+            "new:1".parse().unwrap(),
+            Digest::of("new"),
+            Timestamp::UNIX_EPOCH,
+        )
+    });
+    fixture
+        .capacity
+        .reserve_room_for(&running, async { Ok(()) })
+        .await
+        .unwrap();
+    fixture.capacity.enforce_limit(None).await;
+
+    assert!(fixture.store.image(&unused).is_some());
+}
+
+#[tokio::test]
+async fn a_partial_download_counts_and_goes_before_any_image() {
+    const MIB: u64 = 1 << 20;
+    let fixture = Fixture::with_limit(Some(MIB)).await;
+    let unused = store_unused(&fixture, 1, 200_000).await;
+    let Fixture { store, image, .. } = &fixture;
+    let digest = Digest::of("large");
+    let mut file = store
+        .begin_download(image, image.repo(), &digest, 2 * MIB)
+        .await
+        .unwrap();
+    file.incoming
+        .write(vec![0; MIB as usize].into())
+        .await
+        .unwrap();
+    store.suspend_download(file);
+    assert_eq!(fixture.capacity.measure().stored, MIB + 200_000);
+
+    fixture.capacity.enforce_limit(None).await;
+    assert_eq!(fixture.capacity.measure().stored, 200_000);
+    assert!(store.image(&unused).is_some());
 }

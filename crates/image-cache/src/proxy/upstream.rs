@@ -2,6 +2,9 @@
 //!
 //! It fetches only what a pod of this node or a CachedImage names. It has no login but the one that
 //! a runtime shows to its mirror.
+//!
+//! A proxy that has started without the API server knows no pod, and its node's pods must pull all
+//! the same. Until it knows them, it fetches any name that can stand for only one repository.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -15,7 +18,7 @@ use kube::Api;
 use kuik_core::{Digest, Reference, Repo, record::Attached};
 use oci_registry::{Error, ManifestHead, Remote};
 use oci_serve::{Answer, Body, Pull, Refusal, Reply, Source, Wanted};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{
     demand::{Namespaces, Pods, Rules, Usage, Use, pick_repo},
@@ -29,6 +32,8 @@ pub struct UpstreamSource {
     pub rules: Arc<Rules>,
     /// The pods of this node.
     pub pods: Pods,
+    /// Until when a pull waits for the first list of them.
+    pods_due_at: Instant,
     client: kube::Client,
     pub registry: oci_registry::Client,
 }
@@ -38,6 +43,7 @@ impl UpstreamSource {
         Self {
             rules: Arc::new(Rules::new(settings, Namespaces::default())),
             pods: Cache::indexed(Usage::keys),
+            pods_due_at: Instant::now() + API_DEADLINE,
             client,
             registry,
         }
@@ -54,6 +60,14 @@ impl UpstreamSource {
     /// The repository that is meant, if what is asked of it may be fetched.
     async fn remote_for(&self, pull: &Pull) -> Result<Remote, Refusal> {
         let mut repo = self.named_by_pod(pull);
+        if repo.is_none()
+            && timeout_at(self.pods_due_at, self.pods.synced())
+                .await
+                .is_err()
+        {
+            repo =
+                unambiguous_repo(&pull.candidate_repos).filter(|repo| self.rules.can_reach(repo));
+        }
         if repo.is_none() {
             repo = self.named_by_cached_image(pull).await;
         }
@@ -110,6 +124,18 @@ fn required_use(pull: &Pull, repo: &Repo) -> Use {
         return Use::Image(repo.image(reference.clone()));
     }
     Use::Repo(repo.clone())
+}
+
+/// `registry-5000/app` may be a user of Docker Hub or a host with a port, and a wrong guess could run
+/// a stranger's image. `registry.example-5000/app` has a port, since no domain ends in a number.
+fn unambiguous_repo(candidates: &[Repo]) -> Option<&Repo> {
+    match candidates {
+        [only] => Some(only),
+        [likelier, _] if likelier.registry().contains(':') && likelier.registry().contains('.') => {
+            Some(likelier)
+        }
+        _ => None,
+    }
 }
 
 fn from_registry_of(remote: &Remote, reply: Reply) -> Reply {
@@ -208,5 +234,17 @@ mod tests {
         served.check().await;
         served.repository = format!("{registry_in_path}/other");
         assert_eq!(served.get("manifests/1").await.status(), 404);
+    }
+
+    #[test]
+    fn a_name_that_may_be_a_strangers_is_not_guessed() {
+        let repo_of = |path| {
+            let candidates = kuik_core::rewrite::repositories(path);
+            unambiguous_repo(&candidates).map(Repo::to_string)
+        };
+        assert_eq!(repo_of("nginx").unwrap(), "docker.io/library/nginx");
+        assert_eq!(repo_of("r.example-5000/app").unwrap(), "r.example:5000/app");
+        assert_eq!(repo_of("registry-5000/app"), None);
+        assert_eq!(repo_of("localhost-5000/app"), None);
     }
 }

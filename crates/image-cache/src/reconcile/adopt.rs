@@ -1,24 +1,71 @@
-//! Creates the CachedImage of an image in use, and the Repository of a CachedImage.
+//! Creates the CachedImage of an image that is in use or stored, and the Repository of a CachedImage.
 
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
 use cache_client::cached_images;
 use controller_kit::{Process, queue::Action};
 use kube::Api;
 use kuik_core::{
     ImageRef, Repo,
-    api::cache::{CachedImageSpec, Repository, RepositorySpec},
+    api::cache::{CachedImage, CachedImageSpec, Repository, RepositorySpec},
+};
+use tokio::time::timeout;
+
+use super::STORE_DEADLINE;
+use crate::{
+    demand::{Demand, Use},
+    holds::{HoldState, Holds},
+    store::Store,
 };
 
-use crate::demand::{Demand, Use};
+pub struct Adoptions {
+    pub process: Process,
+    pub demand: Arc<Demand>,
+    pub store: Arc<Store>,
+    pub holds: Arc<Holds>,
+}
 
-pub async fn reconcile(
-    process: &Process,
-    demand: &Demand,
-    image: &ImageRef,
-) -> anyhow::Result<Action> {
-    if let Some(spec) = missing_cached_image(demand, image) {
-        cached_images::create(&process.client, process.name, &spec).await?;
+impl Adoptions {
+    pub async fn reconcile(&self, image: &ImageRef) -> anyhow::Result<Action> {
+        // An image in use does not wait for the store. Its object's first pass restores the rest.
+        match missing_cached_image(&self.demand, image) {
+            Some(spec) => drop(self.create(&spec).await?),
+            None => timeout(STORE_DEADLINE, Box::pin(self.restore(image)))
+                .await
+                .context("the store does not answer")??,
+        }
+        Ok(Action::await_change())
     }
-    Ok(Action::await_change())
+
+    async fn restore(&self, image: &ImageRef) -> anyhow::Result<()> {
+        ensure!(
+            self.store.backend_error().is_none(),
+            "the store cannot be read"
+        );
+        self.store.catch_up_on(image).await?;
+        if self.store.image(image).is_none() {
+            return self.holds.drop_if_void(image).await;
+        }
+        if self.holds.sync(image).await? == HoldState::Restoring
+            || !self.demand.cached_images_of(image).is_empty()
+            || !self.holds.is_ours(image).await?
+        {
+            return Ok(());
+        }
+        // No hold says what its object was like. An earlier release wrote none.
+        let spec = CachedImageSpec {
+            source_image: image.to_string(),
+            ..Default::default()
+        };
+        let object = self.create(&spec).await?;
+        self.holds.announce_restored(image, &object).await;
+        Ok(())
+    }
+
+    async fn create(&self, spec: &CachedImageSpec) -> anyhow::Result<CachedImage> {
+        cached_images::create(&self.process.client, self.process.name, spec).await
+    }
 }
 
 /// The spec of the CachedImage to create, if the image is in use and has none.

@@ -5,7 +5,6 @@
 
 mod adopt;
 mod cached_image;
-mod cleanup;
 mod private_image;
 mod repository;
 mod triggers;
@@ -14,8 +13,13 @@ mod work;
 
 use std::{sync::Arc, time::Duration};
 
-pub use self::cleanup::Cleanup;
+use controller_kit::{
+    Process,
+    queue::{Action, Passes},
+};
+
 use self::{
+    adopt::Adoptions,
     cached_image::CachedImages,
     private_image::{Audiences, PrivateImages},
     triggers::Triggers,
@@ -26,19 +30,18 @@ use crate::{
     credentials::Credentials,
     demand::{Demand, Use},
     fill::Filler,
-    metrics::Counters,
+    holds::{Clusters, Holds},
     peers::cache::{Directory, pull_ahead::PullAheads},
     store::Store,
-};
-use controller_kit::{
-    Process,
-    queue::{Action, Passes},
 };
 
 const PASSES: Passes = Passes {
     queue: "image-cache",
     at_once: 32,
 };
+
+/// How long a pass waits for the store, so that one which hangs holds up no status.
+const STORE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// What the reconcilers are built from.
 pub struct Parts {
@@ -47,9 +50,9 @@ pub struct Parts {
     pub store: Arc<Store>,
     pub credentials: Arc<Credentials>,
     pub filler: Arc<Filler>,
+    pub holds: Arc<Holds>,
     /// This is absent without `--peers`.
     pub directory: Option<Directory>,
-    pub counters: Counters,
 }
 
 /// The flags that say when something is due for a CachedImage.
@@ -65,6 +68,7 @@ pub struct Timing {
 pub struct Reconciler {
     process: Process,
     demand: Arc<Demand>,
+    adoptions: Adoptions,
     triggers: Triggers,
     cached_images: CachedImages,
     private_images: PrivateImages,
@@ -88,6 +92,12 @@ impl Reconciler {
             directory: parts.directory.clone(),
         });
         Arc::new(Self {
+            adoptions: Adoptions {
+                process: parts.process.clone(),
+                demand: parts.demand.clone(),
+                store: parts.store.clone(),
+                holds: parts.holds.clone(),
+            },
             cached_images: CachedImages::new(
                 &parts,
                 audiences.clone(),
@@ -107,11 +117,15 @@ impl Reconciler {
 
     /// Reconciles until shutdown. Every private image's logins are checked again each
     /// `recheck_interval`.
-    pub async fn lead(self: &Arc<Self>, recheck_interval: Duration) {
+    pub async fn lead(self: &Arc<Self>, clusters: &Clusters, recheck_interval: Duration) {
         let pass = |work| self.clone().pass(work);
         let everything = || self.triggers.everything();
+        let on_inherited = |image| self.triggers.queue.push(Work::Adopt(image));
         tokio::select! {
+            // The queue takes no work until it is polled.
+            biased;
             () = self.triggers.queue.work(&self.process, PASSES, everything, pass) => {}
+            () = clusters.lead(on_inherited, |round| self.triggers.review_store(round)) => {}
             () = self.triggers.recheck_logins_every(recheck_interval) => {}
             () = self.upstream_checks.follow_health(), if self.timing.check_interval.is_some() => {}
         }
@@ -119,7 +133,7 @@ impl Reconciler {
 
     async fn pass(self: Arc<Self>, work: Work) -> anyhow::Result<Action> {
         match work {
-            Work::Adopt(image) => adopt::reconcile(&self.process, &self.demand, &image).await,
+            Work::Adopt(image) => self.adoptions.reconcile(&image).await,
             Work::CachedImage(key) => self.cached_images.reconcile(&key).await,
             Work::Repository(key) => repository::reconcile(&self.process, &self.demand, &key).await,
             Work::CheckLogins(image, recheck) => self.private_images.check(&image, recheck).await,

@@ -11,6 +11,7 @@ use crate::{
     credentials::Recheck,
     demand::{CachedImageEntry, Demand, RepositoryEntry, Template, Usage, Use},
     fill::{Filler, Progress},
+    holds::Round,
     peers::cache::Directory,
     store::Store,
 };
@@ -177,6 +178,23 @@ impl Triggers {
         self.queue.push_all(keys.into_iter().map(Work::CachedImage));
     }
 
+    /// Finds the stored images that have no CachedImage.
+    pub fn review_store(&self, round: Round) {
+        if round == Round::Joined {
+            self.review_all_images();
+        }
+        for stored in self.store.images() {
+            let image = &stored.image;
+            let has_object = self
+                .demand
+                .cached_images
+                .contains(&Use::Image(image.clone()));
+            if !has_object && !self.store.is_only_held_elsewhere(image) {
+                self.queue.push(Work::Adopt(image.clone()));
+            }
+        }
+    }
+
     fn review_all_images(&self) {
         let keys = self.demand.cached_images.keys();
         self.queue.push_all(keys.into_iter().map(Work::CachedImage));
@@ -281,7 +299,7 @@ impl Triggers {
                 self.check_new_logins(image);
             }
         }
-        // An image that is still in use gets a new object.
+        // An image that is still in use or stored gets a new object.
         if let Some(orphaned) = old_image
             && old_image != new_image
         {

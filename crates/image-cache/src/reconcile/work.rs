@@ -9,7 +9,7 @@ use crate::credentials::Recheck;
 /// One pass that is due.
 #[derive(Clone, PartialEq, Eq, Hash, Display)]
 pub enum Work {
-    /// Give an image in use its CachedImage.
+    /// Give an image that is in use or stored its CachedImage.
     #[display("image {_0}")]
     Adopt(ImageRef),
     #[display("CachedImage {_0}")]

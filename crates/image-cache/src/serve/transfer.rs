@@ -28,7 +28,7 @@ use super::Callers;
 use crate::{
     fill::{Capacity, FillError},
     metrics::Counters,
-    store::{Fingerprint, PinnedImage, Store},
+    store::{Fingerprint, PinnedImage, Reason, Store},
 };
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -93,7 +93,7 @@ impl Transfers {
         let mut chunks = ReaderStream::with_capacity(bytes, CHUNK_BYTES);
         while let Some(chunk) = chunks.try_next().await.map_err(invalid)? {
             hasher.update(&chunk);
-            if let Some(incoming) = &incoming {
+            if let Some(incoming) = &mut incoming {
                 incoming.write(chunk).await.map_err(failed)?;
             }
         }
@@ -156,7 +156,7 @@ async fn import(
     let pinned = store.index.pin(record);
     transfers
         .capacity
-        .make_room_for(&pinned)
+        .reserve_room_for(&pinned, std::future::ready(Ok(())))
         .await
         .map_err(failed)?;
     let lease = store.lease(pinned.clone()).await.map_err(failed)?;
@@ -169,7 +169,12 @@ async fn import(
     for fingerprint in &fingerprints {
         store.grant(fingerprint).await.map_err(failed)?;
     }
-    store.commit(&lease).await.map_err(failed)?;
+    if store.commit(&lease).await.map_err(failed)?.is_some() {
+        transfers
+            .counters
+            .count_deletion(&pinned.image, Reason::Replaced);
+    }
+    transfers.capacity.enforce_limit(Some(&pinned.image)).await;
     transfers.counters.stored_images.inc();
     store.announce_change();
     Ok(())

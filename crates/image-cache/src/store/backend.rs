@@ -25,7 +25,7 @@ pub enum Content {
 }
 
 /// Runs one of the disk's methods off the async threads.
-async fn on_disk<T: Send + 'static>(
+pub async fn on_disk<T: Send + 'static>(
     disk: &Arc<Disk>,
     key: &str,
     work: impl FnOnce(&Disk, &str) -> io::Result<T> + Send + 'static,
@@ -101,6 +101,31 @@ impl Backend {
         match self {
             Self::Disk(disk) => on_disk(disk, key, Disk::delete).await,
             Self::Bucket(bucket) => bucket.delete(key).await,
+        }
+    }
+
+    /// Gives a small file another name. Tells whether it was there.
+    pub async fn rename(&self, key: &str, new_key: String) -> io::Result<bool> {
+        match self {
+            Self::Disk(disk) => {
+                on_disk(disk, key, move |disk, key| disk.rename(key, &new_key)).await
+            }
+            Self::Bucket(bucket) => {
+                let Some(bytes) = bucket.read(key).await? else {
+                    return Ok(false);
+                };
+                bucket.write(&new_key, bytes).await?;
+                bucket.delete(key).await?;
+                Ok(true)
+            }
+        }
+    }
+
+    /// The room that is left, where there is a volume.
+    pub async fn free_bytes(&self) -> io::Result<Option<u64>> {
+        match self {
+            Self::Disk(disk) => on_disk(disk, "", |disk, _| disk.free_bytes()).await,
+            Self::Bucket(_) => Ok(None),
         }
     }
 

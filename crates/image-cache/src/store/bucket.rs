@@ -206,6 +206,7 @@ impl Bucket {
         Ok(Incoming {
             file: tempfile::tempfile()?.into(),
             path: None,
+            length: 0,
         })
     }
 

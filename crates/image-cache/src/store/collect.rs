@@ -1,4 +1,4 @@
-//! Garbage collection, which deletes content while fills run here and on other replicas.
+//! Deletes the content that [`super::garbage`] has given up, while fills run here and on other replicas.
 //!
 //! The danger is a fill that finds a blob stored, and so does not download it, just before a sweep
 //! deletes that blob. Each side therefore announces itself first, and only then looks for the
@@ -29,7 +29,7 @@ use kuik_core::{Digest, ImageRef};
 use tokio::time::{sleep, timeout_at};
 
 use super::{
-    Bucket, PinnedImage, REQUESTS_AT_ONCE, Store,
+    Bucket, PinnedImage, REQUESTS_AT_ONCE, Reason, Store,
     bucket_lease::{BucketLease, FILLS, SWEEPS},
     layout::blob_key,
 };
@@ -43,6 +43,8 @@ pub struct GcLease {
     pub pinned: Arc<PinnedImage>,
     /// Tells the other replicas, where there can be any.
     pub(super) bucket_lease: Option<BucketLease>,
+    /// The entry in `garbage/` by which a fill's content is found, should it never be committed.
+    pub(super) garbage_key: Option<String>,
 }
 
 /// Replaced images and failed fills, by name and root digest. Their content is kept a while for
@@ -55,9 +57,25 @@ pub struct Retired {
     lease: GcLease,
 }
 
+/// What the end of a grace period is decided by.
+pub struct RetiredImage<'a> {
+    pub image: &'a ImageRef,
+    pub kept_for: Duration,
+    /// Whether it is the latest of the image's fills that have failed.
+    pub is_last_failure: bool,
+}
+
 impl Store {
     /// Takes a fill's first two steps. Content that is found stored afterwards stays stored.
     pub async fn lease(&self, pinned: Arc<PinnedImage>) -> io::Result<GcLease> {
+        let mut lease = self.protect(pinned).await?;
+        let adding = self.add_to_garbage(&lease.pinned, Reason::Unfinished);
+        lease.garbage_key = Some(adding.await?);
+        Ok(lease)
+    }
+
+    /// Like [`Self::lease`], for an image that brings no content.
+    pub(super) async fn protect(&self, pinned: Arc<PinnedImage>) -> io::Result<GcLease> {
         let bucket_lease = match self.bucket() {
             Some(bucket) => Some(bucket.take_lease(FILLS, pinned.record()).await?),
             None => None,
@@ -66,6 +84,7 @@ impl Store {
         Ok(GcLease {
             pinned,
             bucket_lease,
+            garbage_key: None,
         })
     }
 
@@ -96,60 +115,38 @@ impl Store {
     pub fn keep_for_grace_period(&self, lease: GcLease) {
         lease.pinned.release_room();
         let key = (lease.pinned.image.clone(), lease.pinned.root.clone());
-        let retired = Retired {
-            since: Instant::now(),
-            lease,
-        };
-        self.grace_period.lock().insert(key, retired);
+        let mut grace_period = self.grace_period.lock();
+        // This attempt may have failed before it got to the blobs that the last one brought.
+        if let Some(earlier) = grace_period.get(&key) {
+            lease.pinned.prove_like(&earlier.lease.pinned);
+        }
+        let since = Instant::now();
+        grace_period.insert(key, Retired { since, lease });
     }
 
-    /// Ends the grace periods for which `is_over` holds, given the image and how long it has been
-    /// kept. Returns the content of those images.
-    pub(super) fn end_grace_periods(
-        &self,
-        is_over: impl Fn(&ImageRef, Duration) -> bool,
-    ) -> Vec<Digest> {
-        let mut content = Vec::new();
+    /// Ends the grace periods for which `is_over` holds. Returns the content of those images.
+    pub(super) fn end_grace_periods(&self, is_over: impl Fn(RetiredImage) -> bool) -> Vec<Digest> {
         let mut grace_period = self.grace_period.lock();
-        let ended =
-            grace_period.extract_if(|(image, _), retired| is_over(image, retired.since.elapsed()));
+        let mut last_failures = HashMap::new();
+        for ((image, _), retired) in grace_period.iter() {
+            if !retired.lease.pinned.is_complete() {
+                let last = last_failures.entry(image.clone()).or_insert(retired.since);
+                *last = retired.since.max(*last);
+            }
+        }
+        let ended = grace_period.extract_if(|(image, _), retired| {
+            is_over(RetiredImage {
+                image,
+                kept_for: retired.since.elapsed(),
+                is_last_failure: last_failures.get(image) == Some(&retired.since),
+            })
+        });
+        let mut content = Vec::new();
         for (_, retired) in ended {
             let pinned = &retired.lease.pinned;
             content.extend(pinned.content().map(|(digest, _)| digest.clone()));
         }
         content
-    }
-
-    /// Ends every grace period now, and deletes the content that was kept only for that.
-    pub async fn drop_retired(&self) -> io::Result<()> {
-        self.sweep(self.end_grace_periods(|_, _| true)).await
-    }
-
-    /// Deletes the content that a removal had to spare, because its image was still pinned then.
-    pub async fn drop_orphans(&self) -> io::Result<()> {
-        self.sweep(self.index.take_orphans()).await
-    }
-
-    /// Deletes all that no image needs, once images have had `grace_period`.
-    pub async fn collect(&self, grace_period: Duration) -> io::Result<()> {
-        self.end_grace_periods(|_, kept_for| kept_for >= grace_period);
-        // The listing shows the orphans too.
-        self.index.take_orphans();
-        let index = self.index.clone();
-        let note_if_unneeded = move |unneeded: &mut Vec<Digest>, digest, _| {
-            if !index.needs(&digest) {
-                unneeded.push(digest);
-            }
-        };
-        let unneeded = self.fold_content(Vec::new(), note_if_unneeded).await?;
-        self.sweep(unneeded).await?;
-        self.collect_grants().await?;
-        if let Some(bucket) = self.bucket() {
-            // Listing the leases deletes those of dead replicas.
-            bucket.live_leases(SWEEPS).await?;
-            bucket.abort_abandoned_uploads().await?;
-        }
-        Ok(())
     }
 
     /// Deletes those of `candidates` that no image needs.
@@ -160,7 +157,6 @@ impl Store {
                 Some(bucket) => self.sweep_under_lease(bucket, batch).await?,
                 None => self.delete_unneeded(batch, None).await?,
             }
-            self.index.forget_orphans(batch);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind, Write},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
@@ -20,7 +20,10 @@ use tempfile::NamedTempFile;
 
 use super::{
     incoming::Incoming,
-    layout::{self, BLOB_DIRECTORIES, GRANTS, IMAGES, ListedFile, MARKER},
+    layout::{
+        self, BLOB_DIRECTORIES, CLUSTERS, GARBAGE, GRANTS, HOLDS, IMAGES, ListedFile, MARKER,
+        PARTIAL,
+    },
     open_files::OpenFiles,
 };
 
@@ -68,7 +71,7 @@ impl Disk {
             write_marker(&self.root)?;
             *self.lock.lock() = lock(&self.root)?;
         }
-        for directory in [INCOMING, IMAGES, GRANTS]
+        for directory in [INCOMING, IMAGES, GRANTS, GARBAGE, CLUSTERS, HOLDS, PARTIAL]
             .into_iter()
             .chain(BLOB_DIRECTORIES)
         {
@@ -150,7 +153,8 @@ impl Disk {
         }
         self.keep(key, incoming)?;
         // The directories of the blobs are synced once for each record, and not for each blob.
-        if !BLOB_DIRECTORIES.contains(&directory) {
+        // A pull waits for the entry in `garbage/`, whose loss would only waste room.
+        if !BLOB_DIRECTORIES.contains(&directory) && directory != GARBAGE {
             sync(directory)?;
         }
         Ok(())
@@ -158,6 +162,43 @@ impl Disk {
 
     pub fn delete(&self, key: &str) -> io::Result<()> {
         ignore_missing(fs::remove_file(self.root.join(key)))?;
+        self.open_files.lock().remove(key);
+        Ok(())
+    }
+
+    /// This needs no room, so it works on a full volume. Tells whether the file was there.
+    pub fn rename(&self, key: &str, new_key: &str) -> io::Result<bool> {
+        let renamed = fs::rename(self.root.join(key), self.root.join(new_key));
+        Ok(ignore_missing(renamed)?.is_some())
+    }
+
+    pub fn free_bytes(&self) -> io::Result<Option<u64>> {
+        free_bytes(&self.root)
+    }
+
+    /// Opens or creates a file that outlives the process, to hold `size` bytes in the end.
+    pub fn open_partial(&self, key: &str, size: u64) -> io::Result<Incoming> {
+        if !self.root.join(PARTIAL).exists() {
+            self.prepare()?;
+        }
+        let length = self.size(key)?.unwrap_or(0);
+        check_room(&self.root, size.saturating_sub(length))?;
+        let mut options = File::options();
+        let options = options.read(true).write(true).create(true).mode(0o600);
+        Ok(Incoming {
+            file: options.open(self.root.join(key))?.into(),
+            path: None,
+            length,
+        })
+    }
+
+    /// Stores a finished partial file under `key`. It keeps its first name too where the volume
+    /// allows that, so that its fill need not download it again after a restart.
+    pub fn keep_partial(&self, partial: &str, key: &str, file: &File) -> io::Result<()> {
+        file.sync_data()?;
+        let partial = self.root.join(partial);
+        let blob = self.root.join(key);
+        fs::hard_link(&partial, &blob).or_else(|_| fs::rename(&partial, &blob))?;
         self.open_files.lock().remove(key);
         Ok(())
     }
@@ -176,6 +217,7 @@ impl Disk {
         Ok(Incoming {
             file: file.into(),
             path: Some(path),
+            length: 0,
         })
     }
 
@@ -189,12 +231,15 @@ impl Disk {
     }
 }
 
+/// Gives `None` if the file system does not tell.
+fn free_bytes(directory: &Path) -> io::Result<Option<u64>> {
+    let volume = rustix::fs::statvfs(directory)?;
+    Ok((volume.f_blocks > 0).then(|| volume.f_bavail.saturating_mul(volume.f_frsize)))
+}
+
 /// Fails if the volume of `directory` is known to lack room for `size` bytes.
 pub fn check_room(directory: &Path, size: u64) -> io::Result<()> {
-    let volume = rustix::fs::statvfs(directory)?;
-    let is_size_known = volume.f_blocks > 0;
-    let free_bytes = volume.f_bavail.saturating_mul(volume.f_frsize);
-    if is_size_known && size > free_bytes {
+    if free_bytes(directory)?.is_some_and(|free_bytes| size > free_bytes) {
         return Err(io::Error::new(
             ErrorKind::StorageFull,
             format!("no room for a blob of {size} bytes"),

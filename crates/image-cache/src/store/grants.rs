@@ -7,11 +7,13 @@ use bytes::Bytes;
 use kuik_core::{Digest, Repo};
 use ring::pbkdf2;
 
-use super::{Store, layout::GRANTS};
+use super::{
+    Store,
+    layout::{GRANTS, HEX_LEN, short_hex},
+};
 
 /// Slows the guessing of a password by someone who has the store, or an export of it.
 const ROUNDS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
-const HEX_LEN: usize = 64;
 
 /// Stands for one credential at one repository. How it is made is part of the store's format.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,11 +26,6 @@ pub struct Fingerprint {
 /// What the names of a repository's grants start with.
 fn prefix(repo: &Repo) -> String {
     format!("{}-", Digest::of(repo.as_str()).hex())
-}
-
-/// A whole SHA-512 would make a file's name too long.
-fn short_hex(digest: &Digest) -> &str {
-    &digest.hex()[..HEX_LEN]
 }
 
 impl Fingerprint {
@@ -119,9 +116,10 @@ impl Store {
             .collect())
     }
 
-    /// Removes the grants of repositories that have no image, and those for a digest that no image
-    /// has. A fill pins its image before it grants.
-    pub(super) async fn collect_grants(&self) -> io::Result<()> {
+    /// Removes the grants of those of `repos` that have no image, and their grants for a digest that
+    /// no image has. A fill pins its image before it grants.
+    pub(super) async fn collect_grants(&self, repos: &HashSet<Repo>) -> io::Result<()> {
+        let prefixes: HashSet<_> = repos.iter().map(prefix).collect();
         let listed = self.backend.list(GRANTS).await?;
         self.catch_up().await?;
         let images = self.index.images();
@@ -132,7 +130,8 @@ impl Store {
             digests_in_use.insert(short_hex(&image.root));
         }
         for grant in listed {
-            let Some(prefix) = grant.name.get(..=HEX_LEN) else {
+            let prefix = grant.name.get(..=HEX_LEN);
+            let Some(prefix) = prefix.filter(|prefix| prefixes.contains(*prefix)) else {
                 continue;
             };
             let digest = grant.name.split('-').nth(2);

@@ -1,10 +1,6 @@
 //! Content on its way into the store, which can be read while it is written.
 
-use std::{
-    fs::File,
-    io::{self, Write},
-    sync::Arc,
-};
+use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
 
 use bytes::Bytes;
 use oci_serve::file::blocking;
@@ -14,12 +10,24 @@ use tempfile::TempPath;
 pub struct Incoming {
     pub(super) file: Arc<File>,
     pub(super) path: Option<TempPath>,
+    /// How many bytes have been written.
+    pub(super) length: u64,
 }
 
 impl Incoming {
-    pub async fn write(&self, bytes: Bytes) -> io::Result<()> {
+    /// A write that is given up on may still be carried out. It has its own place in the file, so it
+    /// cannot disturb a later one.
+    pub async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
         let file = self.file.clone();
-        blocking(move || (&*file).write_all(&bytes)).await
+        let offset = self.length;
+        let end = offset + bytes.len() as u64;
+        blocking(move || file.write_all_at(&bytes, offset)).await?;
+        self.length = end;
+        Ok(())
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
     }
 
     /// The file, from which what has been written so far can be read.

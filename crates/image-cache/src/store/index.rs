@@ -36,8 +36,6 @@ struct Tables {
     images_per_repo: HashMap<Repo, usize>,
     /// The names whose room must be counted again.
     changed: HashSet<ImageRef>,
-    /// Content that has lost its last image, and that no sweep has looked at since.
-    orphans: HashSet<Digest>,
 }
 
 impl Tables {
@@ -59,6 +57,8 @@ pub struct IndexedImage {
     has_room_reserved: AtomicBool,
     /// When this replica last served it, in milliseconds since 1970.
     pulled_at: AtomicI64,
+    /// Whether this replica has served it since its content was last checked.
+    is_pulled_since_check: AtomicBool,
 }
 
 /// The blobs that an image has proven.
@@ -135,6 +135,14 @@ impl IndexedImage {
         }
     }
 
+    /// Takes over what `other` has proven, if that came from the same place.
+    pub fn prove_like(&self, other: &Self) {
+        if self.source == other.source && self.node_copy == other.node_copy {
+            let proven = other.blobs.keys().filter(|blob| other.has_proven(blob));
+            proven.for_each(|blob| self.prove(blob));
+        }
+    }
+
     pub fn prove_all(&self) {
         *self.proven.write() = Proven::All;
     }
@@ -181,6 +189,12 @@ impl IndexedImage {
     pub fn mark_as_pulled(&self) {
         self.pulled_at
             .store(Timestamp::now().as_millisecond(), Relaxed);
+        self.is_pulled_since_check.store(true, Relaxed);
+    }
+
+    /// Whether it has been pulled since the last call.
+    pub fn take_is_pulled(&self) -> bool {
+        self.is_pulled_since_check.swap(false, Relaxed)
     }
 
     /// When this replica last served it.
@@ -203,6 +217,7 @@ impl DigestIndex {
             proven: RwLock::new(Proven::Only(HashSet::new())),
             has_room_reserved: AtomicBool::new(false),
             pulled_at: AtomicI64::new(0),
+            is_pulled_since_check: AtomicBool::new(false),
         });
         let mut tables = self.tables.write();
         let repo = indexed.image.repo().clone();
@@ -231,11 +246,6 @@ impl DigestIndex {
         for digest in indexed.digests() {
             remove_from(&mut tables.by_digest, digest, indexed);
         }
-        for (digest, _) in indexed.footprint() {
-            if !tables.images_with(digest).any(|other| other.needs(digest)) {
-                tables.orphans.insert(digest.clone());
-            }
-        }
         tables.changed.insert(indexed.image.clone());
     }
 
@@ -250,19 +260,6 @@ impl DigestIndex {
     /// The names that have changed since the last call. Only one part may call this.
     pub fn take_changed(&self) -> HashSet<ImageRef> {
         std::mem::take(&mut self.tables.write().changed)
-    }
-
-    pub(super) fn take_orphans(&self) -> Vec<Digest> {
-        std::mem::take(&mut self.tables.write().orphans)
-            .into_iter()
-            .collect()
-    }
-
-    pub(super) fn forget_orphans(&self, swept: &[Digest]) {
-        let mut tables = self.tables.write();
-        for digest in swept {
-            tables.orphans.remove(digest);
-        }
     }
 
     /// Every image that is pinned under this name.
@@ -284,6 +281,23 @@ impl DigestIndex {
     pub fn needs(&self, digest: &Digest) -> bool {
         let tables = self.tables.read();
         tables.images_with(digest).any(|image| image.needs(digest))
+    }
+
+    /// The images that need this content.
+    pub fn needing(&self, digest: &Digest) -> Vec<Arc<IndexedImage>> {
+        let tables = self.tables.read();
+        let owners = tables.images_with(digest);
+        owners
+            .filter(|image| image.needs(digest))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether an image that has been stored whole needs this content.
+    pub fn is_in_whole_image(&self, digest: &Digest) -> bool {
+        let tables = self.tables.read();
+        let mut owners = tables.images_with(digest);
+        owners.any(|image| image.needs(digest) && image.is_complete())
     }
 
     /// The image under which `repo` serves a digest. One that has proven the digest is preferred,

@@ -9,7 +9,7 @@
 //! 3. [`Store::put`] and [`Store::keep`] store the content.
 //! 4. [`Store::commit`] writes the record.
 //!
-//! [`collect`] explains why a collection never deletes what a fill is about to rely on.
+//! [`garbage`] says which content may be deleted, and [`collect`] explains why a collection never deletes what a fill is about to rely on.
 //!
 //! # Lock order
 //!
@@ -23,8 +23,8 @@
 //! takes the lock of the index, and may happen under `images` or `grace_period`. So the order is:
 //!
 //! 1. `listing` or `sweeping`,
-//! 2. one of `images`, `grace_period`, `missing`, `grants`, `failed_revocations`, `manifests` and
-//!    `backend_error`,
+//! 2. one of `images`, `grace_period`, `missing`, `grants`, `failed_revocations`, `manifests`,
+//!    `shared_images` and `backend_error`,
 //! 3. the lock of the [`DigestIndex`],
 //! 4. the lock of one [`IndexedImage`].
 //!
@@ -35,13 +35,16 @@ mod backend;
 mod bucket;
 mod bucket_lease;
 pub mod byte_counts;
+mod clusters;
 mod collect;
 mod disk;
+mod garbage;
 mod grants;
 mod incoming;
 mod index;
 mod layout;
 mod open_files;
+mod partial;
 mod scan;
 pub mod scrub;
 #[cfg(test)]
@@ -59,22 +62,26 @@ use std::{
 use bytes::Bytes;
 use controller_kit::memo::Memo;
 use futures::{StreamExt, TryStreamExt};
-use kuik_core::{Digest, ImageRef, Repo, record::Record};
+use kuik_core::{Digest, ImageRef, Repo, record::Record, text::some_of};
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Notify, time::timeout};
 
 use self::{
     backend::Backend,
+    clusters::SharedImages,
     collect::GracePeriod,
     disk::Disk,
     layout::{MARKER, blob_key, record_key},
+    partial::Partials,
     scan::Listing,
 };
 pub use self::{
     backend::Content,
     bucket::{Bucket, OpenError},
+    clusters::HoldKey,
     collect::GcLease,
     disk::is_read_only,
+    garbage::Reason,
     grants::Fingerprint,
     incoming::Incoming,
     index::{DigestIndex, IndexedImage, PinnedImage, Role, Trust},
@@ -102,6 +109,8 @@ pub struct Store {
     /// The grants that have ended, and that the backend may still have.
     failed_revocations: RwLock<HashSet<Fingerprint>>,
     manifests: RwLock<ManifestCache>,
+    partials: Partials,
+    shared_images: RwLock<SharedImages>,
     listing: tokio::sync::RwLock<Listing>,
     sweeping: tokio::sync::RwLock<()>,
     backend_error: RwLock<Option<String>>,
@@ -131,15 +140,17 @@ impl Store {
     /// Opens or creates a store in a directory. It is empty until [`Self::verify_contents`] has
     /// run.
     pub fn on_disk(root: &Path) -> anyhow::Result<Self> {
-        Ok(Self::new(Backend::Disk(Disk::open(root)?.into())))
+        let disk = Disk::open(root)?;
+        let partials = Partials::left_on(&disk)?;
+        Ok(Self::new(Backend::Disk(disk.into()), partials))
     }
 
     /// Like [`Self::on_disk`], for a bucket whose format has been checked.
     pub fn in_bucket(bucket: Bucket) -> Self {
-        Self::new(Backend::Bucket(bucket.into()))
+        Self::new(Backend::Bucket(bucket.into()), Partials::default())
     }
 
-    fn new(backend: Backend) -> Self {
+    fn new(backend: Backend, partials: Partials) -> Self {
         Self {
             backend,
             index: DigestIndex::default(),
@@ -149,6 +160,8 @@ impl Store {
             grants: RwLock::default(),
             failed_revocations: RwLock::default(),
             manifests: RwLock::default(),
+            partials,
+            shared_images: RwLock::default(),
             listing: Default::default(),
             sweeping: Default::default(),
             backend_error: RwLock::default(),
@@ -172,6 +185,11 @@ impl Store {
             Backend::Disk(disk) => disk.volume_size(),
             Backend::Bucket(_) => None,
         }
+    }
+
+    /// The room that is left on the volume, where there is one.
+    pub async fn free_bytes(&self) -> io::Result<Option<u64>> {
+        self.backend.free_bytes().await
     }
 
     /// Why nothing can be served, while that is so.
@@ -207,6 +225,12 @@ impl Store {
     /// The image, if it was stored whole. It may have lost content since.
     pub fn image(&self, image: &ImageRef) -> Option<Arc<PinnedImage>> {
         self.images.read().get(image).cloned()
+    }
+
+    /// Whether this is the very image that its name serves.
+    fn is_served(&self, image: &Arc<IndexedImage>) -> bool {
+        let stored = self.image(&image.image);
+        stored.is_some_and(|stored| Arc::ptr_eq(&stored.unpinned(), image))
     }
 
     /// Every image that was stored whole.
@@ -266,13 +290,23 @@ impl Store {
     }
 
     async fn load_manifest(&self, digest: &Digest) -> io::Result<Option<Bytes>> {
-        let read = self.backend.read(&blob_key(digest)).await;
-        let Some(bytes) = read.inspect_err(|_| self.request_rescan())? else {
+        let is_damaged = |bytes: &Bytes| digest.of_same_algorithm(bytes) != *digest;
+        let key = blob_key(digest);
+        let read = async || {
+            self.backend
+                .read(&key)
+                .await
+                .inspect_err(|_| self.request_rescan())
+        };
+        let mut bytes = read().await?;
+        // The fault may have been on the way, and this may be the last copy.
+        if bytes.as_ref().is_some_and(is_damaged) {
+            bytes = read().await?;
+        }
+        let Some(bytes) = bytes else {
             return Ok(None);
         };
-        let mut hasher = digest.hasher();
-        hasher.update(&bytes);
-        if hasher.finish() != *digest {
+        if is_damaged(&bytes) {
             self.discard(digest).await?;
             return Ok(None);
         }
@@ -302,19 +336,29 @@ impl Store {
 
     /// Deletes content that is damaged, so that it is fetched again.
     async fn discard(&self, digest: &Digest) -> io::Result<()> {
-        tracing::warn!(%digest, "stored content is damaged");
+        let owners = self.index.needing(digest);
+        let images = some_of(owners.iter().map(|owner| &owner.image), 3);
+        tracing::warn!(%digest, images, "deleting stored content, because it is damaged");
         self.backend.delete(&blob_key(digest)).await?;
-        self.missing.write().insert(digest.clone());
-        self.announce_change();
+        self.mark_as_missing(digest);
         Ok(())
     }
 
+    /// The images that need this content stop being whole, until a fill or a listing finds it.
+    fn mark_as_missing(&self, digest: &Digest) {
+        if self.index.needs(digest) && self.missing.write().insert(digest.clone()) {
+            self.announce_change();
+        }
+    }
+
     /// Makes an image the one that its name serves. All its content must be stored and proven.
-    pub async fn commit(&self, lease: &GcLease) -> io::Result<()> {
+    ///
+    /// Gives the digest that the name served before, if that was another.
+    pub async fn commit(&self, lease: &GcLease) -> io::Result<Option<Digest>> {
         let pinned = &lease.pinned;
         // Nodes may be in the middle of pulling the image that this one replaces.
         let replaced = match self.image(&pinned.image) {
-            Some(stored) if !Arc::ptr_eq(&stored, pinned) => Some(self.lease(stored).await?),
+            Some(stored) if !Arc::ptr_eq(&stored, pinned) => Some(self.protect(stored).await?),
             _ => None,
         };
         self.renew(lease).await?;
@@ -324,18 +368,33 @@ impl Store {
             ));
         }
 
-        let _writing = self.listing.read().await;
+        let writing = self.listing.read().await;
+        if let Some(replaced) = &replaced {
+            self.add_to_garbage(&replaced.pinned, Reason::Replaced)
+                .await?;
+        }
         let json = serde_json::to_vec(pinned.record())?;
         self.backend
             .write(&record_key(&pinned.image), json.into())
             .await?;
         pinned.prove_all();
         self.start_serving(pinned.clone());
+        drop(writing);
+        let old_root = replaced
+            .as_ref()
+            .map(|replaced| replaced.pinned.root.clone());
         if let Some(replaced) = replaced {
             self.keep_for_grace_period(replaced);
         }
         self.mark_as_found(pinned);
-        Ok(())
+
+        self.drop_partials_of(&pinned.image).await;
+        if let Some(key) = &lease.garbage_key
+            && let Err(error) = self.backend.delete(key).await
+        {
+            tracing::debug!(%error, "{key} is left to the next collection");
+        }
+        Ok(old_root.filter(|root| *root != pinned.root))
     }
 
     /// Gives the image that was served under the same name before.
@@ -374,22 +433,5 @@ impl Store {
         if missing.len() < missing_before {
             self.announce_change();
         }
-    }
-
-    /// Forgets an image, and deletes the content that no other needs. Tells whether it was stored.
-    pub async fn remove(&self, image: &ImageRef) -> io::Result<bool> {
-        let stored = {
-            let _writing = self.listing.read().await;
-            self.backend.delete(&record_key(image)).await?;
-            self.stop_serving(image)
-        };
-        let was_stored = stored.is_some();
-        let mut content = self.end_grace_periods(|name, _| name == image);
-        // The pin is dropped here, since the sweep spares whatever is pinned.
-        if let Some(stored) = stored {
-            content.extend(stored.content().map(|(digest, _)| digest.clone()));
-        }
-        self.sweep(content).await?;
-        Ok(was_stored)
     }
 }

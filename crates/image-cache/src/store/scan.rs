@@ -12,6 +12,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, future};
 use kuik_core::{Digest, ImageRef, record::Record};
+use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -233,6 +234,7 @@ impl Store {
             self.keep_for_grace_period(GcLease {
                 pinned,
                 bucket_lease: None,
+                garbage_key: None,
             });
         }
         true
@@ -258,16 +260,14 @@ impl Store {
 
     /// Gives `None` for a record that is absent, unreadable, or under another image's name.
     async fn read_record(&self, name: &str) -> io::Result<Option<Record>> {
-        let Some(json) = self.backend.read(&format!("{IMAGES}/{name}")).await? else {
-            return Ok(None);
-        };
-        match serde_json::from_slice::<Record>(&json) {
-            Ok(record) if record_name(&record.image) == name => Ok(Some(record)),
-            Ok(_) => Ok(None),
-            Err(error) => {
-                tracing::warn!(name, %error, "skipping an unreadable record");
-                Ok(None)
-            }
-        }
+        let record: Option<Record> = self.read_json(&format!("{IMAGES}/{name}")).await?;
+        Ok(record.filter(|record| record_name(&record.image) == name))
+    }
+
+    /// Gives `None` for a file that is absent or unreadable.
+    pub(super) async fn read_json<T: DeserializeOwned>(&self, key: &str) -> io::Result<Option<T>> {
+        let json = self.backend.read(key).await?;
+        let warn = |error: &_| tracing::warn!(key, %error, "skipping an unreadable file");
+        Ok(json.and_then(|json| serde_json::from_slice(&json).inspect_err(warn).ok()))
     }
 }

@@ -9,7 +9,11 @@ use kuik_tests::{bucket, eventually, image::noise, sandbox::Sandbox};
 use object_store::multipart::MultipartStore;
 use tempfile::TempDir;
 
-use super::{bucket_lease::SWEEPS, scrub::Scrubber, *};
+use super::{
+    bucket_lease::SWEEPS,
+    scrub::{Scrubber, Verifier},
+    *,
+};
 use crate::metrics::Counters;
 
 const LEASE: Duration = Duration::from_secs(8);
@@ -42,6 +46,9 @@ async fn suite<'a>(place: impl Fn() -> Place<'a>) {
     a_large_blob_is_read_back_whole_and_in_part(place()).await;
     lost_and_damaged_content_is_found_and_mended(place()).await;
     a_wiped_store_is_made_again(place()).await;
+    content_and_grants_outlive_a_record_that_is_lost(place()).await;
+    a_failed_fill_is_kept_for_as_long_as_it_is_awaited(place()).await;
+    a_partial_download_is_taken_up_only_from_its_own_repository(place()).await;
     grants_outlive_the_process_and_go_with_their_repository(place()).await;
     a_newer_format_and_foreign_data_are_refused(&place).await;
     format_1_opens(place()).await;
@@ -137,10 +144,13 @@ async fn a_blob_stays_while_an_image_or_a_fill_needs_it(place: Place<'_>) {
     let first = fill(&store, "a:1", &["shared", "filling", "own"]).await;
     fill(&store, "b:1", &["shared"]).await;
     let filling = lease(&store, "c:1", &["filling", "not yet"]).await;
-    assert!(store.remove(&first).await.unwrap());
+    assert!(store.remove(&first, Reason::Deleted).await.unwrap());
     assert_eq!(stored(&store).await, ["filling", "shared"]);
     drop(filling);
-    store.collect(Duration::ZERO).await.unwrap();
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
     assert_eq!(stored(&store).await, ["shared"]);
 }
 
@@ -159,9 +169,12 @@ async fn a_replaced_image_stays_for_its_grace_period(place: Place<'_>) {
     let store = place.open().await.unwrap();
     fill(&store, "a:1", &["old"]).await;
     fill(&store, "a:1", &["new"]).await;
-    store.collect(Duration::MAX).await.unwrap();
+    store.collect(Duration::MAX, &HashSet::new()).await.unwrap();
     assert_eq!(stored(&store).await, ["new", "old"]);
-    store.collect(Duration::ZERO).await.unwrap();
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
     assert_eq!(stored(&store).await, ["new"]);
 }
 
@@ -169,7 +182,7 @@ async fn a_large_blob_is_read_back_whole_and_in_part(place: Place<'_>) {
     let store = place.open().await.unwrap();
     for size in [0, 17 << 20] {
         let bytes = noise("large", size);
-        let incoming = store.begin(size as u64).await.unwrap();
+        let mut incoming = store.begin(size as u64).await.unwrap();
         let digest = Digest::of(&bytes);
         incoming.write(bytes.clone()).await.unwrap();
         assert!(!store.has(&digest, size as u64).await.unwrap());
@@ -260,6 +273,109 @@ async fn a_wiped_store_is_made_again(place: Place<'_>) {
     assert!(place.open().await.unwrap().image(&image).is_some());
 }
 
+async fn content_and_grants_outlive_a_record_that_is_lost(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    let lost = fill(&store, "lost:1", &["lost"]).await;
+    let garbled = fill(&store, "garbled:1", &["garbled"]).await;
+    let deleted = fill(&store, "deleted:1", &["deleted"]).await;
+    store
+        .grant(&Fingerprint::new(lost.repo(), &["login"]))
+        .await
+        .unwrap();
+    store.backend.delete(&record_key(&lost)).await.unwrap();
+    store
+        .backend
+        .write(&record_key(&garbled), "{".into())
+        .await
+        .unwrap();
+    // This removal is cut short before it has deleted any content.
+    let garbage = "garbage/deleted-0.json".into();
+    store
+        .backend
+        .rename(&record_key(&deleted), garbage)
+        .await
+        .unwrap();
+    drop(store);
+
+    let store = place.open().await.unwrap();
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
+    assert_eq!(stored(&store).await, ["garbled", "lost"]);
+    assert_eq!(store.grants_of(lost.repo()).await.unwrap().len(), 1);
+    assert!(
+        store
+            .backend
+            .list(layout::GARBAGE)
+            .await
+            .unwrap()
+            .is_empty()
+    );
+}
+
+async fn a_failed_fill_is_kept_for_as_long_as_it_is_awaited(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    let blobs = ["came", "never comes"];
+    let first = lease(&store, "a:1", &blobs).await;
+    put(&store, &first, "came").await;
+    store.keep_for_grace_period(first);
+    for _ in 0..3 {
+        store.keep_for_grace_period(lease(&store, "a:1", &blobs).await);
+    }
+
+    let image: ImageRef = "a:1".parse().unwrap();
+    store
+        .collect(Duration::ZERO, &[image.clone()].into())
+        .await
+        .unwrap();
+    assert_eq!(
+        store.index.trust(&Digest::of("came"), image.repo()),
+        Trust::Yes
+    );
+    assert_eq!(stored(&store).await, ["came"]);
+    assert_eq!(store.backend.list(layout::GARBAGE).await.unwrap().len(), 1);
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
+    assert!(stored(&store).await.is_empty());
+}
+
+async fn a_partial_download_is_taken_up_only_from_its_own_repository(place: Place<'_>) {
+    let store = place.open().await.unwrap();
+    let image: ImageRef = "a:1".parse().unwrap();
+    let digest = Digest::of("large");
+    let begin = async |repo: &str| {
+        let repo = repo.parse().unwrap();
+        store
+            .begin_download(&image, &repo, &digest, 1 << 20)
+            .await
+            .unwrap()
+    };
+    let length_from = async |repo: &str| {
+        let file = begin(repo).await;
+        let length = file.incoming.length();
+        store.suspend_download(file);
+        length
+    };
+    let mut file = begin("a").await;
+    file.incoming.write("start".into()).await.unwrap();
+    store.suspend_download(file);
+
+    store
+        .collect(Duration::ZERO, &[image.clone()].into())
+        .await
+        .unwrap();
+    assert_eq!(length_from("other.example/a").await, 0);
+    assert_eq!(length_from("a").await, 5);
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
+    assert_eq!(length_from("a").await, 0);
+}
+
 async fn grants_outlive_the_process_and_go_with_their_repository(place: Place<'_>) {
     let store = place.open().await.unwrap();
     let image = fill(&store, "a:1", &["layer"]).await;
@@ -269,7 +385,10 @@ async fn grants_outlive_the_process_and_go_with_their_repository(place: Place<'_
     drop(store);
 
     let store = place.open().await.unwrap();
-    store.collect(Duration::ZERO).await.unwrap();
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
     assert!(
         store
             .is_granted(&Fingerprint::new(repo, &secret))
@@ -282,8 +401,11 @@ async fn grants_outlive_the_process_and_go_with_their_repository(place: Place<'_
     ] {
         assert!(!store.is_granted(&other).await.unwrap());
     }
-    store.remove(&image).await.unwrap();
-    store.collect(Duration::ZERO).await.unwrap();
+    store.remove(&image, Reason::Deleted).await.unwrap();
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
     assert!(store.grants_of(repo).await.unwrap().is_empty());
 }
 
@@ -378,7 +500,7 @@ async fn format_1_opens(place: Place<'_>) {
             .await
             .unwrap()
     );
-    store.remove(&first.image).await.unwrap();
+    store.remove(&first.image, Reason::Deleted).await.unwrap();
     assert_eq!(store.backend.size(&least.0).await.unwrap(), None);
 }
 
@@ -389,17 +511,23 @@ async fn a_fill_on_one_replica_is_safe_from_collection_on_another(place: Place<'
     let lease = lease(&filling, "new:1", &["shared", "fresh"]).await;
     put(&filling, &lease, "shared").await;
     put(&filling, &lease, "fresh").await;
-    collecting.remove(&old).await.unwrap();
+    collecting.remove(&old, Reason::Deleted).await.unwrap();
     // A fill that lasts longer than a lease is kept by its heartbeat.
     for pause in [LEASE, Duration::from_secs(1), Duration::ZERO] {
-        collecting.collect(Duration::ZERO).await.unwrap();
+        collecting
+            .collect(Duration::ZERO, &HashSet::new())
+            .await
+            .unwrap();
         tokio::time::sleep(pause).await;
     }
     filling.commit(&lease).await.unwrap();
     let image = lease.pinned.image.clone();
     drop(lease);
     collecting.catch_up_on(&image).await.unwrap();
-    collecting.collect(Duration::ZERO).await.unwrap();
+    collecting
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
     assert!(collecting.image(&image).is_some());
     assert_eq!(stored(&collecting).await, ["fresh", "shared"]);
 }
@@ -455,7 +583,7 @@ async fn what_a_dead_replica_left_is_cleared_after_a_lease(server: &bucket::Buck
     }
 
     let left = async || {
-        living.collect(Duration::ZERO).await?;
+        living.collect(Duration::ZERO, &HashSet::new()).await?;
         anyhow::Ok((stored(&living).await.len(), server.uploads().await?))
     };
     assert_eq!(left().await.unwrap(), (1, 2));
@@ -474,16 +602,16 @@ async fn a_scrub_discards_only_what_is_damaged() {
     let key = blob_key(&Digest::of("flipped"));
     store.backend.write(&key, "FLIPPED".into()).await.unwrap();
 
+    let counters = Counters::new(&controller_kit::testing::offline_process().metrics);
     let scrubber = Scrubber {
-        store: store.clone(),
-        counters: Counters::new(&controller_kit::testing::offline_process().metrics),
+        verifier: Verifier::new(store.clone(), counters.clone()),
         bytes_per_second: u64::MAX,
         first_pause: Duration::ZERO,
         interval: Duration::ZERO,
     };
     scrubber.check_everything().await;
     assert_eq!(stored(&store).await, ["sound"]);
-    assert_eq!(scrubber.counters.damaged_blobs.get(), 1);
+    assert_eq!(counters.damaged_blobs.get(), 1);
 }
 
 /// This test has a single async thread. Opening a pipe blocks, as anything does on a volume that
@@ -516,18 +644,18 @@ async fn a_volume_that_hangs_does_not_stop_the_async_threads() {
 }
 
 #[tokio::test]
-async fn content_that_a_pin_has_saved_from_a_removal_goes_as_an_orphan() {
+async fn content_that_a_pin_has_saved_from_a_removal_goes_later() {
     let place = Place::Directory(TempDir::new().unwrap());
     let store = place.open().await.unwrap();
     let image = fill(&store, "a:1", &["layer"]).await;
     let pin = store.image(&image);
 
-    store.remove(&image).await.unwrap();
-    store.drop_orphans().await.unwrap();
+    store.remove(&image, Reason::Deleted).await.unwrap();
+    store.empty_garbage().await.unwrap();
     assert_eq!(stored(&store).await, ["layer"]);
 
     drop(pin);
-    store.drop_orphans().await.unwrap();
+    store.empty_garbage().await.unwrap();
     assert!(stored(&store).await.is_empty());
 }
 

@@ -33,6 +33,9 @@ pub const UP_TO_DATE: &str = "UpToDate";
 
 /// The condition that is false while upstream's answers about a cached image settle nothing.
 pub const UPSTREAM_KNOWN: &str = "UpstreamKnown";
+/// The condition that is true while an image outlives its date, because its registry is not known to
+/// have it.
+pub const EXPIRY_DEFERRED: &str = "ExpiryDeferred";
 
 /// The definitions of its kinds.
 pub fn definitions() -> Vec<Definition> {
@@ -290,7 +293,7 @@ pub struct CachedImageStatus {
     pub upstream_state: Option<String>,
     /// When upstream was last asked whether it has the image.
     pub last_upstream_check: Option<Time>,
-    /// An unused image that upstream has lost is neither evicted nor expired before this time.
+    /// An unused image that may be the last copy is neither evicted nor expired before this time.
     pub last_copy_kept_until: Option<Time>,
     /// When the last fill or refresh ended.
     pub last_sync: Option<Time>,
@@ -331,7 +334,8 @@ pub struct CachedImageStatus {
     pub observed_generation: Option<i64>,
     /// Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
     /// refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
-    /// once every chosen node has it.
+    /// once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
+    /// overdue image.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]
     pub conditions: Vec<Condition>,

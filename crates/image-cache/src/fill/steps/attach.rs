@@ -62,7 +62,7 @@ impl Fill<'_> {
         }
 
         // Every download runs to its end, so that one failure costs no other attachment.
-        let pinned = self.begin(resolved).await?;
+        let pinned = self.begin(resolved, Some(remote)).await?;
         let outcomes: Vec<_> = self.downloads(&pinned, remote).collect().await;
         outcomes.into_iter().collect::<Result<(), _>>()?;
         Ok(pinned)

@@ -89,7 +89,7 @@ impl Fill<'_> {
             manifests,
             build_attestations: Vec::new(),
         };
-        let pinned = self.begin(resolved).await?;
+        let pinned = self.begin(resolved, None).await?;
         for (digest, size) in &pinned.blobs {
             if !earlier.as_ref().is_some_and(|copy| copy.needs(digest)) {
                 self.blob_from_any(&peers, digest, *size).await?;
@@ -226,7 +226,7 @@ impl Fill<'_> {
         };
 
         let mut body = Paced::new(reply.into_stream(), pace);
-        let incoming = self.store.begin(size).await?;
+        let mut incoming = self.store.begin(size).await?;
         let mut hasher = digest.hasher();
         let mut received = 0;
         while received < size {

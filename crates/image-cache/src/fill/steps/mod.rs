@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     credentials::{Recheck, Upstream},
-    store::{GcLease, PinnedImage, Store},
+    store::{GcLease, PinnedImage, Reason, Store},
 };
 
 const BLOBS_AT_ONCE: usize = 4;
@@ -67,6 +67,9 @@ impl<'a> Fill<'a> {
     pub async fn fetch(&mut self) -> Result<Fetched, FillError> {
         let upstream = self.upstream(self.order.image.repo()).await;
         self.store.catch_up_on(&self.order.image).await?;
+        if self.order.checks_content {
+            self.filler.verifier.check_image(&self.order.image).await?;
+        }
         if let Err(error) = self.refetch(&upstream.remote).await {
             tracing::debug!(%error, "the stored copy cannot be mended");
         }
@@ -104,7 +107,14 @@ impl<'a> Fill<'a> {
                     return (Progress::NothingStored, flaw);
                 };
                 match self.store.commit(lease).await {
-                    Ok(()) => return (Progress::Stored, flaw),
+                    Ok(replaced) => {
+                        if replaced.is_some() {
+                            self.filler
+                                .counters
+                                .count_deletion(&image.image, Reason::Replaced);
+                        }
+                        return (Progress::Stored, flaw);
+                    }
                     Err(error) => error.into(),
                 }
             }
@@ -164,7 +174,7 @@ impl<'a> Fill<'a> {
             .filter(|stored| is_same_image(stored, &resolved.record));
         let image = match &current {
             Some(current) => current.clone(),
-            None => self.begin(resolved.clone()).await?,
+            None => self.begin(resolved.clone(), Some(remote)).await?,
         };
         if image.visibility == Visibility::Private {
             let grants = &self.filler.credentials.grants;
@@ -246,11 +256,27 @@ impl<'a> Fill<'a> {
         root
     }
 
-    /// Makes room for an image, keeps it from collection, and stores its manifests.
-    async fn begin(&mut self, resolved: Resolved) -> Result<Arc<PinnedImage>, FillError> {
+    /// Reserves room for an image, keeps it from collection, and stores its manifests. `remote` is
+    /// where its blobs will come from, unless that is nodes.
+    async fn begin(
+        &mut self,
+        resolved: Resolved,
+        remote: Option<&Remote>,
+    ) -> Result<Arc<PinnedImage>, FillError> {
         let store = self.store;
         let pinned = store.index.pin(resolved.record);
-        self.filler.capacity.make_room_for(&pinned).await?;
+        let has_every_blob = async {
+            if let Some(remote) = remote {
+                for digest in pinned.blobs.keys() {
+                    remote.blob_size(digest).await?;
+                }
+            }
+            Ok(())
+        };
+        self.filler
+            .capacity
+            .reserve_room_for(&pinned, has_every_blob)
+            .await?;
         self.leases.push(store.lease(pinned.clone()).await?);
 
         let put = |(digest, bytes)| async move { store.put(&digest, bytes).await };

@@ -31,7 +31,8 @@ impl Fill<'_> {
             }
         }
         self.download(&pinned, remote).await?;
-        Ok(self.store.commit(&lease).await?)
+        self.store.commit(&lease).await?;
+        Ok(())
     }
 
     fn copy_of_stored_tag(&self) -> Option<Arc<PinnedImage>> {

@@ -1,4 +1,4 @@
-//! The rules of a CachedImage's life: ownership, expiry, and when upstream is asked.
+//! The rules of a CachedImage's life: ownership, and when upstream is asked.
 
 use std::time::Duration;
 
@@ -18,12 +18,13 @@ use oci_registry::Finding;
 use serde_json::{Value, json};
 
 use super::{
+    expiry::{self, Expiry},
     observed::{Observed, has_lapsed},
     status, upstream,
 };
 
-/// How soon an overdue image is looked at again while a pod for it is being admitted.
-const ADMISSION_PAUSE: Duration = Duration::from_secs(2);
+/// How soon an overdue image is looked at again, as while a pod for it is being admitted.
+const OVERDUE_PAUSE: Duration = Duration::from_secs(2);
 
 /// What a pass does.
 #[derive(Debug, Default)]
@@ -60,13 +61,10 @@ pub fn invalid(object: &CachedImage, why: &str, now: Timestamp) -> Plan {
 
 pub fn decide(observed: &Observed, now: Timestamp) -> Plan {
     let status = status::current(observed, now);
-    let expires_at = expiry_date(observed, now);
-    // A last copy outlives its date until people have had notice.
+    let expires_at = expiry::date(observed, now);
     let kept_until = status.last_copy_kept_until.as_ref().map(|time| time.0);
-    let is_overdue = expires_at.max(kept_until).is_some_and(|date| date <= now);
-    let awaits_last_check = is_overdue && upstream::needs_last_check(&status, observed, now);
-    let may_expire = is_overdue && !awaits_last_check;
-    if may_expire && shows_its_dates(observed.object, &status) && !observed.just_admitted {
+    let expiry = expiry::judge(observed, &status, now);
+    if expiry == Expiry::Due && !observed.just_admitted {
         return Plan {
             expire: true,
             ..Plan::default()
@@ -80,11 +78,14 @@ pub fn decide(observed: &Observed, now: Timestamp) -> Plan {
         None
     };
 
-    let check_at = if awaits_last_check && observed.stage.is_none() {
-        Some(now)
-    } else {
-        upstream::next_check(&status, observed, now)
+    let last_check_at = match expiry {
+        _ if observed.stage.is_some() => None,
+        Expiry::NeedsCheck => Some(now),
+        Expiry::Deferred { retry_at, .. } => Some(retry_at),
+        Expiry::NotDue | Expiry::Due => None,
     };
+    let routine_check_at = upstream::next_check(&status, observed, now);
+    let check_at = last_check_at.into_iter().chain(routine_check_at).min();
     let requests = observed.object.spec.requests.values();
     let lapses = requests.filter_map(|request| Some(request.until.as_ref()?.0));
     let mut waits: Vec<Duration> = lapses
@@ -95,8 +96,11 @@ pub fn decide(observed: &Observed, now: Timestamp) -> Plan {
         .filter(|time| *time > now)
         .map(|time| now.duration_until(time).unsigned_abs())
         .collect();
-    if may_expire {
-        waits.push(ADMISSION_PAUSE);
+    // A date or a notice that is over already takes effect once it is on the object.
+    let is_over = expires_at.max(kept_until).is_some_and(|time| time <= now);
+    if is_over && matches!(expiry, Expiry::Due | Expiry::NotDue) && observed.backend_error.is_none()
+    {
+        waits.push(OVERDUE_PAUSE);
     }
 
     let fill = fill_at.is_some_and(|time| time <= now);
@@ -108,28 +112,6 @@ pub fn decide(observed: &Observed, now: Timestamp) -> Plan {
         status,
         patch: patch(observed, expires_at, now),
         wake_after: waits.into_iter().min(),
-    }
-}
-
-/// A date must have been on the object before it takes effect, so that people can see it coming.
-fn shows_its_dates(object: &CachedImage, new_status: &CachedImageStatus) -> bool {
-    let shows_notice = object
-        .status
-        .as_ref()
-        .is_some_and(|status| status.last_copy_kept_until.is_some());
-    let needs_notice = new_status.last_copy_kept_until.is_some();
-    object.spec.expires_at.is_some() && (shows_notice || !needs_notice)
-}
-
-/// When the image expires, unless it is in use or retained.
-fn expiry_date(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
-    let spec = &observed.object.spec;
-    if spec.is_retained() || observed.has_users(now) {
-        return None;
-    }
-    match &spec.expires_at {
-        Some(date) => Some(date.0),
-        None => Some(now + observed.timing.expiry_delay),
     }
 }
 
@@ -165,7 +147,7 @@ fn next_fill(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
             last.retry_at
         });
     }
-    let Some(last_sync) = last_sync(observed) else {
+    let Some(last_sync) = last_sync(observed, now) else {
         return Some(now);
     };
     if !is_complete {
@@ -206,7 +188,7 @@ fn is_back_upstream(observed: &Observed) -> bool {
 }
 
 /// When upstream was last asked for this object, unless that failed and is still to be retried.
-fn last_sync(observed: &Observed) -> Option<Timestamp> {
+fn last_sync(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
     let object = observed.object;
     let created = object.metadata.creation_timestamp.as_ref();
     if let Some(last) = &observed.outcome
@@ -217,7 +199,13 @@ fn last_sync(observed: &Observed) -> Option<Timestamp> {
     if status::awaits_retry(object) {
         return None;
     }
-    Some(object.status.as_ref()?.last_sync.as_ref()?.0)
+    let recorded = object
+        .status
+        .as_ref()
+        .and_then(|status| status.last_sync.as_ref());
+    // An image that has only got its object back is not fetched again until something uses it.
+    let stored = observed.stored.filter(|_| !observed.has_users(now));
+    Some(recorded.or(stored.map(|stored| &stored.stored_at))?.0)
 }
 
 /// Only a fill that began after `forceUpdate` was seen answers it.

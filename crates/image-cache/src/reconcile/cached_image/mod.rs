@@ -1,30 +1,31 @@
 //! One pass over a CachedImage. This file observes and acts, and [`decide`] makes the plan between.
 
 mod decide;
+mod deletion;
+mod expiry;
 mod observed;
 mod status;
 #[cfg(test)]
 mod tests;
 mod upstream;
+mod writer;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use controller_kit::{Process, describe, events::Event, queue::Action, watch::Key, write};
+use controller_kit::{Process, explain, queue::Action, watch::Key};
 use jiff::Timestamp;
-use kube::{Api, Resource};
-use kuik_core::{
-    ImageRef,
-    api::cache::{CACHED_IMAGE_FINALIZER, CachedImage, CachedImageStatus, phase},
-};
+use kuik_core::{ImageRef, expiring::ExpiringMap};
 use parking_lot::Mutex;
-use serde_json::json;
+use tokio::time::timeout;
 
-use self::{decide::Plan, observed::Observed};
-use super::{Parts, Timing, adopt, private_image::Audiences, upstream_check::UpstreamChecks};
+use self::{decide::Plan, observed::Observed, writer::Writer};
+use super::{
+    Parts, STORE_DEADLINE, Timing, adopt, private_image::Audiences, upstream_check::UpstreamChecks,
+};
 use crate::{
     demand::{CachedImageEntry, Demand, RepositoryEntry, Use},
     fill::{Filler, Priority},
-    metrics::Counters,
+    holds::{HoldState, Holds, Release},
     peers::cache::pull_ahead::PullAheads,
     store::Store,
 };
@@ -32,19 +33,43 @@ use crate::{
 const LOOPBACK_REGISTRY: &str =
     "its registry is a loopback address, which --insecure-registries does not name";
 
+/// How soon an object is looked at again that has been restored, and one whose hold is not recorded.
+const RESTORATION_PAUSE: Duration = Duration::from_millis(250);
+const HOLD_RETRY: Duration = Duration::from_secs(10);
+
 /// The reconciler of CachedImages.
 pub struct CachedImages {
     process: Process,
     demand: Arc<Demand>,
     store: Arc<Store>,
     filler: Arc<Filler>,
-    counters: Counters,
+    holds: Arc<Holds>,
     audiences: Audiences,
     upstream_checks: Arc<UpstreamChecks>,
     pull_aheads: Arc<PullAheads>,
     timing: Timing,
-    /// When each pending `forceUpdate` was first seen.
-    forced_since: Mutex<HashMap<Key, Timestamp>>,
+    forced: FirstSeen,
+    overdue: FirstSeen,
+    /// The UIDs of the objects that have just had an owner which did not exist.
+    recent_orphans: Mutex<ExpiringMap<Option<String>, ()>>,
+}
+
+/// When each object was first seen in some state, for as long as it stays so.
+#[derive(Default)]
+struct FirstSeen(Mutex<HashMap<Key, Timestamp>>);
+
+impl FirstSeen {
+    fn since(&self, key: &Key, is_in_state: bool, now: Timestamp) -> Option<Timestamp> {
+        if !is_in_state {
+            self.forget(key);
+            return None;
+        }
+        Some(*self.0.lock().entry(key.clone()).or_insert(now))
+    }
+
+    fn forget(&self, key: &Key) {
+        self.0.lock().remove(key);
+    }
 }
 
 impl CachedImages {
@@ -60,56 +85,103 @@ impl CachedImages {
             demand: parts.demand.clone(),
             store: parts.store.clone(),
             filler: parts.filler.clone(),
-            counters: parts.counters.clone(),
+            holds: parts.holds.clone(),
             audiences,
             upstream_checks,
             pull_aheads,
             timing,
-            forced_since: Mutex::default(),
+            forced: FirstSeen::default(),
+            overdue: FirstSeen::default(),
+            recent_orphans: Mutex::default(),
         }
     }
 
     pub async fn reconcile(&self, key: &Key) -> anyhow::Result<Action> {
         let Some(entry) = self.demand.cached_images.get(key) else {
-            self.forced_since.lock().remove(key);
+            self.forced.forget(key);
+            self.overdue.forget(key);
             return Ok(Action::await_change());
         };
-        let mut writer = Writer {
-            process: &self.process,
-            demand: &self.demand,
-            api: Api::all(self.process.client.clone()),
-            object: entry.object.clone(),
-        };
+        let mut writer = Writer::new(&self.process, &self.demand, entry.object.clone());
         if entry.is_being_deleted() {
-            self.finalize(&mut writer, &entry).await?;
+            self.overdue.forget(key);
+            Box::pin(self.finalize(&mut writer, &entry)).await?;
             return Ok(Action::await_change());
         }
-
-        let now = Timestamp::now();
-        let plan = match &entry.source_image {
-            Err(why) => decide::invalid(&entry.object, &why.to_string(), now),
-            Ok(image) if !self.demand.rules.can_reach(image.repo()) => {
-                decide::invalid(&entry.object, LOOPBACK_REGISTRY, now)
+        let why = match &entry.source_image {
+            Ok(image) if self.demand.rules.can_reach(image.repo()) => {
+                return self.reconcile_valid(&mut writer, &entry, image).await;
             }
-            Ok(image) => {
-                let repositories = self.repositories_of(image).await?;
-                let plan = self.observe_and_decide(&entry, image, &repositories, now);
-                if plan.fill {
-                    let is_forced = decide::is_forced(&entry.object);
-                    let priority = if is_forced {
-                        Priority::Requested
-                    } else {
-                        Priority::Routine
-                    };
-                    self.filler.start(image, priority);
-                }
-                if plan.check {
-                    self.upstream_checks.request(image);
-                }
-                plan
-            }
+            Ok(_) => LOOPBACK_REGISTRY.into(),
+            Err(why) => why.to_string(),
         };
-        writer.execute(plan).await
+        let plan = decide::invalid(&entry.object, &why, Timestamp::now());
+        self.execute(&mut writer, plan).await?;
+        Ok(Action::await_change())
+    }
+
+    async fn reconcile_valid(
+        &self,
+        writer: &mut Writer<'_>,
+        entry: &CachedImageEntry,
+        image: &ImageRef,
+    ) -> anyhow::Result<Action> {
+        let hold = self.sync_hold(image).await;
+        if hold == Some(HoldState::Restoring) {
+            return Ok(Action::requeue(RESTORATION_PAUSE));
+        }
+        let repositories = self.repositories_of(image).await?;
+        let plan = self.observe_and_decide(entry, image, &repositories, Timestamp::now());
+        if plan.expire {
+            return Ok(match Box::pin(self.expire(writer, image)).await? {
+                Release::Outdated => Action::requeue(HOLD_RETRY),
+                _ => Action::await_change(),
+            });
+        }
+        if plan.fill {
+            let priority = if decide::is_forced(&entry.object) {
+                Priority::Requested
+            } else {
+                Priority::Routine
+            };
+            self.filler.start(image, priority);
+        }
+        if plan.check {
+            self.upstream_checks.request(image);
+        }
+        let wake_after = plan.wake_after;
+        self.execute(writer, plan).await?;
+
+        let is_recorded =
+            hold.is_some() && self.sync_hold(image).await == Some(HoldState::Recorded);
+        let retry = (!is_recorded).then_some(HOLD_RETRY);
+        Ok(Action::requeue_if_some(
+            wake_after.into_iter().chain(retry).min(),
+        ))
+    }
+
+    /// Gives `None` if that fails. The pass goes on, since the status must tell of a store that is
+    /// away, and a deletion reads the hold for itself.
+    async fn sync_hold(&self, image: &ImageRef) -> Option<HoldState> {
+        let outcome = timeout(STORE_DEADLINE, Box::pin(self.holds.sync(image))).await;
+        let outcome = outcome.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let log = |error: &_| tracing::debug!("its hold is not recorded yet: {}", explain(error));
+        outcome.inspect_err(log).ok()
+    }
+
+    async fn execute(&self, writer: &mut Writer<'_>, plan: Plan) -> kube::Result<()> {
+        // The status goes first. The patch may remove `forceUpdate`, which tells people that the
+        // status is current.
+        writer.write_status(&plan.status).await?;
+        for event in plan.events {
+            writer.publish(event).await;
+        }
+        if let Some(patch) = plan.patch {
+            let before = writer.object.clone();
+            writer.patch(patch).await?;
+            self.note_new_owner(&before, &writer.object);
+        }
+        Ok(())
     }
 
     /// The Repositories of an image. One is created if there is none.
@@ -129,7 +201,10 @@ impl CachedImages {
         repositories: &[Arc<RepositoryEntry>],
         now: Timestamp,
     ) -> Plan {
-        let forced_since = self.track_force_update(&entry.object, now);
+        let object_key = Key::of(&entry.object);
+        let is_forced = decide::is_forced(&entry.object);
+        let expires_at = entry.object.spec.expires_at.as_ref();
+        let is_overdue = expires_at.is_some_and(|date| date.0 <= now);
         // The fill is read before the store. One that ends in between then shows as running, and
         // triggers another pass.
         let fills = self.filler.jobs.status(image);
@@ -170,163 +245,12 @@ impl CachedImages {
             stage: fills.stage,
             outcome: fills.last,
             inputs_changed,
-            forced_since,
+            forced_since: self.forced.since(&object_key, is_forced, now),
+            overdue_since: self.overdue.since(&object_key, is_overdue, now),
             check: self.upstream_checks.last(image),
             pull_ahead: self.pull_aheads.progress(&entry.object, now),
             timing: self.timing,
         };
         decide::decide(&observed, now)
-    }
-
-    /// When the object's `forceUpdate` was first seen, if it has one.
-    fn track_force_update(&self, object: &CachedImage, now: Timestamp) -> Option<Timestamp> {
-        let mut forced_since = self.forced_since.lock();
-        if !decide::is_forced(object) {
-            forced_since.remove(&Key::of(object));
-            return None;
-        }
-        Some(*forced_since.entry(Key::of(object)).or_insert(now))
-    }
-
-    /// Lets a deleted object go. Its stored copy stays if anything else needs that, since upstream
-    /// may be gone.
-    async fn finalize(
-        &self,
-        writer: &mut Writer<'_>,
-        entry: &CachedImageEntry,
-    ) -> anyhow::Result<()> {
-        let Some(finalizers) = write::without_finalizer(&entry.object, CACHED_IMAGE_FINALIZER)
-        else {
-            return Ok(());
-        };
-        let attempt = if entry.phase() == phase::TERMINATING {
-            Attempt::Retry
-        } else {
-            Attempt::First
-        };
-        writer
-            .write_status(&status::terminating(&entry.object, Timestamp::now()))
-            .await?;
-        if let Some(image) = entry.image()
-            && !self.is_still_needed(image)
-        {
-            self.remove_from_store(writer, image, attempt).await?;
-        }
-        let patch = json!({"metadata": {"finalizers": finalizers}});
-        write::merge(&self.process, &writer.api, &writer.object, patch).await?;
-        Ok(())
-    }
-
-    fn is_still_needed(&self, image: &ImageRef) -> bool {
-        let objects = self.demand.cached_images_of(image);
-        self.demand.has_workload_with(&Use::Image(image.clone()))
-            || objects.iter().any(|object| !object.is_being_deleted())
-    }
-
-    async fn remove_from_store(
-        &self,
-        writer: &Writer<'_>,
-        image: &ImageRef,
-        attempt: Attempt,
-    ) -> anyhow::Result<()> {
-        if attempt == Attempt::First {
-            let message = format!("removing {image} from the store");
-            writer.publish(Event::normal("CleaningUp", message)).await;
-        }
-        self.filler.jobs.cancel(image).await;
-        // A pod may have come while we waited.
-        if self.is_still_needed(image) {
-            return Ok(());
-        }
-        match self.store.remove(image).await {
-            Ok(was_stored) => {
-                self.counters.removed_images.inc_by(was_stored.into());
-                let message = format!("{image} has left the store");
-                writer.publish(Event::normal("CleanedUp", message)).await;
-                Ok(())
-            }
-            Err(error) => {
-                if attempt == Attempt::First {
-                    let message = format!("{image} is still stored: {error}");
-                    writer
-                        .publish(Event::warning("CleanupFailed", message))
-                        .await;
-                }
-                Err(error.into())
-            }
-        }
-    }
-}
-
-/// A retry repeats no events.
-#[derive(Clone, Copy, PartialEq)]
-enum Attempt {
-    First,
-    Retry,
-}
-
-/// Makes the writes of one pass, each on the object as the one before left it.
-struct Writer<'a> {
-    process: &'a Process,
-    demand: &'a Demand,
-    api: Api<CachedImage>,
-    object: CachedImage,
-}
-
-impl Writer<'_> {
-    async fn execute(&mut self, plan: Plan) -> anyhow::Result<Action> {
-        if plan.expire {
-            self.expire().await?;
-            return Ok(Action::await_change());
-        }
-        // The status goes first. The patch may remove `forceUpdate`, which tells people that the
-        // status is current.
-        self.write_status(&plan.status).await?;
-        for event in plan.events {
-            self.publish(event).await;
-        }
-        if let Some(patch) = plan.patch {
-            let written = write::merge(self.process, &self.api, &self.object, patch).await?;
-            self.remember(written);
-        }
-        Ok(Action::requeue_if_some(plan.wake_after))
-    }
-
-    async fn expire(&self) -> kube::Result<()> {
-        let image = &self.object.spec.source_image;
-        let message = format!("{image} is unused and its expiry date has passed");
-        self.publish(Event::normal("Expiring", message)).await;
-        let outcome = write::delete(&self.api, &self.object).await;
-        let event = match &outcome {
-            Ok(()) => Event::normal("Expired", format!("{image} has expired")),
-            Err(error) => Event::warning(
-                "ExpiringFailed",
-                format!("{image} was not deleted: {}", describe(error)),
-            ),
-        };
-        self.publish(event).await;
-        outcome
-    }
-
-    async fn write_status(&mut self, status: &CachedImageStatus) -> kube::Result<()> {
-        let old = self.object.status.as_ref();
-        let written = write::status(self.process, &self.api, &self.object, old, status).await?;
-        if let Some(written) = written {
-            self.remember(written);
-        }
-        Ok(())
-    }
-
-    fn remember(&mut self, written: CachedImage) {
-        self.demand
-            .cached_images
-            .wrote(written.clone(), CachedImageEntry::new);
-        self.object = written;
-    }
-
-    async fn publish(&self, event: Event) {
-        event
-            .publish(self.process, &self.object.object_ref(&()))
-            .await;
     }
 }

@@ -50,6 +50,8 @@ pub struct Observed<'a> {
     pub inputs_changed: bool,
     /// When `forceUpdate` was first seen.
     pub forced_since: Option<Timestamp>,
+    /// When this process first saw that `expiresAt` has passed.
+    pub overdue_since: Option<Timestamp>,
     /// The last check of upstream by HEAD that this process has made.
     pub check: Option<Observation>,
     /// How far each request to pull ahead has come.
@@ -72,6 +74,12 @@ impl Observed<'_> {
         observations.sort_by_key(|observation| observation.at);
         observations
     }
+
+    /// Whether the image is kept whatever its date.
+    pub fn is_wanted(&self, now: Timestamp) -> bool {
+        self.object.spec.is_retained() || self.has_users(now)
+    }
+
     /// Whether a pod, a workload or another controller's request needs the image.
     pub fn has_users(&self, now: Timestamp) -> bool {
         let mut requests = self.object.spec.requests.values();

@@ -18,7 +18,7 @@ use kuik_core::{
     text::{shorten, some_of},
 };
 
-use super::{observed::Observed, upstream};
+use super::{expiry, observed::Observed, upstream};
 use crate::fill::{FillError, Outcome, Stage};
 
 const MAX_LISTED_PODS: usize = 50;
@@ -78,7 +78,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
     if let Some(last) = &observed.outcome {
         status.last_sync = Some(Time(last.finished));
     }
-    upstream::describe(&mut status, observed, now);
+    upstream::describe(&mut status, observed);
     let failure = current_failure(observed, &old);
     status.up_to_date = failure.is_none()
         && status.is_cached
@@ -93,6 +93,8 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
             conditions = conditions.with(UP_TO_DATE, false, reason, message);
         }
         conditions = upstream::with_unknown_condition(conditions, observed, &old);
+        let expiry = expiry::judge(observed, &status, now);
+        conditions = expiry::with_condition(conditions, &expiry, &old);
     } else if let Some(Failure { reason, message }) = &failure {
         phase = phase::ERR_IMAGE_PULL;
         conditions = conditions.retrying(reason, message);
@@ -116,6 +118,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         conditions = conditions.with(PULLED_AHEAD, is_done, &reason, &worst.message);
     }
     status.conditions = conditions.build();
+    status.last_copy_kept_until = expiry::notice(observed, &old, &status, now);
     status
 }
 
@@ -319,5 +322,6 @@ pub fn events(object: &CachedImage, new: &CachedImageStatus) -> Vec<Event> {
         ));
     }
     events.extend(upstream::events(&image, &old, new));
+    events.extend(expiry::event(&image, &old, new));
     events
 }

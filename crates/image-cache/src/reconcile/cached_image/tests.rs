@@ -108,6 +108,13 @@ impl World {
             outcome: None,
             inputs_changed: false,
             forced_since: None,
+            overdue_since: self
+                .object
+                .spec
+                .expires_at
+                .as_ref()
+                .map(|date| date.0)
+                .filter(|date| *date <= at(now)),
             check: None,
             pull_ahead: Default::default(),
             timing: Timing {
@@ -145,7 +152,11 @@ fn an_unused_image_gets_a_date_and_expires_on_it() {
             .wake_after,
         Some(Duration::from_secs(1))
     );
-    assert!(world.plan(3600, |observed| observed.pods.clear()).expire);
+    let overdue = world.plan(3600, |observed| {
+        observed.pods.clear();
+        observed.outcome = Some(ended(3600, None));
+    });
+    assert!(overdue.expire);
 }
 
 #[test]
@@ -420,8 +431,67 @@ fn upstream_is_asked_once_more_before_an_image_expires() {
 
     let present = Finding::Present(Digest::of("root"));
     assert!(overdue_plan(Some(present), HOUR).expire);
-    let unknown = Finding::Unknown(Error::Invalid("a web page".into()));
-    assert!(overdue_plan(Some(unknown), HOUR).expire);
+}
+
+#[test]
+fn only_a_clear_answer_after_its_date_lets_an_image_expire() {
+    let refused = Error::Unauthorized {
+        host: "r.example".into(),
+        status: 401,
+        detail: String::new(),
+    };
+    for (finding, reason) in [
+        (
+            Some(Finding::Unknown(Error::Invalid("a web page".into()))),
+            "InvalidReply",
+        ),
+        (Some(Finding::Unknown(refused)), "Unauthorized"),
+        (None, "NoLogin"),
+    ] {
+        let mut world = cached();
+        world.object.spec.expires_at = Some(Time(at(101)));
+        let plan_at = |world: &World, now, finding: Option<Option<Finding<Digest>>>| {
+            world.plan(now, |observed| {
+                observed.pods.clear();
+                observed.check = finding.map(|finding| Observation {
+                    at: at(now),
+                    finding,
+                });
+            })
+        };
+        let unasked = plan_at(&world, 102, None);
+        assert!(
+            unasked.check && !unasked.expire,
+            "an answer from before the date is too old"
+        );
+
+        let deferred = plan_at(&world, 103, Some(finding.clone()));
+        assert_eq!(reasons(&deferred), ["ExpiryDeferred"]);
+        assert_eq!(deferred.status.conditions.last().unwrap().reason, reason);
+        world.object.status = Some(deferred.status);
+        let much_later = plan_at(&world, 1_000_000, Some(finding));
+        assert!(
+            !much_later.expire && much_later.events.is_empty() && much_later.wake_after.is_some()
+        );
+
+        let lost = plan_at(&world, 1_000_000, Some(Some(Finding::Absent(not_found()))));
+        assert_eq!(
+            lost.status.last_copy_kept_until,
+            Some(Time(at(1_000_000) + HOUR))
+        );
+        assert!(!lost.expire);
+    }
+}
+
+#[test]
+fn nothing_expires_while_the_store_is_away() {
+    let mut world = cached();
+    world.object.spec.expires_at = Some(Time(at(101)));
+    let plan = world.plan(200, |observed| {
+        observed.pods.clear();
+        observed.backend_error = Some("no answer".into());
+    });
+    assert!(!plan.expire);
 }
 
 #[test]

@@ -1,5 +1,4 @@
-//! What a CachedImage's status says of upstream, when upstream is next asked, and how long a last
-//! copy is kept.
+//! What a CachedImage's status says of upstream, and when upstream is next asked.
 
 use std::time::Duration;
 
@@ -19,13 +18,11 @@ use super::observed::Observed;
 use crate::reconcile::upstream_check::Observation;
 
 /// A check that an outage has left without an answer is repeated after at most this long.
-const RETRY: Duration = Duration::from_secs(300);
-/// People get this long to save an unused last copy, unless `--expiry-delay` is shorter.
-const LAST_COPY_NOTICE: Duration = Duration::from_secs(24 * 3600);
+pub const RETRY: Duration = Duration::from_secs(300);
 const LASTING_REASONS: [&str; 2] = ["Unauthorized", "Refused"];
 
 /// Takes upstream's latest answers into a status that already describes the stored copy.
-pub fn describe(status: &mut CachedImageStatus, observed: &Observed, now: Timestamp) {
+pub fn describe(status: &mut CachedImageStatus, observed: &Observed) {
     let mut is_lost = status.upstream_state.as_deref() == Some(LOST);
     for observation in unrecorded(status, observed) {
         status.last_upstream_check = Some(Time(observation.at));
@@ -52,14 +49,6 @@ pub fn describe(status: &mut CachedImageStatus, observed: &Observed, now: Timest
         (Some(_), Some(_)) => Some(MOVED),
     };
     status.upstream_state = state.map(Into::into);
-
-    let is_wanted = observed.object.spec.is_retained() || observed.has_users(now);
-    if state != Some(LOST) || is_wanted {
-        status.last_copy_kept_until = None;
-    } else if status.last_copy_kept_until.is_none() {
-        let notice = LAST_COPY_NOTICE.min(observed.timing.expiry_delay);
-        status.last_copy_kept_until = Some(Time(now + notice));
-    }
 }
 
 /// The latest observation, after an earlier one that the status does not have yet. To take in that
@@ -128,19 +117,6 @@ pub fn next_check(
     }
 }
 
-/// Whether upstream must be asked once more before the image expires. It may have lost the image
-/// since the last check, and a last copy gets a warning first.
-pub fn needs_last_check(status: &CachedImageStatus, observed: &Observed, now: Timestamp) -> bool {
-    let is_known_last_copy = status.upstream_state.as_deref() == Some(LOST);
-    if observed.timing.check_interval.is_none() || !status.is_cached || is_known_last_copy {
-        return false;
-    }
-    match &status.last_upstream_check {
-        Some(Time(last)) => *last <= now - RETRY,
-        None => true,
-    }
-}
-
 /// The events for what has changed upstream between two statuses of `image`.
 pub fn events(image: &str, old: &CachedImageStatus, new: &CachedImageStatus) -> Vec<Event> {
     let mut events = Vec::new();
@@ -159,15 +135,6 @@ pub fn events(image: &str, old: &CachedImageStatus, new: &CachedImageStatus) -> 
             }
             _ => {}
         }
-    }
-    if old.last_copy_kept_until.is_none()
-        && let Some(Time(until)) = &new.last_copy_kept_until
-    {
-        let message = format!(
-            "nothing uses the last copy of {image}, so it may be evicted or expire from {until:.0} on; \
-             retain or export it to keep it"
-        );
-        events.push(Event::warning("LastCopyUnused", message));
     }
     events
 }
