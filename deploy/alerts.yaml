@@ -82,7 +82,7 @@ groups:
         expr: sum(increase(kuik_image_cache_damaged_blobs_total[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: The scrub has found damaged content, which is fetched again. Check the cache's storage.
+          summary: The cache has found damaged content, which is fetched again. Check the cache's storage.
           runbook: docs/alerts.md#kuikcachedamaged
       - alert: KuikCacheHoldsLastCopy
         expr: max(kuik_image_cache_upstream_images{state="Lost"}) > 0
@@ -112,6 +112,20 @@ groups:
         annotations:
           summary: Pods cannot pull, and no alternate qualifies. Read their NoAlternate events.
           runbook: docs/alerts.md#kuikpodshavenoalternate
+      - alert: KuikImagesUncovered
+        expr: max(kuik_image_failover_failing_sources{condition="Covered"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Images in use have no working alternate. Read status.uncovered of their source.
+          runbook: docs/alerts.md#kuikimagesuncovered
+      - alert: KuikMirrorNotFilled
+        expr: max(kuik_image_failover_failing_sources{condition="Filled"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: A mirror lacks copies of images in use. Read the condition Filled of its source.
+          runbook: docs/alerts.md#kuikmirrornotfilled
       - alert: KuikEraserNodesFailing
         expr: sum(increase(pods_failed_run_total[1h])) > 0
         labels: {severity: warning}

@@ -190,6 +190,30 @@ tests:
       - {series: 'kuik_image_failover_blocked_pods', values: 0x127 1x72}
     promql_expr_test:
       - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikImagesUncovered fires
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_failover_failing_sources{condition="Covered"}', values: 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: [{labels: '{alertname="KuikImagesUncovered"}', value: 1}]}
+  - name: KuikImagesUncovered is silent when a new image has not been copied yet
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_failover_failing_sources{condition="Covered"}', values: 0x99 1x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikMirrorNotFilled fires
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_failover_failing_sources{condition="Filled"}', values: 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: [{labels: '{alertname="KuikMirrorNotFilled"}', value: 1}]}
+  - name: KuikMirrorNotFilled is silent when copies have only just begun
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_failover_failing_sources{condition="Filled"}', values: 0x99 1x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: []}
   - name: KuikEraserNodesFailing fires
     interval: 1m
     input_series:

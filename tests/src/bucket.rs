@@ -195,6 +195,22 @@ impl Bucket {
         Ok(objects.iter().map(|object| object.size).sum())
     }
 
+    /// One of the store's files.
+    pub async fn read(&self, key: &str) -> Result<Vec<u8>> {
+        Ok(self.s3.get(&Self::path(key)).await?.bytes().await?.into())
+    }
+
+    /// The files in one directory of the store, less those that are deleted meanwhile.
+    pub async fn read_all(&self, directory: &str) -> Result<Vec<Vec<u8>>> {
+        let mut files = Vec::new();
+        for key in self.keys().await? {
+            if key.starts_with(directory) {
+                files.extend(self.read(&key).await.ok());
+            }
+        }
+        Ok(files)
+    }
+
     /// The path of one of the store's keys.
     pub fn path(key: &str) -> Path {
         format!("{}/{key}", &LOCATION[NAME.len() + 1..]).into()

@@ -263,6 +263,12 @@ impl ImageCache {
         .await
     }
 
+    /// Kills every process.
+    pub fn kill(&mut self) {
+        self.controller.kill();
+        self.proxies.iter_mut().for_each(Controller::kill);
+    }
+
     /// Fails unless a pod that is created now is seen by the webhook.
     pub async fn check_webhook(api: &Api) -> Result<()> {
         let admitted = api
@@ -306,6 +312,14 @@ impl ImageCache {
         Ok(files
             .filter_map(|file| Some(file.ok()?.metadata().ok()?.len()))
             .sum())
+    }
+
+    /// The files in one directory of the store, less those that are deleted meanwhile.
+    pub fn read_all(&self, directory: &str) -> Result<Vec<Vec<u8>>> {
+        let files = std::fs::read_dir(self.store.join(directory))?;
+        Ok(files
+            .filter_map(|file| std::fs::read(file.ok()?.path()).ok())
+            .collect())
     }
 
     /// Whether the store has a file for this content.

@@ -1,8 +1,12 @@
 //! etcd, kube-apiserver, kube-controller-manager and kube-scheduler, all on 127.0.0.1.
 
-use std::{path::Path, process::Command, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
@@ -10,7 +14,7 @@ use crate::{
     api::Api,
     eventually,
     pki::Authority,
-    sandbox::{Process, Sandbox},
+    sandbox::{Process, Sandbox, Signal},
 };
 
 /// Nothing here evicts pods from a node that sends no heartbeat.
@@ -29,7 +33,14 @@ pub struct ControlPlane {
     pub token: String,
     command: Command,
     apiserver: Option<Process>,
+    etcd: Etcd,
     others: Vec<Process>,
+}
+
+struct Etcd {
+    command: Command,
+    directory: PathBuf,
+    process: Option<Process>,
 }
 
 /// What a control plane must know to serve real kubelets.
@@ -85,14 +96,15 @@ impl ControlPlane {
         let server_port = sandbox.port()?;
         let server = format!("https://127.0.0.1:{server_port}");
         let mut etcd = sandbox.command("etcd")?;
-        etcd.arg("--data-dir").arg(sandbox.path("etcd")).args([
+        let etcd_directory = sandbox.path("etcd");
+        etcd.arg("--data-dir").arg(&etcd_directory).args([
             format!("--listen-client-urls={clients}"),
             format!("--advertise-client-urls={clients}"),
             format!("--listen-peer-urls={peers}"),
             format!("--initial-advertise-peer-urls={peers}"),
             format!("--initial-cluster=default={peers}"),
         ]);
-        let etcd = sandbox.spawn(
+        let etcd_process = sandbox.spawn(
             "etcd",
             etcd.args([
                 "--unsafe-no-fsync",
@@ -174,7 +186,12 @@ impl ControlPlane {
             token,
             command,
             apiserver: None,
-            others: vec![etcd],
+            etcd: Etcd {
+                command: etcd,
+                directory: etcd_directory,
+                process: Some(etcd_process),
+            },
+            others: Vec::new(),
         };
         plane.resume().await?;
         Ok(plane)
@@ -235,6 +252,40 @@ impl ControlPlane {
     /// Kills the API server. Its data stays.
     pub fn stop(&mut self) {
         self.apiserver = None;
+    }
+
+    /// Has the API server take connections and answer nothing, until it is stopped.
+    pub fn hang(&self) -> Result<()> {
+        self.apiserver
+            .as_ref()
+            .context("it is not running")?
+            .signal(Signal::STOP)
+    }
+
+    /// Copies etcd's data as it is now, and gives the directory of the copy.
+    pub async fn back_up(&mut self) -> Result<PathBuf> {
+        let backup = self.api.sandbox.path("etcd-backup");
+        self.copy_while_stopped(&self.etcd.directory.clone(), &backup)
+            .await?;
+        Ok(backup)
+    }
+
+    /// Puts such a copy back.
+    pub async fn restore(&mut self, backup: &Path) -> Result<()> {
+        self.copy_while_stopped(backup, &self.etcd.directory.clone())
+            .await
+    }
+
+    async fn copy_while_stopped(&mut self, from: &Path, to: &Path) -> Result<()> {
+        self.stop();
+        self.etcd.process = None;
+        if to.exists() {
+            std::fs::remove_dir_all(to)?;
+        }
+        let copied = Command::new("cp").arg("-a").args([from, to]).status()?;
+        ensure!(copied.success(), "cannot copy etcd's data");
+        self.etcd.process = Some(self.api.sandbox.spawn("etcd", &mut self.etcd.command)?);
+        self.resume().await
     }
 
     /// Starts the API server on its address.

@@ -25,6 +25,7 @@ pub mod objects;
 pub mod peers;
 pub mod pki;
 pub mod real;
+pub mod recovery;
 pub mod registry;
 pub mod sandbox;
 pub mod situations;

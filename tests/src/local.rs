@@ -7,7 +7,7 @@ use kuik_core::Digest;
 
 use crate::{
     Cluster, Power,
-    api::Api,
+    api::{Api, text},
     cache::ImageCache,
     control_plane::ControlPlane,
     controller::{self, Controller},
@@ -58,10 +58,7 @@ impl Local {
             Registry::start(&sandbox),
             Registry::start(&sandbox)
         )?;
-        let nodes = Nodes::start(&plane.api);
-        for name in ["node-a", "node-b"] {
-            nodes.add(name, host_arch()).await?;
-        }
+        let nodes = start_nodes(&plane.api).await?;
         Ok(Self {
             nodes,
             upstream,
@@ -70,6 +67,22 @@ impl Local {
             plane,
             sandbox,
         })
+    }
+
+    /// Destroys the control plane and the nodes, and starts new ones. The registries stay.
+    pub async fn replace_cluster(&mut self) -> Result<()> {
+        self.nodes.stop();
+        self.plane.stop();
+        self.plane = ControlPlane::start(&self.sandbox).await?;
+        self.api = self.plane.api.clone();
+        self.nodes = start_nodes(&self.api).await?;
+        Ok(())
+    }
+
+    /// What the image cache knows this cluster by.
+    pub async fn id(&self) -> Result<String> {
+        let namespace = self.api.get("Namespace", "kube-system").await?;
+        Ok(text(&namespace["metadata"]["uid"]).into())
     }
 
     /// Runs cosign with its keys in the sandbox.
@@ -119,6 +132,14 @@ impl Local {
         controller::install(&self.api, name, None).await?;
         Controller::new(&self.plane, name).await
     }
+}
+
+async fn start_nodes(api: &Api) -> Result<Nodes> {
+    let nodes = Nodes::start(api);
+    for name in ["node-a", "node-b"] {
+        nodes.add(name, host_arch()).await?;
+    }
+    Ok(nodes)
 }
 
 impl Cluster for Local {

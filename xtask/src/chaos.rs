@@ -9,12 +9,13 @@ use kuik_tests::chaos::{
 
 use crate::{demo, progress::Progress};
 
-const USUAL_CRASHES: usize = 250;
+const USUAL_CRASHES: usize = 130;
 const USUAL_OUTAGES: usize = 64;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Scenario {
-    /// Kills and freezes two replicas, their bucket, a proxy and upstream
+    /// Kills and freezes two replicas, their bucket, a proxy, upstream and the API server, adds a second
+    /// cluster, and loses the first
     Crashes,
     /// Fails each kind of request to a registry in each way, beside a full store in a directory
     OutagesOnDisk,
@@ -28,23 +29,19 @@ pub async fn run(chosen: Option<Scenario>, seed: u64, faults: Option<usize>) -> 
         None => Scenario::value_variants().to_vec(),
     };
     for scenario in scenarios {
-        let local = demo::prepare().await?;
+        let mut local = demo::prepare().await?;
         let progress = Progress::new();
-        let play_outages = |backend| {
-            outages::run(
-                &local,
-                backend,
-                seed,
-                faults.unwrap_or(USUAL_OUTAGES),
-                &progress,
-            )
-        };
+        let outages = faults.unwrap_or(USUAL_OUTAGES);
         match scenario {
             Scenario::Crashes => {
-                crashes::run(&local, seed, faults.unwrap_or(USUAL_CRASHES), &progress).await?
+                crashes::run(&mut local, seed, faults.unwrap_or(USUAL_CRASHES), &progress).await?
             }
-            Scenario::OutagesOnDisk => play_outages(Backend::Disk).await?,
-            Scenario::OutagesOnS3 => play_outages(Backend::S3).await?,
+            Scenario::OutagesOnDisk => {
+                outages::run(&local, Backend::Disk, seed, outages, &progress).await?
+            }
+            Scenario::OutagesOnS3 => {
+                outages::run(&local, Backend::S3, seed, outages, &progress).await?
+            }
         }
         local.sandbox.silence();
     }

@@ -12,6 +12,7 @@ use kuik_tests::{
     real::{
         self, Machines, Real,
         kind::{self, Kind},
+        recovery,
         scenarios::{self, Extent, NEXT_LAYOUT},
         vm::{self, Vm},
     },
@@ -48,6 +49,10 @@ pub struct Selection {
     /// uninstall. It builds that release from the repository's history
     #[arg(long)]
     lifecycle: bool,
+    /// On real nodes, instead destroy the cluster, and start its workloads on a new one from the old
+    /// volume
+    #[arg(long)]
+    recovery: bool,
 }
 
 impl Selection {
@@ -62,6 +67,8 @@ impl Selection {
             Extent::Differential
         } else if self.lifecycle {
             Extent::Lifecycle
+        } else if self.recovery {
+            Extent::Recovery
         } else {
             Extent::Full
         }
@@ -104,8 +111,8 @@ pub fn build_inputs() -> Result<()> {
 
 pub async fn on_kind(extent: Extent) -> Result<()> {
     anyhow::ensure!(
-        extent != Extent::Lifecycle,
-        "--lifecycle needs --provider vm"
+        !matches!(extent, Extent::Lifecycle | Extent::Recovery),
+        "--lifecycle and --recovery need --provider vm"
     );
     kind::engine()?;
     build_inputs()?;
@@ -140,6 +147,7 @@ pub fn on_vm(extent: Extent, runtime: Option<&Path>) -> Result<()> {
         Extent::Peers => Some("--peers"),
         Extent::Differential => Some("--differential"),
         Extent::Lifecycle => Some("--lifecycle"),
+        Extent::Recovery => Some("--recovery"),
         Extent::Full => None,
     });
     let status = isolated.status()?;
@@ -163,24 +171,35 @@ async fn play<M: Machines>(extent: Extent) -> Result<()> {
     let mut real = Real::<M>::start(&sandbox).await?;
     progress.show(&real.runtimes().await?);
 
-    let outcome = async {
-        if extent == Extent::Lifecycle {
-            return real::lifecycle::play(&real, &progress).await;
-        }
+    if extent != Extent::Lifecycle {
         progress.step("Install all five controllers from their images and prod overlays");
-        real.install().await?;
-        scenarios::play(&real, extent, &progress).await
-    };
-    if let Err(error) = outcome.await {
-        real.save_logs(&logs())
-            .await
-            .with_context(|| format!("cannot save the logs after: {error:#}"))?;
-        return Err(error);
+        let outcome = real.install().await;
+        with_logs_on_failure(&real, outcome).await?;
     }
+    let outcome = match extent {
+        Extent::Lifecycle => real::lifecycle::play(&real, &progress).await,
+        Extent::Recovery => {
+            let remains = recovery::before_the_loss(&real, &progress).await;
+            let remains = with_logs_on_failure(&real, remains).await?;
+            progress.step("Destroy the cluster, and start a new one");
+            real = real.with_new_machines().await?;
+            recovery::after_the_loss(&mut real, remains, &progress).await
+        }
+        _ => scenarios::play(&real, extent, &progress).await,
+    };
+    with_logs_on_failure(&real, outcome).await?;
     progress.step(&format!(
         "Every scenario held, in {} s",
         started.elapsed().as_secs()
     ));
     sandbox.silence();
     Ok(())
+}
+
+async fn with_logs_on_failure<M: Machines, T>(real: &Real<M>, outcome: Result<T>) -> Result<T> {
+    if let Err(error) = &outcome {
+        let saving = real.save_logs(&logs()).await;
+        saving.with_context(|| format!("cannot save the logs after: {error:#}"))?;
+    }
+    outcome
 }

@@ -11,9 +11,10 @@ use image_usage::nodes;
 use kuik_core::{Digest, ImageRef, Repo};
 
 use crate::{
+    copies::Copies,
     flags::Flags,
     mirror::{Filler, Progress},
-    probe::{Prober, check::Checker},
+    probe::{Prober, check::Checker, originals::Originals},
     source::{Source, Sources},
     status::{StatusWriter, report::Reports, switch_log::SwitchLog},
     switch::{
@@ -60,7 +61,15 @@ impl Failover {
         let platforms = nodes::watch_platforms(&process);
         let workloads = SwitchedWorkloads::watch(&process);
         let registry = flags.registries.client_with_metrics(&process.metrics)?;
-        let prober = Prober::new(&process, flags, registry.clone(), platforms.clone());
+        let copies = Copies::default();
+        let originals = Originals::default();
+        let prober = Prober::new(
+            &process,
+            flags,
+            registry.clone(),
+            platforms.clone(),
+            copies.clone(),
+        );
         let prober = Arc::new(prober);
         let template_images = TemplateImages::default();
         let switch_log = Arc::new(SwitchLog::new(queue.clone()));
@@ -70,7 +79,7 @@ impl Failover {
             process: process.clone(),
             counter: counter.clone(),
         };
-        crate::status::report::count_on_scrape(&process.metrics, reports.clone());
+        crate::status::report::count_on_scrape(&process.metrics, reports.clone(), sources.clone());
 
         let switcher = Switcher {
             process: process.clone(),
@@ -78,7 +87,12 @@ impl Failover {
             pods: pods.clone(),
             sources: sources.clone(),
             platforms: platforms.clone(),
-            running: Running::watch(&process, pods.clone(), template_images.clone()),
+            running: Running::watch(
+                &process,
+                pods.clone(),
+                template_images.clone(),
+                originals.clone(),
+            ),
             owners: template_images.clone(),
             prober: prober.clone(),
             templates: templates.clone(),
@@ -92,7 +106,7 @@ impl Failover {
             sources: sources.clone(),
             platforms,
         };
-        let progress = Arc::new(Progress::new(queue.clone()));
+        let progress = Arc::new(Progress::new(queue.clone(), copies));
         let on_write = {
             let prober = prober.clone();
             let queue = queue.clone();
@@ -106,10 +120,15 @@ impl Failover {
             flags,
             registry,
             uses.clone(),
+            originals.clone(),
             progress.clone(),
             on_write,
         )?;
+        let filler = Arc::new(filler);
+        let planner = filler.clone();
         let checker = Checker {
+            originals,
+            on_moved_tag: Box::new(move |source| planner.plan_soon(source.clone())),
             uses,
             prober: prober.clone(),
             reports: reports.clone(),
@@ -129,6 +148,7 @@ impl Failover {
             switch_log: switch_log.clone(),
             reports,
             progress,
+            paused_until: Default::default(),
         };
 
         let controller = Arc::new(Self {
@@ -142,7 +162,7 @@ impl Failover {
             checker,
             switch_back,
             status,
-            filler: Arc::new(filler),
+            filler,
         });
         controller.watch();
         Ok(controller)
@@ -292,6 +312,7 @@ impl Controller for Failover {
 
     async fn lead(self: &Arc<Self>) {
         let _term = self.status.reports.for_one_term();
+        self.checker.originals.clear();
         let passes = Passes {
             queue: "image-failover",
             at_once: PASSES_AT_ONCE,

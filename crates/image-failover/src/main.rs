@@ -14,6 +14,7 @@
 //! One queue holds every kind of [`work`] but the copies, which take long and have their own.
 
 mod controller;
+mod copies;
 mod flags;
 mod history;
 mod mirror;

@@ -127,6 +127,7 @@ pub struct FillSettings {
     pub interval: Duration,
     /// How long a copy may be unused. Without it, none is deleted.
     pub retention: Option<Duration>,
+    pub includes_private: bool,
     /// Whether `spec.fill.repositories` names nothing, or something that cannot be filled.
     pub lacks_targets: bool,
 }
@@ -184,6 +185,7 @@ impl Source {
                     .max(SHORTEST_INTERVAL),
                 // Zero means never, as it does for `checkInterval`.
                 retention: retention.filter(|retention| !retention.is_zero()),
+                includes_private: written.include_private,
                 lacks_targets: !invalid.is_empty(),
             });
             problems.extend(

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Digest, ImageRef, Platform,
-    api::failover::{SourceSpec, SourceStatus},
+    Digest, Platform,
+    api::failover::{ImageCopy, SourceStatus},
 };
 
 /// How many platforms of one index a status lists.
@@ -32,7 +32,7 @@ pub enum Mismatch {
     Empty,
     /// It has this digest, and pods run another.
     #[error(
-        "it has other content ({0}) than the running pods or the image cache; set \
+        "it has other content ({0}) than the running pods or the original; set \
          allowDifferentContent to accept that"
     )]
     Content(Digest),
@@ -40,10 +40,10 @@ pub enum Mismatch {
 
 /// What a source asks of an alternate.
 pub struct Requirements<'a> {
-    /// The source's spec.
-    pub spec: &'a SourceSpec,
-    /// Its status, which knows the copies that it has made.
-    pub status: &'a SourceStatus,
+    /// Whether any content will do.
+    pub allows_different_content: bool,
+    /// The source's record of the alternate, if that is one of its copies.
+    pub copy: Option<&'a ImageCopy>,
     /// The platform of the pod's node, if it has one.
     pub platform: Option<&'a Platform>,
     /// What pods run under the original name. With none, any content will do.
@@ -111,8 +111,8 @@ impl ImageContent {
     }
 
     /// Whether a pod would get from this what it runs now, or what its source accepts in place of
-    /// that. `name` is the alternate that has this content.
-    pub fn qualifies(&self, name: &ImageRef, wanted: &Requirements) -> Result<(), Mismatch> {
+    /// that.
+    pub fn qualifies(&self, wanted: &Requirements) -> Result<(), Mismatch> {
         let mut ours = None;
         if let Some(platform) = wanted.platform
             && !self.platforms.is_empty()
@@ -128,10 +128,10 @@ impl ImageContent {
             running.digest == self.digest
                 || ours == Some(theirs)
                 || wanted
-                    .status
-                    .copy_stands_for(name, &self.digest, &running.digest)
+                    .copy
+                    .is_some_and(|copy| copy.can_stand_in(&self.digest, &running.digest))
         };
-        if wanted.spec.allow_different_content
+        if wanted.allows_different_content
             || wanted.running.is_empty()
             || wanted.running.iter().any(stands_for)
         {
@@ -162,12 +162,12 @@ mod tests {
         running: &ImageContent,
     ) -> Result<(), Mismatch> {
         let wanted = Requirements {
-            spec: &SourceSpec::default(),
-            status: &SourceStatus::default(),
+            allows_different_content: false,
+            copy: None,
             platform: Some(&platform.parse().unwrap()),
             running: std::slice::from_ref(running),
         };
-        offered.qualifies(&"mirror.example/app:1".parse().unwrap(), &wanted)
+        offered.qualifies(&wanted)
     }
 
     #[test]

@@ -16,6 +16,16 @@ pub enum Finding<T> {
     Unknown(Error),
 }
 
+impl<T> Finding<T> {
+    /// For a caller to whom an absence is an error like any other.
+    pub fn into_result(self) -> Result<T, Error> {
+        match self {
+            Self::Present(value) => Ok(value),
+            Self::Absent(error) | Self::Unknown(error) => Err(error),
+        }
+    }
+}
+
 impl<T> From<Result<T, Error>> for Finding<T> {
     fn from(answer: Result<T, Error>) -> Self {
         match answer {

@@ -176,7 +176,8 @@ spec:
                 description: |-
                   Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
                   refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
-                  once every chosen node has it.
+                  once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
+                  overdue image.
                 items:
                   properties:
                     lastTransitionTime:
@@ -225,7 +226,7 @@ spec:
                 description: Whether the image can be pulled without its registry.
                 type: boolean
               lastCopyKeptUntil:
-                description: An unused image that upstream has lost is neither evicted nor expired before this time.
+                description: An unused image that may be the last copy is neither evicted nor expired before this time.
                 format: date-time
                 nullable: true
                 type: string

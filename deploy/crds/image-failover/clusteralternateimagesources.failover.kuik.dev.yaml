@@ -65,6 +65,9 @@ spec:
                       `720h`. By default none is deleted.
                     nullable: true
                     type: string
+                  includePrivate:
+                    description: Copies the images that need a login too. Whoever can read the mirror can then read those.
+                    type: boolean
                   interval:
                     description: How often each image is asked whether its tag has moved. By default `1h`.
                     nullable: true
@@ -179,7 +182,7 @@ spec:
                       description: Whether it has only the platforms that the image cache had.
                       type: boolean
                     pending:
-                      description: What is about to be written. It is noted first, so that a crash cannot disown it.
+                      description: What is being written.
                       nullable: true
                       type: string
                     standsFor:
@@ -195,7 +198,9 @@ spec:
                   required:
                   - from
                   type: object
-                description: Up to 1,000 tags that this source has written, by their full names. It changes no other.
+                description: |-
+                  Up to 1,000 tags that this source has written or taken up, by their full names. It changes no
+                  other.
                 type: object
                 x-kubernetes-map-type: atomic
               indexes:
@@ -207,11 +212,34 @@ spec:
                   For up to 100 running indexes that an alternate has only a part of: the manifest of each
                   platform.
                 type: object
+              leftOut:
+                description: |-
+                  Up to 50 copies that are not made because the image is private, or that lack a manifest
+                  because the original does.
+                items:
+                  description: A copy that is missing or incomplete.
+                  properties:
+                    image:
+                      description: The name that the copy is to have.
+                      type: string
+                    message:
+                      description: Why that is so.
+                      type: string
+                  required:
+                  - image
+                  - message
+                  type: object
+                type: array
               observedGeneration:
                 description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
+              originals:
+                additionalProperties:
+                  type: string
+                description: 'For up to 1,000 tags in use: the digest that each was last known to stand for.'
+                type: object
               switches:
                 description: The newest 100 switches of the last 30 minutes.
                 items:
@@ -289,13 +317,13 @@ spec:
               unfilled:
                 description: Up to 50 copies that could not be made.
                 items:
-                  description: A copy that could not be made.
+                  description: A copy that is missing or incomplete.
                   properties:
                     image:
                       description: The name that the copy is to have.
                       type: string
                     message:
-                      description: What has failed.
+                      description: Why that is so.
                       type: string
                   required:
                   - image

@@ -95,7 +95,7 @@ spec:
     - alert: KuikCacheDamaged
       annotations:
         runbook: docs/alerts.md#kuikcachedamaged
-        summary: The scrub has found damaged content, which is fetched again. Check the cache's storage.
+        summary: The cache has found damaged content, which is fetched again. Check the cache's storage.
       expr: sum(increase(kuik_image_cache_damaged_blobs_total[1h])) > 0
       labels:
         severity: warning
@@ -131,6 +131,22 @@ spec:
       for: 5m
       labels:
         severity: critical
+    - alert: KuikImagesUncovered
+      annotations:
+        runbook: docs/alerts.md#kuikimagesuncovered
+        summary: Images in use have no working alternate. Read status.uncovered of their source.
+      expr: max(kuik_image_failover_failing_sources{condition="Covered"}) > 0
+      for: 1h
+      labels:
+        severity: warning
+    - alert: KuikMirrorNotFilled
+      annotations:
+        runbook: docs/alerts.md#kuikmirrornotfilled
+        summary: A mirror lacks copies of images in use. Read the condition Filled of its source.
+      expr: max(kuik_image_failover_failing_sources{condition="Filled"}) > 0
+      for: 1h
+      labels:
+        severity: warning
     - alert: KuikEraserNodesFailing
       annotations:
         runbook: docs/alerts.md#kuikerasernodesfailing

@@ -11,6 +11,7 @@ pub mod lifecycle;
 mod mirror;
 pub mod overlay;
 mod peers;
+pub mod recovery;
 pub mod scenarios;
 pub mod vm;
 
@@ -151,10 +152,29 @@ impl<M: Machines> Real<M> {
             upstream,
             private,
         };
-        for node in &real.nodes {
-            real.machines.shell(node, &real.node_setup(node)).await?;
-        }
+        real.set_up_nodes().await?;
         Ok(real)
+    }
+
+    /// Destroys the control plane and the nodes, and starts new ones. The registries stay.
+    pub async fn with_new_machines(self) -> Result<Self> {
+        let sandbox = self.api().sandbox.clone();
+        drop(self.machines);
+        let machines = M::start(&sandbox, &self.system).await?;
+        let real = Self {
+            nodes: machines.nodes().into(),
+            machines,
+            ..self
+        };
+        real.set_up_nodes().await?;
+        Ok(real)
+    }
+
+    async fn set_up_nodes(&self) -> Result<()> {
+        for node in &self.nodes {
+            self.machines.shell(node, &self.node_setup(node)).await?;
+        }
+        Ok(())
     }
 
     /// The runtime that each node reports, as a sentence.

@@ -60,6 +60,8 @@ pub enum Extent {
     Peers,
     /// Those of [`super::lifecycle`], which need a cluster without kuik.
     Lifecycle,
+    /// Those of [`super::recovery`], which destroy the cluster.
+    Recovery,
     /// Only the comparisons with a cluster without kuik, by default and with the mirror.
     Differential,
     /// What `.ci/run` has time for.
@@ -85,7 +87,7 @@ pub async fn play<M: Machines>(
         }
         Extent::Differential => compare_with_controls(real, narrator).await,
         Extent::Peers => play_with_peers(real, narrator).await,
-        Extent::Full | Extent::Lifecycle => {
+        Extent::Full | Extent::Lifecycle | Extent::Recovery => {
             play_by_default(real, extent, narrator).await?;
             play_in_other_modes(real, narrator).await?;
             change_mode(real, Mode::OnFailure, narrator).await?;

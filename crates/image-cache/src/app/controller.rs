@@ -284,7 +284,9 @@ impl Shared {
     /// Never returns.
     async fn keep_to_limit(&self, interval: Duration) {
         loop {
-            self.capacity.enforce_limit(None).await;
+            if let Err(error) = self.capacity.enforce_limit(None).await {
+                tracing::warn!("{error}");
+            }
             sleep(interval).await;
         }
     }

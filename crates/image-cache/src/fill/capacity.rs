@@ -2,7 +2,7 @@
 //!
 //! This carries evictions out. [`StoreUsage`] knows how full the store is, and which images must go.
 //!
-//! Room is made for an image once it is stored, so that a fill which fails has evicted nothing.
+//! Room is made for an image once all of it has come, so that a fill which fails has evicted nothing.
 //! Until then its downloads lie beside the limit.
 
 use std::{collections::HashSet, io, sync::Arc};
@@ -21,7 +21,7 @@ use crate::{
     demand::Demand,
     holds::{Holds, Release},
     metrics::Counters,
-    store::{IndexedImage, Reason, Store},
+    store::{GcLease, IndexedImage, Reason, Store},
 };
 
 const WARN_AT_PERCENT: u64 = 85;
@@ -119,11 +119,9 @@ impl Capacity {
         self.drop_leftovers_over(limit, Some(&newcomer.image))
             .await?;
         if self.usage.totals().protected > limit {
-            newcomer.release_room();
             return Err(FillError::OverLimit(ByteSize(limit)));
         }
-        // This does nothing unless room could not be made for an earlier image.
-        self.evict_down_to(limit, Fit::WholeImages).await
+        Ok(())
     }
 
     async fn is_volume_too_small(&self, limit: u64) -> io::Result<bool> {
@@ -134,20 +132,26 @@ impl Capacity {
         Ok(free_bytes.is_some_and(|free| free < self.usage.unfinished_bytes()))
     }
 
-    /// Evicts until the store is within its limit, because that may have been lowered, or because
-    /// `newcomer` has just been stored. A failure is logged, and the next fill fails for it too.
-    pub async fn enforce_limit(&self, newcomer: Option<&ImageRef>) {
+    /// Evicts until the images are within the limit, because that may have been lowered, or because
+    /// `newcomer` is about to be committed.
+    pub async fn enforce_limit(&self, newcomer: Option<&ImageRef>) -> Result<(), FillError> {
         let mut warning = self.warning.lock().await;
         if let Some(limit) = self.limit {
-            let making_room = async {
-                self.drop_leftovers_over(limit, newcomer).await?;
-                self.evict_down_to(limit, Fit::WholeImages).await
-            };
-            if let Err(error) = making_room.await {
-                tracing::warn!("{error}");
-            }
+            self.drop_leftovers_over(limit, newcomer).await?;
+            self.evict_down_to(limit, Fit::WholeImages).await?;
         }
         self.warn_if_almost_full(&mut warning).await;
+        Ok(())
+    }
+
+    /// Makes room for an image whose content is all there, and has its name serve it.
+    pub async fn commit(&self, lease: &GcLease) -> Result<(), FillError> {
+        let image = &lease.pinned.image;
+        self.enforce_limit(Some(image)).await?;
+        if self.store.commit(lease).await?.is_some() {
+            self.counters.count_deletion(image, Reason::Replaced);
+        }
+        Ok(())
     }
 
     /// Partial downloads and replaced images go before any image that is served. Those of `newcomer`

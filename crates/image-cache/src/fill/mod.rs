@@ -4,7 +4,7 @@
 //! a task of its own, so it goes on when whoever asked for it has left. It has two stages:
 //!
 //! 1. It *resolves* the image: it fetches the manifests, reserves room, and stores them.
-//! 2. It *downloads* the blobs, commits the image, and makes room for it.
+//! 2. It *downloads* the blobs, makes room, and commits the image.
 //!
 //! Nodes are served from the end of the first stage, by following the downloads as they run.
 
@@ -215,7 +215,6 @@ impl Filler {
             .count_fill(image, error.as_ref().map_or(Ok(()), Err));
         if progress == Progress::Stored {
             self.counters.stored_images.inc();
-            Box::pin(self.capacity.enforce_limit(Some(image))).await;
         }
         let ending = Ending {
             started,

@@ -55,6 +55,7 @@ pub struct Totals {
 /// Which bytes must fit in a limit.
 #[derive(Clone, Copy)]
 pub enum Fit {
+    /// The stored images, and those of which all has come.
     WholeImages,
     /// Those, and the fills that have not ended.
     Everything,
@@ -168,7 +169,7 @@ impl StoreUsage {
                 .footprint()
                 .map(|(digest, size)| (digest.clone(), size))
                 .collect();
-            if !version.is_complete() {
+            if !version.is_whole() {
                 counts.unfinished.extend(footprint.iter().cloned());
             }
             content.extend(footprint);

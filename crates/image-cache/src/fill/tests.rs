@@ -117,7 +117,7 @@ async fn any_number_of_unused_images_make_way_and_one_that_was_just_pulled_stays
 async fn an_image_whose_object_is_not_back_yet_is_not_evicted() {
     let fixture = Fixture::with_limit(Some(100_000)).await;
     let image = store_without_object(&fixture.store, 1, 200_000).await;
-    fixture.capacity.enforce_limit(None).await;
+    fixture.capacity.enforce_limit(None).await.unwrap();
 
     assert!(fixture.store.image(&image).is_some());
 }
@@ -139,7 +139,7 @@ async fn nothing_is_evicted_for_a_fill_that_is_still_running() {
         .reserve_room_for(&running, async { Ok(()) })
         .await
         .unwrap();
-    fixture.capacity.enforce_limit(None).await;
+    fixture.capacity.enforce_limit(None).await.unwrap();
 
     assert!(fixture.store.image(&unused).is_some());
 }
@@ -162,7 +162,7 @@ async fn a_partial_download_counts_and_goes_before_any_image() {
     store.suspend_download(file);
     assert_eq!(fixture.capacity.measure().stored, MIB + 200_000);
 
-    fixture.capacity.enforce_limit(None).await;
+    fixture.capacity.enforce_limit(None).await.unwrap();
     assert_eq!(fixture.capacity.measure().stored, 200_000);
     assert!(store.image(&unused).is_some());
 }

@@ -10,6 +10,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    io,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -109,6 +110,14 @@ impl Holds {
             *has_joined = true;
         }
         Ok(())
+    }
+
+    /// When another cluster has taken over the CachedImages of `cluster`, unless that is back since.
+    pub(super) async fn succeeded_at(&self, cluster: &str) -> io::Result<Option<Timestamp>> {
+        let file = self.store.read_cluster::<ClusterFile>(cluster).await?;
+        Ok(file
+            .filter(|file| file.is_succeeded)
+            .map(|file| file.written_at))
     }
 
     /// Merges another cluster's hold into ours, and gives its image.
@@ -241,10 +250,7 @@ impl Clusters {
         if !store.clusters().await?.contains_key(cluster) {
             return Ok(());
         }
-        let file = store.read_cluster::<ClusterFile>(cluster).await?;
-        let succeeded_at = file
-            .filter(|file| file.is_succeeded)
-            .map(|file| file.written_at);
+        let succeeded_at = self.holds.succeeded_at(cluster).await?;
         let is_dead = !store.can_be_shared()
             || self.to_forget.iter().any(|dead| dead == cluster)
             || succeeded_at.is_some_and(|time| time < Timestamp::now() - FORGET_AFTER);
@@ -276,7 +282,7 @@ impl Clusters {
             }
         }
         if is_dead {
-            let delete = async |key: HoldKey| store.delete_hold(&key).await;
+            let delete = async |key: HoldKey| self.holds.release_for(cluster, &key).await;
             let keys = stream::iter(store.holds_of(cluster).await?).map(Ok);
             keys.try_for_each_concurrent(HOLDS_AT_ONCE, delete).await?;
             store.delete_cluster(cluster).await?;

@@ -13,6 +13,8 @@ use kuik_core::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::store::Reason;
+
 /// One cluster's hold on one image. The image stays in the store for as long as it has any.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -23,6 +25,9 @@ pub struct Hold {
     pub objects: BTreeMap<String, SavedObject>,
     /// Since when the image has been unused. This is absent while it is in use.
     pub last_used: Option<Time>,
+    /// Why a cluster that has taken over this hold has let the image go since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub released_by_heir: Option<Reason>,
 }
 
 /// Enough of a CachedImage to create it again, in a form that Helm or a GitOps tool knows as its own.
@@ -67,6 +72,7 @@ impl SavedObject {
 
     fn to_object(&self, name: &str) -> CachedImage {
         let mut object = CachedImage::new(name, self.spec.clone());
+        object.metadata.finalizers = Some(vec![CACHED_IMAGE_FINALIZER.into()]);
         object.metadata.labels = Some(self.labels.clone());
         object.metadata.annotations = Some(self.annotations.clone());
         object
@@ -97,6 +103,7 @@ impl Hold {
             image,
             objects: BTreeMap::new(),
             last_used: None,
+            released_by_heir: None,
         }
     }
 

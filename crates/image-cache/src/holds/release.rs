@@ -1,11 +1,16 @@
 //! Gives up this cluster's hold on an image, and removes the image if that was the last.
 
+use std::io;
+
 use controller_kit::{if_found, write};
 use kube::{Api, ResourceExt};
 use kuik_core::{ImageRef, api::cache::CachedImage};
 
-use super::Holds;
-use crate::{demand::Use, store::Reason};
+use super::{Holds, hold::Hold};
+use crate::{
+    demand::Use,
+    store::{HoldKey, Reason},
+};
 
 /// What has come of giving up some CachedImages.
 #[derive(Debug, PartialEq)]
@@ -55,24 +60,69 @@ impl Holds {
             return Ok(Release::StillNeeded);
         }
 
-        // Ours goes first, so that of two clusters which let go at once, one finds no other.
-        self.store.delete_hold(&self.key_of(image).await?).await?;
-        let others = self
-            .store
-            .other_holders(self.cluster().await?, image)
-            .await?;
+        // An image without a hold gets a new CachedImage, so the last hold goes after the image.
+        let cluster = self.cluster().await?;
+        let key = HoldKey::new(cluster, image);
+        let mut others = self.store.other_holders(cluster, image).await?;
         if !others.is_empty() {
+            // Of two clusters that let go at once, one finds no other now.
+            self.store.delete_hold(&key).await?;
+            others = self.store.other_holders(cluster, image).await?;
+        }
+        if !others.is_empty() {
+            for other in &others {
+                self.note_release(other, image, reason).await?;
+            }
             return Ok(Release::HeldBy(others));
         }
         // A pod may have come meanwhile.
         if self.is_needed_without(image, objects) {
+            self.write(&hold).await?;
             return Ok(Release::StillNeeded);
         }
+        self.remove(image, reason).await?;
+        self.store.delete_hold(&key).await?;
+        Ok(Release::Removed)
+    }
+
+    async fn remove(&self, image: &ImageRef, reason: Reason) -> io::Result<()> {
         if self.store.remove(image, reason).await? {
             self.counters.removed_images.inc();
             self.counters.count_deletion(image, reason);
         }
-        Ok(Release::Removed)
+        Ok(())
+    }
+
+    /// Notes on the hold of a silent cluster that the image is to leave with that hold.
+    async fn note_release(
+        &self,
+        cluster: &str,
+        image: &ImageRef,
+        reason: Reason,
+    ) -> io::Result<()> {
+        let key = HoldKey::new(cluster, image);
+        if self.succeeded_at(cluster).await?.is_some()
+            && let Some(mut hold) = self.store.read_hold::<Hold>(&key).await?
+        {
+            hold.released_by_heir = Some(reason);
+            self.store.write_hold(&key, &hold).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives up a hold of the dead `cluster`. The image goes with it if it was kept for that alone.
+    pub(super) async fn release_for(&self, cluster: &str, key: &HoldKey) -> anyhow::Result<()> {
+        if let Some(hold) = self.store.read_hold::<Hold>(key).await?
+            && let Some(reason) = hold.released_by_heir
+        {
+            let image = &hold.image;
+            let _lock = self.locks.acquire(image.clone()).await;
+            let holders = self.store.holders_of(image).await?;
+            if holders == [cluster] && !self.demand.has_image(image) {
+                self.remove(image, reason).await?;
+            }
+        }
+        Ok(self.store.delete_hold(key).await?)
     }
 
     /// Lets an image go of the cache's own accord, and then deletes its `objects`.

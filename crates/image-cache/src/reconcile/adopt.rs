@@ -53,6 +53,11 @@ impl Adoptions {
         {
             return Ok(());
         }
+        // Another cluster may have removed it, and its hold after it.
+        self.store.catch_up_on(image).await?;
+        if self.store.image(image).is_none() {
+            return Ok(());
+        }
         // No hold says what its object was like. An earlier release wrote none.
         let spec = CachedImageSpec {
             source_image: image.to_string(),

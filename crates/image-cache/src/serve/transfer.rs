@@ -28,7 +28,7 @@ use super::Callers;
 use crate::{
     fill::{Capacity, FillError},
     metrics::Counters,
-    store::{Fingerprint, PinnedImage, Reason, Store},
+    store::{Fingerprint, PinnedImage, Store},
 };
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -169,12 +169,7 @@ async fn import(
     for fingerprint in &fingerprints {
         store.grant(fingerprint).await.map_err(failed)?;
     }
-    if store.commit(&lease).await.map_err(failed)?.is_some() {
-        transfers
-            .counters
-            .count_deletion(&pinned.image, Reason::Replaced);
-    }
-    transfers.capacity.enforce_limit(Some(&pinned.image)).await;
+    transfers.capacity.commit(&lease).await.map_err(failed)?;
     transfers.counters.stored_images.inc();
     store.announce_change();
     Ok(())

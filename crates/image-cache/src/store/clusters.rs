@@ -88,19 +88,26 @@ impl Store {
         self.backend.fold(HOLDS, Vec::new(), add).await
     }
 
-    /// The clusters other than `own` that hold an image now.
-    pub async fn other_holders(&self, own: &str, image: &ImageRef) -> io::Result<Vec<String>> {
+    /// The clusters that hold an image now, in order.
+    pub async fn holders_of(&self, image: &ImageRef) -> io::Result<Vec<String>> {
         let mut holders = Vec::new();
         for cluster in self.clusters().await?.into_keys() {
-            if cluster != own && self.has_hold(&HoldKey::new(&cluster, image)).await? {
+            if self.has_hold(&HoldKey::new(&cluster, image)).await? {
                 holders.push(cluster);
             }
         }
+        holders.sort();
+        Ok(holders)
+    }
+
+    /// Those of them other than `own`.
+    pub async fn other_holders(&self, own: &str, image: &ImageRef) -> io::Result<Vec<String>> {
+        let mut holders = self.holders_of(image).await?;
+        holders.retain(|cluster| cluster != own);
         if !holders.is_empty() {
             let mut shared = self.shared_images.write();
             shared.held_elsewhere.insert(name_hash(image));
         }
-        holders.sort();
         Ok(holders)
     }
 

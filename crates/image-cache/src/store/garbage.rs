@@ -10,6 +10,7 @@ use std::{collections::HashSet, io, time::Duration};
 use derive_more::Display;
 use futures::{StreamExt, TryStreamExt};
 use kuik_core::{Digest, ImageRef, record::Record};
+use serde::{Deserialize, Serialize};
 
 use super::{
     REQUESTS_AT_ONCE, Store,
@@ -18,8 +19,9 @@ use super::{
 };
 
 /// Why an image's content leaves the store. The words are the labels of a metric.
-#[derive(Clone, Copy, Debug, PartialEq, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Display, Serialize, Deserialize)]
 #[display(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
 pub enum Reason {
     Expired,
     Evicted,

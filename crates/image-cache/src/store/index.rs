@@ -179,6 +179,11 @@ impl IndexedImage {
         self.has_room_reserved.load(Relaxed) && !self.is_complete()
     }
 
+    /// Whether it has been stored whole, or has all its content and is about to be.
+    pub fn is_whole(&self) -> bool {
+        self.is_complete() || (self.is_being_filled() && self.has_all_blobs())
+    }
+
     /// The content that takes room, or is about to.
     pub fn footprint(&self) -> impl Iterator<Item = (&Digest, u64)> {
         let is_reserved = self.has_room_reserved.load(Relaxed);
@@ -293,11 +298,11 @@ impl DigestIndex {
             .collect()
     }
 
-    /// Whether an image that has been stored whole needs this content.
+    /// Whether an image that [is whole](IndexedImage::is_whole) needs this content.
     pub fn is_in_whole_image(&self, digest: &Digest) -> bool {
         let tables = self.tables.read();
         let mut owners = tables.images_with(digest);
-        owners.any(|image| image.needs(digest) && image.is_complete())
+        owners.any(|image| image.needs(digest) && image.is_whole())
     }
 
     /// The image under which `repo` serves a digest. One that has proven the digest is preferred,

@@ -17,11 +17,11 @@ pub async fn find(
     root: &Digest,
     manifests: &[Digest],
 ) -> Result<Attached, FillError> {
-    let remote = match origin {
-        Origin::Registry { remote, .. } => remote,
+    let upstream = match origin {
+        Origin::Registry(upstream) => &**upstream,
         Origin::Cache(cached) => return Ok(only_of(&cached.record.attached, manifests)),
     };
-    let discovery = attachments::discover(remote, root, manifests, &Attached::default()).await;
+    let discovery = attachments::discover(upstream, root, manifests, &Attached::default()).await;
     if let Some(error) = discovery.unsettled {
         return Err(FillError::Read(error));
     }

@@ -14,7 +14,8 @@ use kuik_core::{Digest, ImageRef, Reference, Repo, api::failover::ImageCopy};
 use oci_registry::{Content, Error, MAX_NESTING};
 
 use super::{
-    desired::pinned_tag, destination::Mirror, error::FillError, ownership, records::Records,
+    desired::pinned_tag, destination::Mirror, error::FillError, marks::is_mark, ownership,
+    records::Records,
 };
 use crate::usage::{Needed, Uses};
 
@@ -24,7 +25,7 @@ const MAX_TAGS: usize = 2000;
 type Copies = BTreeMap<ImageRef, ImageCopy>;
 
 /// Notes in each record since when it has been unused, or that it is in use again.
-pub async fn note_uses(records: &Records<'_>, uses: &Uses) -> Result<(), FillError> {
+pub fn note_uses(records: &Records<'_>, uses: &Uses) -> Result<(), FillError> {
     let copies = records.all();
     if copies.is_empty() {
         return Ok(());
@@ -36,7 +37,7 @@ pub async fn note_uses(records: &Records<'_>, uses: &Uses) -> Result<(), FillErr
         } else {
             copy.unused_since.get_or_insert(Time(Timestamp::now()));
         }
-        records.set(&name, &copy).await?;
+        records.set(&name, &copy)?;
     }
     Ok(())
 }
@@ -134,7 +135,7 @@ pub async fn delete_expired(
     due.sort_by_key(|(_, copy)| copy.attached_to.is_some());
     for (name, copy) in due {
         // Reading the tags has taken time, in which a pod may have come.
-        note_uses(records, uses).await?;
+        note_uses(records, uses)?;
         let (still_due, _) = expired(&records.all(), retention, Timestamp::now());
         if !still_due.contains_key(&name) || !records.is_spec_current() {
             continue;
@@ -162,7 +163,7 @@ pub async fn delete_expired(
             mirror.shared.counters.deletions.inc();
             tracing::info!("deleted {name}, which was unused for {retention:?}");
         }
-        records.forget(&name).await?;
+        records.forget(&name)?;
     }
     Ok(next)
 }
@@ -201,11 +202,12 @@ async fn held_by_other_tags(
     Ok(held)
 }
 
-/// A list that lacks one of our own tags may lack those of others too, so it is an error.
+/// A list that lacks one of our own tags may lack those of others too, so it is an error. Marks
+/// are left out, since they go with their manifest.
 async fn list_tags(mirror: &Mirror<'_>) -> Result<BTreeSet<String>, FillError> {
     let mut tags = BTreeSet::new();
     let add = |tag: &str| {
-        if tags.len() <= MAX_TAGS && kuik_core::is_tag(tag) {
+        if tags.len() <= MAX_TAGS && kuik_core::is_tag(tag) && !is_mark(tag) {
             tags.insert(tag.to_owned());
         }
     };

@@ -2,21 +2,27 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use kuik_core::{Digest, api::failover::ImageCopy, record::Attached};
-use oci_registry::{Credential, Error, Finding, Manifest, Remote, attachments};
+use kuik_core::{
+    Digest, Reference,
+    api::failover::ImageCopy,
+    record::{Attached, Visibility},
+};
+use oci_registry::{Content, Credential, Error, Finding, Manifest, Remote, attachments};
 use registry_access::pull_secrets;
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
     attached,
-    desired::DesiredCopy,
+    desired::{self, DesiredCopy},
     destination::{Mirror, Tagged},
     error::FillError,
+    fetched::{Fetched, Upstream},
     origin::{CachedImage, Origin},
     ownership,
     shared::Shared,
 };
+use crate::source::FillSettings;
 
 /// The pull secrets of so many different users are tried on the image's own registry.
 const MAX_IDENTITIES: usize = 8;
@@ -28,9 +34,13 @@ const WHOLE_PASS_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Seen {
     at: Instant,
-    digest: Digest,
+    pub digest: Digest,
     /// The tags that are attached to `digest` itself.
     attached: BTreeMap<String, Digest>,
+    /// The entries of its index that the registry did not have.
+    pub missing: Vec<Digest>,
+    /// What the mirror was given. That is `digest`, unless something was missing.
+    copy: Digest,
 }
 
 #[derive(Debug)]
@@ -39,13 +49,21 @@ pub enum Outcome {
     Current(Seen),
     /// The mirror has a copy, and the image's registry does not say whether that is current.
     Unsettled,
+    /// The image needs a login, and the source does not include such.
+    Private,
+    /// Pods name a tag of the mirror that is no copy of ours.
+    Foreign,
+    /// They name one that has just been found to be.
+    Recognised,
     Failed(FillError),
 }
 
 pub struct Copier<'a> {
     pub shared: &'a Shared,
     pub mirror: &'a Mirror<'a>,
+    pub fill: &'a FillSettings,
     pub desired: &'a DesiredCopy,
+    pub fetched: Fetched,
 }
 
 impl Copier<'_> {
@@ -58,6 +76,14 @@ impl Copier<'_> {
             .mirror
             .look_up(&self.desired.target.reference())
             .await?;
+        if self.desired.is_origin_unknown {
+            return self.look_for_origin(found).await;
+        }
+        if let Some(found) = &found {
+            self.mirror
+                .recognise(&self.desired.target, found, &self.record())
+                .await?;
+        }
         let upstream = self.upstream().await;
         let with_timeout = upstream
             .clone()
@@ -72,35 +98,77 @@ impl Copier<'_> {
             }
         };
 
-        let is_in_place = found.as_ref() == Some(&digest);
-        if let Some(seen) = earlier.filter(|seen| is_in_place && seen.is_recent_of(&digest)) {
-            match attachments::tags_of(&upstream, &digest).await {
-                Ok(tags) if tags != seen.attached => {}
-                Ok(_) => {
-                    let target = &self.desired.target;
-                    self.mirror.confirm(target, &digest, &self.record()).await?;
+        if let Some(seen) = earlier.filter(|seen| seen.is_recent_of(&digest, found.as_ref())) {
+            match seen.has_changed(&upstream).await {
+                Ok(true) => {}
+                Ok(false) => {
+                    self.mirror
+                        .confirm(&self.desired.target, &seen.copy, &self.record())?;
                     return Ok(Outcome::Current(seen.clone()));
                 }
                 Err(error) => {
-                    tracing::debug!(%error, "the copy stays, since its signatures cannot be compared");
+                    tracing::debug!(%error, "the copy stays, since its parts cannot be compared");
                     return Ok(Outcome::Unsettled);
                 }
             }
         }
 
+        match (self.is_kept_private(&with_timeout, &digest).await, &found) {
+            (Ok(false), _) => {}
+            (Ok(true), _) => return Ok(Outcome::Private),
+            (Err(error), Some(found)) => return self.judge_without_upstream(found, error),
+            (Err(error), None) => return Err(FillError::Read(error)),
+        }
         self.mirror
             .check_writable(&self.desired.target, found.as_ref(), &digest)?;
         let mut earlier_copy = None;
-        if is_in_place {
-            earlier_copy = Some(Box::new(self.mirror.remote().await?.clone()));
+        if found.as_ref() == Some(&digest) {
+            earlier_copy = Some(self.mirror.remote().await?.clone());
         }
-        let origin = Origin::Registry {
+        self.fetched.begin(&digest);
+        let origin = Origin::Registry(Box::new(Upstream {
             remote: upstream.clone(),
             earlier_copy,
-        };
+            fetched: self.fetched.clone(),
+            room: self.shared.room_for_manifests.clone(),
+        }));
         match self.copy_from_registry(&origin, &upstream, digest).await {
             Err(FillError::Read(error)) if found.is_none() => self.copy_from_cache(error).await,
             outcome => outcome,
+        }
+    }
+
+    /// Finds out whether a tag that pods name in the mirror is a copy from any equivalent repository.
+    async fn look_for_origin(&self, found: Option<Digest>) -> Result<Outcome, FillError> {
+        let target = &self.desired.target;
+        let Some(found) = found else {
+            return Ok(Outcome::Foreign);
+        };
+        for origin in desired::possible_origins(self.mirror.source, target) {
+            let record = ImageCopy {
+                from: origin.to_string(),
+                ..ImageCopy::default()
+            };
+            if self.mirror.recognise(target, &found, &record).await? {
+                return Ok(Outcome::Recognised);
+            }
+        }
+        Ok(Outcome::Foreign)
+    }
+
+    /// Whether the image must be left out, because its registry shows it only to a login.
+    async fn is_kept_private(&self, upstream: &Remote, digest: &Digest) -> Result<bool, Error> {
+        if self.fill.includes_private
+            || upstream.accepted_credential() == Some(&Credential::Anonymous)
+        {
+            return Ok(false);
+        }
+        let anonymous = upstream.with_credential(Credential::Anonymous);
+        match anonymous.find(&Reference::Digest(digest.clone())).await {
+            Finding::Present(_) => Ok(false),
+            Finding::Absent(_) => Ok(true),
+            Finding::Unknown(error) if error.is_refusal() => Ok(true),
+            Finding::Unknown(error) => Err(error),
         }
     }
 
@@ -167,13 +235,33 @@ impl Copier<'_> {
         let root = origin.manifest(&digest).await.map_err(FillError::Read)?;
         // These are read first, so that a signature which comes during the copy shows as a change.
         let attached = attachments::tags_of(upstream, &digest).await;
-        self.push(origin, &root, &self.record()).await?;
+        let mut missing = Vec::new();
+        let mut copy = digest.clone();
+        match self.push(origin, &root, &self.record()).await {
+            // A pinned image is of use only under its own digest.
+            Err(FillError::Read(error @ Error::NotFound { .. }))
+                if self.desired.origin.digest().is_none() =>
+            {
+                missing = missing_children(upstream, &root).await?;
+                if missing.is_empty() {
+                    return Err(FillError::Read(error));
+                }
+                let rest = without_children(&root, |child| missing.contains(child))?;
+                let mut record = self.record();
+                record.stands_for.insert(digest.to_string());
+                self.push(origin, &rest, &record).await?;
+                copy = rest.digest;
+            }
+            outcome => outcome?,
+        }
         let attached =
             attached.map_err(|error| FillError::Signatures(FillError::Read(error).into()))?;
         Ok(Outcome::Current(Seen {
             at: Instant::now(),
             digest,
             attached,
+            missing,
+            copy,
         }))
     }
 
@@ -187,7 +275,10 @@ impl Copier<'_> {
             .await
             .map_err(no_origin)?;
         let held = cached.record.clone();
-        let origin = Origin::Cache(cached);
+        if held.visibility != Visibility::Public && !self.fill.includes_private {
+            return Ok(Outcome::Private);
+        }
+        let origin = Origin::Cache(Box::new(cached));
         let mut root = origin
             .manifest(&held.root)
             .await
@@ -233,7 +324,7 @@ impl Copier<'_> {
             == Tagged::Now
         {
             self.shared.counters.count_copy(match origin {
-                Origin::Registry { .. } => "registry",
+                Origin::Registry(_) => "registry",
                 Origin::Cache(_) => "cache",
             });
         }
@@ -262,9 +353,51 @@ impl Copier<'_> {
 }
 
 impl Seen {
-    fn is_recent_of(&self, digest: &Digest) -> bool {
-        self.digest == *digest && self.at.elapsed() < WHOLE_PASS_INTERVAL
+    /// Whether this is of what the registry and the mirror have now.
+    fn is_recent_of(&self, digest: &Digest, in_mirror: Option<&Digest>) -> bool {
+        self.digest == *digest
+            && in_mirror == Some(&self.copy)
+            && self.at.elapsed() < WHOLE_PASS_INTERVAL
     }
+
+    /// Whether a signature has come or gone, or a missing manifest has come. This sends only HEADs.
+    async fn has_changed(&self, upstream: &Remote) -> Result<bool, Error> {
+        for digest in &self.missing {
+            if has_manifest(upstream, digest).await? {
+                return Ok(true);
+            }
+        }
+        Ok(attachments::tags_of(upstream, &self.digest).await? != self.attached)
+    }
+}
+
+async fn has_manifest(remote: &Remote, digest: &Digest) -> Result<bool, Error> {
+    match remote.find(&Reference::Digest(digest.clone())).await {
+        Finding::Present(_) => Ok(true),
+        Finding::Absent(_) => Ok(false),
+        Finding::Unknown(error) => Err(error),
+    }
+}
+
+/// The entries of an index that its registry lacks. There are none if the rest has nothing to run.
+async fn missing_children(upstream: &Remote, root: &Manifest) -> Result<Vec<Digest>, FillError> {
+    let Content::Index(children) = &root.content else {
+        return Ok(Vec::new());
+    };
+    let mut missing = Vec::new();
+    let mut has_image = false;
+    for child in children {
+        let digest = &child.descriptor.digest;
+        if has_manifest(upstream, digest)
+            .await
+            .map_err(FillError::Read)?
+        {
+            has_image |= child.attests().is_none();
+        } else {
+            missing.push(digest.clone());
+        }
+    }
+    Ok(if has_image { missing } else { Vec::new() })
 }
 
 /// An index with fewer entries. A registry takes none that lists a manifest which it lacks.

@@ -8,6 +8,7 @@ use std::{
 use kuik_core::{Digest, ImageRef, Reference, Repo};
 
 use crate::{
+    copies::CopyRecords,
     source::Source,
     usage::{Use, pods::Identity},
 };
@@ -30,6 +31,11 @@ pub struct DesiredCopy {
     pub identities: BTreeSet<Identity>,
     /// What pods run under its tag.
     pub running: BTreeSet<Digest>,
+    /// What the checks last knew the image's tag to stand for.
+    pub last_known: Option<Digest>,
+    /// Whether only the name in the mirror is in use, and no record says what that is a copy of.
+    /// `origin` is then that name too.
+    pub is_origin_unknown: bool,
     /// A repository that is not equivalent to the origin, and whose image wants the same name.
     pub rival: Option<Repo>,
 }
@@ -39,19 +45,45 @@ pub fn pinned_tag(digest: &Digest) -> String {
     format!("{PINNED_PREFIX}{}", &digest.hex()[..64])
 }
 
-pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> DesiredCopies {
+/// The repositories that a name in the mirror may be a copy from.
+pub fn possible_origins(source: &Source, target: &ImageRef) -> Vec<Repo> {
+    let mirrors = source.targets_for(target.repo());
+    let alternates = source.lists.alternates(target).into_iter();
+    let repos = alternates.map(|alternate| alternate.image.repo().clone());
+    repos.filter(|repo| !mirrors.contains(repo)).collect()
+}
+
+/// `last_known` tells what a tag in use was last known to stand for.
+pub fn of(
+    source: &Source,
+    records: &CopyRecords,
+    uses: BTreeMap<Use, BTreeSet<Digest>>,
+    last_known: impl Fn(&ImageRef) -> Option<Digest>,
+) -> DesiredCopies {
     let mut by_target = BTreeMap::<ImageRef, BTreeMap<ImageRef, DesiredCopy>>::new();
     for (used, running) in uses {
-        let origin = used.image.pulled();
-        let repos = source.targets_for(origin.repo());
-        // A pod that has been moved to a copy is no reason to copy that copy.
-        if repos.contains(origin.repo()) {
-            continue;
-        }
+        let mut origin = used.image.pulled();
+        let mut repos = source.targets_for(origin.repo());
         let tag = match origin.reference() {
             Reference::Digest(digest) => Reference::Tag(pinned_tag(&digest).into()),
             tag @ Reference::Tag(_) => tag,
         };
+        // What has been moved to a copy needs that copy to follow its original.
+        let mut is_origin_unknown = false;
+        if repos.contains(origin.repo()) {
+            let copy = origin.repo().image(tag.clone());
+            let from = records.get(&copy.to_string()).map(|record| &record.from);
+            let mut origins = possible_origins(source, &copy).into_iter();
+            match origins.find(|repo| from.is_some_and(|from| from == repo.as_str())) {
+                Some(repo) => origin = repo.image(origin.reference()),
+                // A digest has nothing to follow.
+                None if origin.digest().is_some() || from.is_some() => continue,
+                None => {
+                    is_origin_unknown = true;
+                    repos = vec![origin.repo().clone()];
+                }
+            }
+        }
         for target in repos.iter().map(|repo| repo.image(tag.clone())) {
             let candidates = by_target.entry(target.clone()).or_default();
             let desired = candidates
@@ -61,6 +93,8 @@ pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> DesiredCopi
                     target,
                     identities: BTreeSet::new(),
                     running: BTreeSet::new(),
+                    last_known: last_known(&origin),
+                    is_origin_unknown,
                     rival: None,
                 });
             desired.identities.insert(used.identity.clone());
@@ -70,7 +104,7 @@ pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> DesiredCopi
 
     let mut desired_copies = DesiredCopies::new();
     for (target, candidates) in by_target {
-        let desired = choose(source, candidates.into_values().collect());
+        let desired = choose(source, records, candidates.into_values().collect());
         let of_repo = desired_copies.entry(target.repo().clone()).or_default();
         of_repo.extend(desired.map(Arc::new));
     }
@@ -79,11 +113,15 @@ pub fn of(source: &Source, uses: BTreeMap<Use, BTreeSet<Digest>>) -> DesiredCopi
 
 /// Of several images that want one name, the one that has it keeps it. Otherwise the copy would
 /// change with every pod that comes or goes.
-fn choose(source: &Source, mut candidates: Vec<DesiredCopy>) -> Option<DesiredCopy> {
-    let holder = source
-        .status
-        .copies
-        .get(&candidates.first()?.target.to_string());
+fn choose(
+    source: &Source,
+    records: &CopyRecords,
+    mut candidates: Vec<DesiredCopy>,
+) -> Option<DesiredCopy> {
+    if candidates.len() > 1 {
+        candidates.retain(|desired| !desired.is_origin_unknown);
+    }
+    let holder = records.get(&candidates.first()?.target.to_string());
     let is_holder = |desired: &DesiredCopy| {
         holder.is_some_and(|copy| copy.from == desired.origin.repo().as_str())
     };
@@ -131,10 +169,11 @@ mod tests {
         };
         let uses = images.iter().map(|image| (use_of(image), BTreeSet::new()));
         let describe = |desired: Arc<DesiredCopy>| match &desired.rival {
+            _ if desired.is_origin_unknown => format!("? > {}", desired.target),
             Some(rival) => format!("{} > {}, not {rival}", desired.origin, desired.target),
             None => format!("{} > {}", desired.origin, desired.target),
         };
-        let desired_copies = of(&source, uses.collect());
+        let desired_copies = of(&source, &source.status.copies, uses.collect(), |_| None);
         desired_copies
             .into_values()
             .flatten()
@@ -152,7 +191,17 @@ mod tests {
                 json!({}),
                 &["r.example/up/a:1", "r.example/b:1"]
             ),
-            ["r.example/up/a:1 > r.example/a:1"]
+            ["r.example/up/a:1 > r.example/a:1", "? > r.example/b:1"]
+        );
+    }
+
+    #[test]
+    fn a_copy_that_is_in_use_under_its_own_name_follows_its_original() {
+        let list = ["a.example/*", "b.example/*", "m.example/*"];
+        let copies = json!({"m.example/x:1": {"from": "b.example/x"}});
+        assert_eq!(
+            desired_copies(&[&list], &["m.example/*"], copies, &["m.example/x:1"]),
+            ["b.example/x:1 > m.example/x:1"]
         );
     }
 

@@ -15,6 +15,7 @@ use tokio::sync::OnceCell;
 
 use super::{
     error::FillError,
+    marks::Mark,
     origin::Origin,
     ownership,
     records::Records,
@@ -211,7 +212,7 @@ impl<'a> Mirror<'a> {
         Ok(())
     }
 
-    async fn push_manifest(
+    pub async fn push_manifest(
         &self,
         reference: &Reference,
         manifest: &Manifest,
@@ -231,24 +232,41 @@ impl<'a> Mirror<'a> {
     ) -> Result<Tagged, FillError> {
         // The content may have taken long, so the tag is looked at just before it is written.
         let found = self.look_up(&name.reference()).await?;
+        if let Some(found) = &found
+            && self.recognise(name, found, next).await?
+        {
+            self.ensure_mark(name, &next.from, found).await?;
+        }
         let digest = &manifest.digest;
         self.check_writable(name, found.as_ref(), digest)?;
         if found.as_ref() == Some(digest) {
-            self.confirm(name, digest, next).await?;
+            self.confirm(name, digest, next)?;
             return Ok(Tagged::Before);
         }
 
         let earlier = self.records.get(name);
         let claim = ownership::before_writing(earlier.as_ref(), next, found.as_ref(), digest);
-        self.records.set(name, &claim).await?;
+        self.records.set(name, &claim)?;
+        // Wherever this is cut, one of the marks agrees with the tag.
+        let first_mark = if found.is_some() {
+            Mark::Next
+        } else {
+            Mark::Current
+        };
+        self.write_mark(first_mark, name, &next.from, manifest)
+            .await?;
         self.push_manifest(&name.reference(), manifest).await?;
-        self.record_write(name, &claim, digest, next).await?;
+        self.record_write(name, &claim, digest, next)?;
+        if found.is_some() {
+            self.write_mark(Mark::Current, name, &next.from, manifest)
+                .await?;
+        }
         Ok(Tagged::Now)
     }
 
     /// Brings the record of a tag that stands for `digest` up to date. A tag that someone else has
     /// written stays theirs, even if it has the right content.
-    pub async fn confirm(
+    pub fn confirm(
         &self,
         name: &ImageRef,
         digest: &Digest,
@@ -258,12 +276,12 @@ impl<'a> Mirror<'a> {
             return Ok(());
         };
         if !ownership::is_ours(Some(&earlier), digest) {
-            return self.records.forget(name).await;
+            return self.records.forget(name);
         }
-        self.record_write(name, &earlier, digest, next).await
+        self.record_write(name, &earlier, digest, next)
     }
 
-    async fn record_write(
+    fn record_write(
         &self,
         name: &ImageRef,
         earlier: &ImageCopy,
@@ -274,14 +292,14 @@ impl<'a> Mirror<'a> {
         if record == *earlier {
             return Ok(());
         }
-        self.keep_for_clean_up(earlier, digest).await?;
-        self.records.set(name, &record).await?;
+        self.keep_for_clean_up(earlier, digest)?;
+        self.records.set(name, &record)?;
         self.note_write();
         Ok(())
     }
 
     /// What a tag stood for before stays in the registry, under its digest alone.
-    async fn keep_for_clean_up(&self, earlier: &ImageCopy, now: &Digest) -> Result<(), FillError> {
+    fn keep_for_clean_up(&self, earlier: &ImageCopy, now: &Digest) -> Result<(), FillError> {
         let has_clean_up = self
             .source
             .fill
@@ -301,7 +319,7 @@ impl<'a> Mirror<'a> {
             ..ImageCopy::default()
         };
         let name = self.records.repo.image(Reference::Digest(replaced));
-        match self.records.set(&name, &record).await {
+        match self.records.set(&name, &record) {
             // It is then never deleted, which is better than not following the tag.
             Err(FillError::Limit(_)) => Ok(()),
             outcome => outcome,

@@ -31,8 +31,8 @@ pub enum FillError {
     Signatures(Box<FillError>),
     #[error("{0}")]
     Limit(String),
-    #[error("the source's status cannot be written: {0}")]
-    Status(String),
+    #[error("the source has been deleted")]
+    SourceDeleted,
 }
 
 impl From<PushError> for FillError {

@@ -7,8 +7,9 @@
 //! |---|---|
 //! | [`copy`] | brings one name up to date, from its [`origin`] |
 //! | [`attached`] | finds an image's signatures and attestations |
-//! | [`mirror`] | pushes content, and then the tag |
-//! | [`records`] | keeps in the source's status which tags are its own, by the rules of [`ownership`] |
+//! | [`destination`] | pushes content, and then the tag |
+//! | [`marks`] | recognises a copy from the mirror alone |
+//! | [`records`] | keeps which tags are the source's own, by the rules of [`ownership`] |
 //! | [`clean_up`] | deletes those that nothing has used for long |
 //! | [`progress`] | remembers how each copy went, for the status and for the next pass |
 
@@ -18,6 +19,8 @@ mod copy;
 mod desired;
 mod destination;
 mod error;
+mod fetched;
+mod marks;
 mod origin;
 mod ownership;
 mod progress;
@@ -38,10 +41,17 @@ use tokio::time::Instant;
 
 pub use self::progress::{Progress, Summary};
 use self::{
-    copy::Copier, desired::DesiredCopy, destination::Mirror, error::FillError, progress::Attempt,
-    records::Records, shared::Shared,
+    copy::{Copier, Outcome},
+    desired::DesiredCopy,
+    destination::Mirror,
+    error::FillError,
+    progress::Attempt,
+    records::Records,
+    shared::Shared,
 };
-use crate::{flags::Flags, source::FillSettings, usage::Uses, work::GATHER};
+use crate::{
+    flags::Flags, probe::originals::Originals, source::FillSettings, usage::Uses, work::GATHER,
+};
 
 /// A pass that waits for its turn at a registry is cheap, and must hold up no other registry's.
 const PASSES_AT_ONCE: usize = 1024;
@@ -62,6 +72,7 @@ pub struct Filler {
     shared: Shared,
     queue: Queue<FillWork>,
     uses: Uses,
+    originals: Originals,
     progress: Arc<Progress>,
     on_write: WriteListener,
 }
@@ -73,6 +84,7 @@ impl Filler {
         flags: &Flags,
         registry: oci_registry::Client,
         uses: Uses,
+        originals: Originals,
         progress: Arc<Progress>,
         on_write: impl Fn(&Key, &Repo) + Send + Sync + 'static,
     ) -> anyhow::Result<Self> {
@@ -81,6 +93,7 @@ impl Filler {
             shared: Shared::new(process, flags, registry)?,
             queue: Queue::default(),
             uses,
+            originals,
             progress,
             on_write: Box::new(on_write),
         })
@@ -118,8 +131,11 @@ impl Filler {
         let Some(source) = source.filter(|source| source.fill.is_some()) else {
             return self.progress.forget(key);
         };
-        let desired_copies = desired::of(&source, self.uses.decided_by(&source));
-        let mut repos = records::repositories_of(&source);
+        let records = self.progress.copies.read(&source, Clone::clone);
+        let last_known = |image: &_| self.originals.get(&source, image);
+        let desired_copies =
+            desired::of(&source, &records, self.uses.decided_by(&source), last_known);
+        let mut repos = records::repositories_of(&records);
         repos.extend(desired_copies.keys().cloned());
         self.progress.set_desired(&source, desired_copies);
         for repo in repos {
@@ -136,7 +152,12 @@ impl Filler {
         let Some(fill) = &source.fill else {
             return Ok(Action::await_change());
         };
-        let records = Records::new(&self.shared.process, &self.uses.sources, &source, repo);
+        let records = Records {
+            sources: &self.uses.sources,
+            progress: &self.progress,
+            source: &source,
+            repo,
+        };
         let mirror = Mirror::new(&self.shared, &source, &records);
 
         let due = self.progress.due(&source, repo, Instant::now());
@@ -167,16 +188,22 @@ impl Filler {
             return;
         }
         let earlier = self.progress.last_attempt(source, &desired.target);
+        let earlier = earlier.unwrap_or_else(|| Attempt::none_yet(desired.clone(), Instant::now()));
         let copier = Copier {
             shared: &self.shared,
             mirror,
+            fill,
             desired: &desired,
+            fetched: earlier.fetched.clone(),
         };
-        let outcome = copier.run(earlier.as_ref().and_then(Attempt::seen)).await;
+        let outcome = copier.run(earlier.seen()).await;
+        if matches!(outcome, Outcome::Recognised) {
+            self.plan_soon(source.key.clone());
+        }
         if mirror.take_has_written() {
             (self.on_write)(&source.key, desired.target.repo());
         }
-        let attempt = Attempt::after(earlier, desired, outcome, fill.interval, Instant::now());
+        let attempt = earlier.next(desired, outcome, fill.interval, Instant::now());
         self.progress.set_attempt(source, attempt);
     }
 
@@ -188,7 +215,7 @@ impl Filler {
     ) -> anyhow::Result<Option<Duration>> {
         let source = mirror.source;
         let repo = mirror.records.repo;
-        clean_up::note_uses(mirror.records, &self.uses).await?;
+        clean_up::note_uses(mirror.records, &self.uses)?;
         let is_chosen = source.targets_for(repo).contains(repo);
         let Some(retention) = fill.retention.filter(|_| is_chosen) else {
             return Ok(None);

@@ -7,53 +7,43 @@ use cache_client::{cached_images, route::ImageFacts, transfer::Link};
 use controller_kit::{describe, explain};
 use futures::{StreamExt, TryStreamExt, stream};
 use kuik_core::{
-    Digest, Reference, Repo,
+    Digest, Repo,
     record::{Record, Visibility},
     text::root_cause,
     transfer::{CONTENT_PATH, IMAGE_PATH, MAX_HEADER_BYTES, TransferHeader},
 };
-use oci_registry::{BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, Remote};
+use oci_registry::{BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, attachments::ManifestSource};
 use registry_access::pull_secrets::PullIdentity;
 use tokio::time::timeout;
 
-use super::{desired::DesiredCopy, shared::Shared};
+use super::{
+    desired::DesiredCopy,
+    fetched::{Upstream, naming},
+    shared::Shared,
+};
 
 /// How long the cache may be silent.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Origin {
-    Registry {
-        remote: Remote,
-        /// A repository that is asked for manifests first. Registries meter those.
-        earlier_copy: Option<Box<Remote>>,
-    },
-    Cache(CachedImage),
+    Registry(Box<Upstream>),
+    Cache(Box<CachedImage>),
 }
 
 impl Origin {
     pub async fn manifest(&self, digest: &Digest) -> Result<Manifest, Error> {
-        let reference = Reference::Digest(digest.clone());
         match self {
-            Self::Registry {
-                remote,
-                earlier_copy,
-            } => {
-                // The earlier copy only spares the registry a GET.
-                if let Some(copy) = earlier_copy
-                    && let Ok(manifest) = copy.manifest(&reference).await
-                {
-                    return Ok(manifest);
-                }
-                remote.manifest(&reference).await
-            }
+            Self::Registry(upstream) => upstream.get(digest).await,
             Self::Cache(cached) => cached.manifest(digest).await,
         }
     }
 
     pub async fn blob(&self, digest: &Digest, size: u64) -> Result<BlobStream, Error> {
         match self {
-            Self::Registry { remote, .. } => {
-                Ok(remote.blob(digest, Some(size)).await?.into_stream().boxed())
+            Self::Registry(upstream) => {
+                let blob = upstream.remote.blob(digest, Some(size)).await;
+                let blob = blob.map_err(|error| naming("the blob", digest, error))?;
+                Ok(blob.into_stream().boxed())
             }
             // The mirror checks it against its digest.
             Self::Cache(cached) => cached.content(digest).await,
@@ -63,7 +53,7 @@ impl Origin {
     /// The repository that has the blobs, unless they come from the cache.
     pub fn repo(&self) -> Option<&Repo> {
         match self {
-            Self::Registry { remote, .. } => Some(remote.repo()),
+            Self::Registry(upstream) => Some(upstream.remote.repo()),
             Self::Cache(_) => None,
         }
     }

@@ -13,7 +13,11 @@ use controller_kit::{
     queue::{Queue, backoff},
     watch::Key,
 };
-use kuik_core::{ImageRef, Repo, api::failover::Unfilled, text::shorten};
+use kuik_core::{
+    ImageRef, Repo,
+    api::failover::Unfilled,
+    text::{shorten, some_of},
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -21,8 +25,10 @@ use super::{
     copy::{Outcome, Seen},
     desired::{DesiredCopies, DesiredCopy},
     error::FillError,
+    fetched::Fetched,
 };
 use crate::{
+    copies::{Copies, CopyRecords},
     source::{Source, Sources, Version},
     work::{GATHER, Work},
 };
@@ -36,36 +42,54 @@ pub struct Attempt {
     desired: Arc<DesiredCopy>,
     seen: Option<Seen>,
     error: Option<FillError>,
+    is_private: bool,
+    /// What the tries have read, for as long as they fail.
+    pub fetched: Fetched,
     /// How many tries in a row have not shown the copy to be current.
     setbacks: u32,
     next_due: Instant,
 }
 
 impl Attempt {
-    pub fn after(
-        earlier: Option<Self>,
+    /// What stands in for the last try before there is one.
+    pub fn none_yet(desired: Arc<DesiredCopy>, now: Instant) -> Self {
+        Self {
+            desired,
+            seen: None,
+            error: None,
+            is_private: false,
+            fetched: Fetched::default(),
+            setbacks: 0,
+            next_due: now,
+        }
+    }
+
+    /// The try that follows this one.
+    pub fn next(
+        self,
         desired: Arc<DesiredCopy>,
         outcome: Outcome,
         interval: Duration,
         now: Instant,
     ) -> Self {
-        let mut attempt = earlier.unwrap_or(Self {
-            desired: desired.clone(),
-            seen: None,
-            error: None,
-            setbacks: 0,
-            next_due: now,
-        });
+        let mut attempt = self;
         attempt.desired = desired;
         attempt.setbacks += 1;
         let mut pause = backoff(attempt.setbacks, FIRST_RETRY, LONGEST_RETRY).min(interval);
         match outcome {
             Outcome::Current(seen) => {
+                attempt = Self::none_yet(attempt.desired, now);
                 attempt.seen = Some(seen);
-                attempt.error = None;
-                attempt.setbacks = 0;
                 pause = interval;
             }
+            Outcome::Private | Outcome::Foreign | Outcome::Recognised => {
+                attempt = Self::none_yet(attempt.desired, now);
+                attempt.is_private = matches!(outcome, Outcome::Private);
+                pause = interval;
+            }
+            // An outage does not make it any less private.
+            Outcome::Failed(FillError::Read(_) | FillError::NoOrigin { .. })
+                if attempt.is_private => {}
             // The mirror has answered and has the copy, so only a lack of signatures still stands.
             Outcome::Unsettled => {
                 attempt
@@ -85,11 +109,33 @@ impl Attempt {
         self.seen.as_ref()
     }
 
-    /// A pod that runs new content is a sign that the tag has moved, and a new pull secret may mend
-    /// a failure.
+    /// What the copy lacks on purpose.
+    fn left_out(&self) -> Option<String> {
+        if self.is_private {
+            return Some("the image is private; set spec.fill.includePrivate to copy it".into());
+        }
+        let missing = &self.seen.as_ref()?.missing;
+        (!missing.is_empty()).then(|| {
+            format!(
+                "its index lists {}, which the original's registry lacks, so the copy has the rest under \
+                 another digest",
+                some_of(missing, 5)
+            )
+        })
+    }
+
+    /// A pod or a check that shows new content is a sign that the tag has moved, and a new pull secret
+    /// may mend a failure.
     fn is_due_for(&self, desired: &DesiredCopy, now: Instant) -> bool {
         let has_new_secrets = !desired.identities.is_subset(&self.desired.identities);
+        let has_moved = desired.last_known != self.desired.last_known
+            && desired
+                .last_known
+                .as_ref()
+                .zip(self.seen())
+                .is_some_and(|(known, seen)| *known != seen.digest);
         now >= self.next_due
+            || has_moved
             || desired.origin != self.desired.origin
             || !desired.running.is_subset(&self.desired.running)
             || (has_new_secrets && self.error.is_some())
@@ -103,6 +149,7 @@ pub struct Summary {
     /// How many have not been tried yet.
     pub pending: usize,
     pub failed: Vec<Unfilled>,
+    pub left_out: Vec<Unfilled>,
     pub clean_up_failures: Vec<String>,
 }
 
@@ -123,6 +170,7 @@ struct OfSource {
 pub struct Progress {
     /// The queue that writes statuses.
     queue: Queue<Work>,
+    pub copies: Copies,
     by_source: Mutex<HashMap<Key, OfSource>>,
 }
 
@@ -134,13 +182,15 @@ pub struct TermGuard<'a> {
 impl Drop for TermGuard<'_> {
     fn drop(&mut self) {
         self.progress.by_source.lock().clear();
+        self.progress.copies.clear();
     }
 }
 
 impl Progress {
-    pub fn new(queue: Queue<Work>) -> Self {
+    pub fn new(queue: Queue<Work>, copies: Copies) -> Self {
         Self {
             queue,
+            copies,
             by_source: Mutex::default(),
         }
     }
@@ -156,7 +206,7 @@ impl Progress {
         (known.version == source.version()).then(|| visit(known))
     }
 
-    fn report_soon(&self, source: &Source) {
+    pub(super) fn report_soon(&self, source: &Source) {
         self.queue
             .push_after(Work::Status(source.key.clone()), GATHER);
     }
@@ -245,7 +295,10 @@ impl Progress {
     }
 
     pub fn summary(&self, source: &Source) -> Option<Summary> {
-        self.with(source, |known| known.summary(source))
+        self.with(source, |known| {
+            self.copies
+                .read(source, |records| known.summary(source, records))
+        })
     }
 
     pub(super) fn count_on_scrape(self: &Arc<Self>, metrics: &Metrics, sources: Sources) {
@@ -266,34 +319,43 @@ impl Progress {
 }
 
 impl OfSource {
-    fn summary(&self, source: &Source) -> Summary {
+    fn summary(&self, source: &Source, records: &CopyRecords) -> Summary {
         let mut summary = Summary::default();
         for desired in self.desired_copies.values().flatten() {
-            summary.copies += 1;
+            let attempt = self.attempts.get(&desired.target);
+            if desired.is_origin_unknown {
+                summary.pending += usize::from(attempt.is_none());
+                summary.copies += usize::from(attempt.is_none());
+                continue;
+            }
+            summary.copies += usize::from(attempt.is_none_or(|attempt| !attempt.is_private));
             let image = desired.target.to_string();
             let shared = desired.rival.clone().map(|second| FillError::NameShared {
                 first: desired.origin.repo().clone(),
                 second,
             });
-            let Some(attempt) = self.attempts.get(&desired.target) else {
+            let Some(attempt) = attempt.filter(|attempt| !attempt.desired.is_origin_unknown) else {
                 // What an earlier leader has copied counts until it is looked at again.
-                let record = source.status.copies.get(&image);
+                let record = records.get(&image);
                 let was_copied =
                     record.is_some_and(|record| record.pending.is_none() && !record.partial);
-                let had_failed = source
-                    .status
-                    .unfilled
-                    .iter()
-                    .find(|last| last.image == image);
-                match had_failed {
-                    Some(last) => summary.failed.push(last.clone()),
-                    None => summary.pending += usize::from(!was_copied),
+                let listed =
+                    |list: &[Unfilled]| list.iter().find(|last| last.image == image).cloned();
+                match (
+                    listed(&source.status.unfilled),
+                    listed(&source.status.left_out),
+                ) {
+                    (Some(last), _) => summary.failed.push(last),
+                    (None, Some(last)) => summary.left_out.push(last),
+                    (None, None) => summary.pending += usize::from(!was_copied),
                 }
                 continue;
             };
             if let Some(error) = attempt.error.as_ref().or(shared.as_ref()) {
                 let message = shorten(&error.to_string(), 1024).into();
                 summary.failed.push(Unfilled { image, message });
+            } else if let Some(message) = attempt.left_out() {
+                summary.left_out.push(Unfilled { image, message });
             }
         }
         let failures = self.clean_up_failures.values();

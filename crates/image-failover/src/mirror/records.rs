@@ -1,55 +1,40 @@
-//! Reads and writes `status.copies`, for one repository.
-//!
-//! Each write is a merge patch of one entry. So the passes of different repositories need no
-//! condition, and never conflict.
+//! Reads and writes a source's [copies](crate::copies), for one repository.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use controller_kit::{Process, describe, write};
 use kuik_core::{ImageRef, Repo, api::failover::ImageCopy};
-use serde_json::{Value, json};
 
 use super::{
+    Progress,
     error::FillError,
     ownership::{self, MAX_RECORDS},
 };
-use crate::source::{Source, Sources};
+use crate::{
+    copies::CopyRecords,
+    source::{Source, Sources},
+};
 
 pub struct Records<'a> {
-    process: &'a Process,
-    sources: &'a Sources,
+    pub sources: &'a Sources,
+    pub progress: &'a Progress,
     /// The source as it was when the pass began.
     pub source: &'a Source,
     pub repo: &'a Repo,
 }
 
 /// The repositories in which a source has written something.
-pub fn repositories_of(source: &Source) -> BTreeSet<Repo> {
-    let names = source.status.copies.keys();
-    names
+pub fn repositories_of(records: &CopyRecords) -> BTreeSet<Repo> {
+    records
+        .keys()
         .filter_map(|name| Some(name.parse::<ImageRef>().ok()?.repo().clone()))
         .collect()
 }
 
-impl<'a> Records<'a> {
-    pub fn new(
-        process: &'a Process,
-        sources: &'a Sources,
-        source: &'a Source,
-        repo: &'a Repo,
-    ) -> Self {
-        Self {
-            process,
-            sources,
-            source,
-            repo,
-        }
-    }
-
-    /// The source with every write so far, unless it has been deleted.
+impl Records<'_> {
+    /// The source as it is now, unless it has been deleted.
     fn latest(&self) -> Option<Arc<Source>> {
         let latest = self.sources.get(&self.source.key)?;
         (latest.metadata.uid == self.source.metadata.uid).then_some(latest)
@@ -62,65 +47,53 @@ impl<'a> Records<'a> {
     }
 
     pub fn get(&self, name: &ImageRef) -> Option<ImageCopy> {
-        self.latest()?.status.copies.get(&name.to_string()).cloned()
+        self.progress.copies.get(self.source, name)
     }
 
     /// Those of this repository.
     pub fn all(&self) -> BTreeMap<ImageRef, ImageCopy> {
-        let Some(source) = self.latest() else {
-            return BTreeMap::new();
-        };
-        let mut records = BTreeMap::new();
-        for (name, record) in &source.status.copies {
-            if name.starts_with(self.repo.as_str())
-                && let Ok(name) = name.parse::<ImageRef>()
-                && name.repo() == self.repo
-            {
-                records.insert(name, record.clone());
+        self.progress.copies.read(self.source, |all| {
+            let mut records = BTreeMap::new();
+            for (name, record) in all {
+                if name.starts_with(self.repo.as_str())
+                    && let Ok(name) = name.parse::<ImageRef>()
+                    && name.repo() == self.repo
+                {
+                    records.insert(name, record.clone());
+                }
             }
-        }
-        records
+            records
+        })
     }
 
-    /// Stores a record, unless it is stored already. At the limit, an unused one makes room.
-    pub async fn set(&self, name: &ImageRef, record: &ImageCopy) -> Result<(), FillError> {
-        let gone = || FillError::Status("the source has been deleted".into());
-        let source = self.latest().ok_or_else(gone)?;
-        let stored = &source.status.copies;
-        let name = name.to_string();
-        let old = json!(stored.get(&name));
-        let new = json!(record);
-        if old == new {
+    /// Stores a record. At the limit, an unused one makes room.
+    pub fn set(&self, name: &ImageRef, record: &ImageCopy) -> Result<(), FillError> {
+        if self.get(name).as_ref() == Some(record) {
             return Ok(());
         }
-
-        let mut changes = json!({name: write::difference(&old, new)});
-        if old.is_null() && stored.len() >= MAX_RECORDS {
-            let Some(unused) = ownership::least_needed(stored) else {
-                return Err(FillError::Limit(format!(
-                    "the source has {MAX_RECORDS} copies in use, which is the limit; split its lists"
-                )));
-            };
-            changes[unused] = Value::Null;
-        }
-        self.patch(changes).await
+        self.change(|records| {
+            let name = name.to_string();
+            if !records.contains_key(&name) && records.len() >= MAX_RECORDS {
+                let Some(unused) = ownership::least_needed(records).cloned() else {
+                    return Err(FillError::Limit(format!(
+                        "the source has {MAX_RECORDS} copies in use, which is the limit; split its lists"
+                    )));
+                };
+                records.remove(&unused);
+            }
+            records.insert(name, record.clone());
+            Ok(())
+        })?
     }
 
-    pub async fn forget(&self, name: &ImageRef) -> Result<(), FillError> {
-        self.patch(json!({name.to_string(): null})).await
+    pub fn forget(&self, name: &ImageRef) -> Result<(), FillError> {
+        self.change(|records| drop(records.remove(&name.to_string())))
     }
 
-    async fn patch(&self, changes: Value) -> Result<(), FillError> {
-        // With the UID, the patch cannot reach a new source of the same name.
-        let patch = json!({
-            "metadata": {"uid": self.source.metadata.uid},
-            "status": {"copies": changes},
-        });
-        let patching = self
-            .sources
-            .patch_status(self.process, &self.source.key, patch);
-        patching
-            .await
-            .map_err(|error| FillError::Status(describe(&error)))
+    fn change<T>(&self, change: impl FnOnce(&mut CopyRecords) -> T) -> Result<T, FillError> {
+        let source = self.latest().ok_or(FillError::SourceDeleted)?;
+        let outcome = self.progress.copies.change(&source, change);
+        self.progress.report_soon(&source);
+        Ok(outcome)
     }
 }

@@ -15,7 +15,9 @@ use controller_kit::{
 use kuik_core::{Digest, Repo, expiring::ExpiringMap, transfer::EXPORTER};
 use oci_registry::Client;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
+use super::fetched::KEPT_BYTES;
 use crate::{flags::Flags, source::Source};
 
 /// How many images are copied at once from one registry to one other.
@@ -45,6 +47,8 @@ pub struct Shared {
     holders: Mutex<ExpiringMap<BlobKey, Repo>>,
     /// By the registry that is read, and the one that is written to.
     copies: KeyedSemaphore<(String, String)>,
+    /// A permit for each byte of the manifests that failing copies may still keep.
+    pub room_for_manifests: Arc<Semaphore>,
     link: Memo<(), Result<Arc<Link>, String>>,
     pub counters: Counters,
 }
@@ -77,6 +81,7 @@ impl Shared {
             blob_locks: KeyedSemaphore::new(1),
             holders: Mutex::default(),
             copies: KeyedSemaphore::new(IMAGES_AT_ONCE),
+            room_for_manifests: Semaphore::new(KEPT_BYTES).into(),
             link: Memo::new(KEEP_LINK),
             counters: Counters {
                 copies: metrics.add(

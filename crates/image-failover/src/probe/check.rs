@@ -1,6 +1,10 @@
 //! The check before any outage: which images in use have no working alternate.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use controller_kit::{queue::Action, watch::Key};
 use futures::StreamExt;
@@ -8,6 +12,7 @@ use kuik_core::{Digest, api::failover::Uncovered, content::ImageContent, text::s
 
 use super::{
     Needs, Prober, RunningImage,
+    originals::Originals,
     refusal::{self, Original},
 };
 use crate::{
@@ -16,7 +21,7 @@ use crate::{
     usage::{Use, Uses},
 };
 
-const IMAGES_AT_ONCE: usize = 8;
+pub(super) const IMAGES_AT_ONCE: usize = 8;
 const MAX_INDEXES: usize = 100;
 /// While something is uncovered, the check is made at least this often.
 const UNCOVERED_INTERVAL: Duration = Duration::from_secs(60);
@@ -25,6 +30,9 @@ pub struct Checker {
     pub uses: Uses,
     pub prober: Arc<Prober>,
     pub reports: Arc<Reports>,
+    pub originals: Originals,
+    /// This is called with a source for which a tag is found to have moved.
+    pub on_moved_tag: Box<dyn Fn(&Key) + Send + Sync>,
 }
 
 /// What the check of one use has found.
@@ -34,27 +42,45 @@ struct Checked {
     indexes: Vec<ImageContent>,
 }
 
+/// An answer from the last check must have expired by the next.
+pub(super) fn answer_lifetime(interval: Duration) -> Duration {
+    interval.mul_f32(0.9)
+}
+
 impl Checker {
     pub async fn reconcile(&self, key: &Key) -> Action {
-        if let Some(source) = self.uses.sources.get(key)
-            && let Some(interval) = source.check_interval
-        {
-            let findings = self.check_all(&source, interval).await;
-            let is_covered = findings.uncovered.is_empty();
-            self.reports.set_findings(key, findings);
-            Action::requeue(if is_covered {
-                interval
-            } else {
-                interval.min(UNCOVERED_INTERVAL)
-            })
-        } else {
+        let Some(source) = self
+            .uses
+            .sources
+            .get(key)
+            .filter(|source| !source.spec.skip_probe)
+        else {
             self.reports.forget_findings(key);
-            Action::await_change()
-        }
+            return Action::await_change();
+        };
+        let uses = self.uses.decided_by(&source);
+        let originals = self.find_originals(&source, &uses).await;
+        let mut findings = match source.check_interval {
+            Some(interval) => self.check_all(&source, uses, interval).await,
+            None => Findings::default(),
+        };
+        findings.originals = originals;
+        let is_covered = findings.uncovered.is_empty();
+        self.reports.set_findings(key, findings);
+        let longest = if is_covered {
+            Duration::MAX
+        } else {
+            UNCOVERED_INTERVAL
+        };
+        Action::requeue_if_some(source.check_interval.map(|interval| interval.min(longest)))
     }
 
-    async fn check_all(&self, source: &Source, interval: Duration) -> Findings {
-        let uses = self.uses.decided_by(source);
+    async fn check_all(
+        &self,
+        source: &Source,
+        uses: BTreeMap<Use, BTreeSet<Digest>>,
+        interval: Duration,
+    ) -> Findings {
         let images: BTreeSet<_> = uses.keys().map(|used| &used.image).collect();
         let mut findings = Findings {
             generation: source.metadata.generation,
@@ -62,8 +88,7 @@ impl Checker {
             ..Findings::default()
         };
 
-        // An answer from the last check must have expired by the next.
-        let max_age = interval.mul_f32(0.9);
+        let max_age = answer_lifetime(interval);
         let checks: Vec<_> = uses
             .into_iter()
             .map(|(used, digests)| Box::pin(self.check(source, used, digests, max_age)))
@@ -87,9 +112,12 @@ impl Checker {
         &self,
         source: &Source,
         used: Use,
-        digests: BTreeSet<Digest>,
+        mut digests: BTreeSet<Digest>,
         max_age: Duration,
     ) -> Checked {
+        if digests.is_empty() {
+            digests.extend(self.originals.get(source, &used.image));
+        }
         let running: Vec<_> = digests
             .into_iter()
             .map(|digest| RunningImage {

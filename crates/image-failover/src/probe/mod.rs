@@ -1,6 +1,7 @@
 //! Asks a repository for an image, and judges whether that can stand in for another.
 
 pub mod check;
+pub mod originals;
 pub mod refusal;
 
 use std::{
@@ -22,7 +23,7 @@ use registry_access::pull_secrets::{self, Found};
 use tokio::time::timeout;
 
 use self::refusal::Refusal;
-use crate::{flags::Flags, source::Source, usage::pods::Identity};
+use crate::{copies::Copies, flags::Flags, source::Source, usage::pods::Identity};
 
 /// An answer that nobody has asked for in this long is forgotten.
 const KEEP_ANSWERS: Duration = Duration::from_secs(24 * 3600);
@@ -56,6 +57,8 @@ pub struct Prober {
     api: kube::Client,
     registry: oci_registry::Client,
     answers: Memo<(ImageRef, Identity), Answer>,
+    digests: Memo<(ImageRef, Identity), Result<Digest, Refusal>>,
+    copies: Copies,
     /// By the digest of a manifest: its blobs, if all of them are served.
     served: Memo<(ImageRef, Identity), Result<Blobs, Refusal>>,
     /// When the controller itself last wrote to each repository.
@@ -73,12 +76,15 @@ impl Prober {
         flags: &Flags,
         registry: oci_registry::Client,
         platforms: Platforms,
+        copies: Copies,
     ) -> Self {
         Self {
             api: process.client.clone(),
             registry,
             written_at: Mutex::default(),
             answers: Memo::new(KEEP_ANSWERS),
+            digests: Memo::new(KEEP_ANSWERS),
+            copies,
             served: Memo::new(KEEP_ANSWERS),
             platforms,
             timeout: flags.probe_timeout,
@@ -111,10 +117,7 @@ impl Prober {
             let asking = Box::pin(self.with_remote(image, identity, ask));
             match timeout(self.timeout, asking).await {
                 Ok(Ok(content)) => Ok(content),
-                Ok(Err(error @ Error::Unauthorized { .. })) => {
-                    Err(Refusal::Credentials(error, image.repo().registry().into()))
-                }
-                Ok(Err(error)) => Err(Refusal::Registry(error)),
+                Ok(Err(error)) => Err(Refusal::of(error, image.repo())),
                 Err(_) => Err(Refusal::Timeout(self.timeout)),
             }
         };
@@ -122,6 +125,35 @@ impl Prober {
         self.answers
             .get((image.pulled(), identity.clone()), max_age, ask)
             .await
+    }
+
+    /// What a name stands for. This sends only a HEAD, which no registry meters.
+    pub async fn resolve(
+        &self,
+        image: &ImageRef,
+        identity: &Identity,
+        max_age: Duration,
+    ) -> Result<Digest, Refusal> {
+        let ask = async |_last| {
+            let ask = async |remote: Remote| {
+                let remote = remote.with_stall_timeout(self.timeout);
+                remote.find(&image.reference()).await.into_result()
+            };
+            let answer = Box::pin(self.with_remote(image, identity, ask)).await;
+            answer.map_err(|error| Refusal::of(error, image.repo()))
+        };
+        let max_age = |answer: &Result<_, _>| match answer {
+            // Only the nodes may have a login, and asking again does not change that.
+            Err(Refusal::Credentials(..)) => max_age,
+            _ => self.lifetime(image.repo(), answer, max_age),
+        };
+        self.digests
+            .get((image.pulled(), identity.clone()), max_age, ask)
+            .await
+    }
+
+    pub fn is_failing(&self, repo: &Repo) -> bool {
+        self.registry.health(repo.registry()).is_failing
     }
 
     /// How long an answer stands.
@@ -216,14 +248,15 @@ impl Prober {
                 };
             }
         };
+        let allows_different_content = needs.source.spec.allow_different_content;
+        let copy = self.copies.get(needs.source, alternate);
         let qualifies = |running: &[ImageContent]| {
-            let wanted = Requirements {
-                spec: &needs.source.spec,
-                status: &needs.source.status,
+            content.qualifies(&Requirements {
+                allows_different_content,
+                copy: copy.as_ref(),
                 platform: needs.platform,
                 running,
-            };
-            content.qualifies(alternate, &wanted)
+            })
         };
         let bare = |running: &RunningImage| ImageContent::bare(running.digest.clone());
         let digests: Vec<_> = needs.running.iter().map(bare).collect();
@@ -245,6 +278,26 @@ impl Prober {
                 .await;
         }
         Judgement { verdict, indexes }
+    }
+
+    /// The digest of an alternate that has just qualified, if that is other content than what is
+    /// running. No registry that is down is waited for.
+    pub async fn other_content(&self, alternate: &ImageRef, needs: &Needs<'_>) -> Option<Digest> {
+        let content = self
+            .probe(alternate, needs.identity, Duration::MAX)
+            .await
+            .ok()?;
+        let content_of = |running: &RunningImage| {
+            let index = ImageContent::from_status(&running.digest, &needs.source.status);
+            index.unwrap_or_else(|| ImageContent::bare(running.digest.clone()))
+        };
+        let verdict = content.qualifies(&Requirements {
+            allows_different_content: false,
+            copy: self.copies.get(needs.source, alternate).as_ref(),
+            platform: needs.platform,
+            running: &needs.running.iter().map(content_of).collect::<Vec<_>>(),
+        });
+        verdict.is_err().then(|| content.digest.clone())
     }
 
     /// What a running digest consists of, as the status has it from before the outage, or else as

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kuik_core::{content::Mismatch, text::some_of};
+use kuik_core::{Repo, content::Mismatch, text::some_of};
 use oci_registry::Error;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -20,6 +20,16 @@ pub enum Refusal {
     Timeout(Duration),
     #[error("{0}")]
     Mismatch(#[from] Mismatch),
+}
+
+impl Refusal {
+    /// What an error of `repo` means.
+    pub fn of(error: Error, repo: &Repo) -> Self {
+        match error {
+            Error::Unauthorized { .. } => Self::Credentials(error, repo.registry().into()),
+            _ => Self::Registry(error),
+        }
+    }
 }
 
 /// What is known of the image that an alternate is sought for.

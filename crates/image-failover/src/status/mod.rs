@@ -4,8 +4,9 @@ pub mod report;
 pub mod switch_log;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use controller_kit::{Process, events::Event, queue::Action, watch::Key, write};
@@ -17,6 +18,7 @@ use kuik_core::{
     conditions::{self, Conditions, STALLED},
     text::some_of,
 };
+use parking_lot::Mutex;
 
 use self::{
     report::{Findings, Reports},
@@ -29,6 +31,9 @@ use crate::{
 };
 
 const MAX_UNFILLED: usize = 50;
+/// The API server stores the whole object at each write. So the larger a status is, the less often its
+/// progress is written, and the bytes of a fill grow with its length alone.
+const BYTES_PER_SECOND: f64 = 16_000.0;
 
 pub struct StatusWriter {
     pub process: Process,
@@ -36,6 +41,8 @@ pub struct StatusWriter {
     pub switch_log: Arc<SwitchLog>,
     pub reports: Arc<Reports>,
     pub progress: Arc<Progress>,
+    /// Until when each source's progress is not written again.
+    pub paused_until: Mutex<HashMap<Key, Instant>>,
 }
 
 impl StatusWriter {
@@ -43,11 +50,13 @@ impl StatusWriter {
         let Some(source) = self.sources.get(key) else {
             self.switch_log.forget(key);
             self.reports.forget_findings(key);
+            self.progress.copies.forget(key);
+            self.paused_until.lock().remove(key);
             return Ok(Action::await_change());
         };
         let now = Timestamp::now();
         let blocked = self.reports.blocked_messages(key);
-        let status = status(
+        let mut status = status(
             &source,
             self.switch_log.switches(&source),
             self.reports.findings(key),
@@ -55,8 +64,20 @@ impl StatusWriter {
             &blocked,
             now,
         );
+        status.copies = self.progress.copies.read(&source, Clone::clone);
 
-        self.write(&source, &status).await?;
+        if let Some(patch) = write::status_patch(&source.metadata, Some(&source.status), &status) {
+            let paused_until = self.paused_until.lock().get(key).copied();
+            let pause = paused_until.and_then(|end| end.checked_duration_since(Instant::now()));
+            if let Some(pause) = pause.filter(|_| !is_urgent(&source.status, &status)) {
+                return Ok(Action::requeue(pause));
+            }
+            let pause = Duration::from_secs_f64(patch.to_string().len() as f64 / BYTES_PER_SECOND);
+            self.sources.patch_status(&self.process, key, patch).await?;
+            self.paused_until
+                .lock()
+                .insert(key.clone(), Instant::now() + pause);
+        }
         for event in events(&source.status, &status) {
             event.publish(&self.process, &source.reference).await;
         }
@@ -67,20 +88,16 @@ impl StatusWriter {
         let expires_in = now.duration_until(oldest.time.0 + REMEMBERED);
         Ok(Action::requeue(expires_in.unsigned_abs()))
     }
+}
 
-    /// The copies are written by those who make them, and are no part of this.
-    async fn write(&self, source: &Source, status: &SourceStatus) -> kube::Result<()> {
-        let old = SourceStatus {
-            copies: BTreeMap::new(),
-            ..source.status.clone()
-        };
-        let Some(patch) = write::status_patch(&source.metadata, Some(&old), status) else {
-            return Ok(());
-        };
-        self.sources
-            .patch_status(&self.process, &source.key, patch)
-            .await
-    }
+/// Whether someone may be waiting for this change: a reply to an edit, a switch, or the end of a fill.
+fn is_urgent(old: &SourceStatus, new: &SourceStatus) -> bool {
+    let has_become_true = |kind| {
+        conditions::is_true(&new.conditions, kind) && !conditions::is_true(&old.conditions, kind)
+    };
+    old.observed_generation != new.observed_generation
+        || old.switches != new.switches
+        || [FILLED, COVERED, BLOCKED].into_iter().any(has_become_true)
 }
 
 fn status(
@@ -110,6 +127,11 @@ fn status(
         conditions = conditions.with(BLOCKED, true, "NoAlternate", &some_of(blocked, 3));
     }
 
+    status.originals = match &findings {
+        Some(findings) => findings.originals.clone(),
+        None if source.spec.skip_probe => BTreeMap::new(),
+        None => old.originals.clone(),
+    };
     if source.check_interval.is_some() {
         if let Some(findings) = findings
             && findings.generation == generation
@@ -129,8 +151,10 @@ fn status(
         if let Some(summary) = fills {
             conditions = with_fills(conditions, fill, &summary);
             status.unfilled = summary.failed.into_iter().take(MAX_UNFILLED).collect();
+            status.left_out = summary.left_out.into_iter().take(MAX_UNFILLED).collect();
         } else {
             status.unfilled = old.unfilled.clone();
+            status.left_out = old.left_out.clone();
             conditions = with_last(conditions, source, FILLED);
         }
     }
@@ -175,7 +199,10 @@ fn with_fills<'a>(
         let message = format!("{pending} of {copies} copies are still to be made");
         conditions.with(FILLED, false, COPYING, &message)
     } else {
-        let message = format!("each of {copies} copies is in place");
+        let mut message = format!("each of {copies} copies is in place");
+        if !summary.left_out.is_empty() {
+            message += "; see status.leftOut for what is not copied";
+        }
         conditions.with(FILLED, true, "Copied", &message)
     }
 }
@@ -208,6 +235,15 @@ fn events(old: &SourceStatus, new: &SourceStatus) -> Vec<Event> {
         if !was_listed {
             events.push(Event::normal("ImageSwitched", describe(switch)));
         }
+    }
+
+    for left_out in new
+        .left_out
+        .iter()
+        .filter(|entry| !old.left_out.contains(entry))
+    {
+        let message = format!("{}: {}", left_out.image, left_out.message);
+        events.push(Event::warning("LeftOut", message));
     }
 
     let problems = [

@@ -6,14 +6,20 @@ use std::{
 };
 
 use controller_kit::{
-    metrics::{Gauge, Metrics},
+    metrics::{Gauge, Labelled, Metrics},
     queue::Queue,
     watch::Key,
 };
-use kuik_core::api::failover::Uncovered;
+use kuik_core::{
+    api::failover::{COVERED, FILLED, Uncovered},
+    conditions::find_false,
+};
 use parking_lot::Mutex;
 
-use crate::work::{GATHER, Work};
+use crate::{
+    source::{Source, Sources},
+    work::{GATHER, Work},
+};
 
 /// Why a failing pod cannot be moved.
 #[derive(Clone, PartialEq)]
@@ -32,6 +38,8 @@ pub struct Findings {
     pub uncovered: BTreeSet<Uncovered>,
     /// By the digest of an index: the manifest of each of its platforms.
     pub indexes: BTreeMap<String, BTreeMap<String, String>>,
+    /// What each tag in use was last known to stand for.
+    pub originals: BTreeMap<String, String>,
 }
 
 pub struct Reports {
@@ -120,7 +128,7 @@ impl Reports {
 }
 
 /// Exports the totals of the reports as metrics.
-pub fn count_on_scrape(metrics: &Metrics, reports: Arc<Reports>) {
+pub fn count_on_scrape(metrics: &Metrics, reports: Arc<Reports>, sources: Sources) {
     let blocked: Gauge = metrics.add(
         "kuik_image_failover_blocked_pods",
         "Pods that cannot pull and have no alternate",
@@ -129,7 +137,24 @@ pub fn count_on_scrape(metrics: &Metrics, reports: Arc<Reports>) {
         "kuik_image_failover_uncovered_images",
         "Images in use with no working alternate",
     );
+    let failing: Labelled<Gauge, 1> = metrics.add(
+        "kuik_image_failover_failing_sources",
+        "Sources whose condition Filled or Covered is False, by condition",
+    );
     metrics.before_scrape(move || {
+        let sources: Vec<_> = sources
+            .keys()
+            .iter()
+            .filter_map(|key| sources.get(key))
+            .collect();
+        for kind in [FILLED, COVERED] {
+            let is_failing =
+                |source: &&Arc<Source>| find_false(&source.status.conditions, kind).is_some();
+            let count = sources.iter().filter(is_failing).count();
+            failing
+                .get_or_create(&[("condition", kind.into())])
+                .set(count as i64);
+        }
         blocked.set(reports.blocked_pods() as i64);
         uncovered.set(reports.uncovered_images() as i64);
     });

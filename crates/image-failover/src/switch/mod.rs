@@ -163,7 +163,49 @@ impl Switcher {
         // The pod is patched in either case. That frees a StatefulSet, which replaces no pod while
         // one is not ready.
         self.switch_pod(failing, &switch).await?;
+        self.warn_of_other_content(failing, chosen, &owner, &history)
+            .await;
         Ok(Outcome::Switched)
+    }
+
+    /// A pod may get other content than its original's where the source allows that, and where its
+    /// siblings run the same.
+    async fn warn_of_other_content(
+        &self,
+        failing: Failing<'_>,
+        chosen: &Alternate,
+        owner: &Owner,
+        history: &[Switch],
+    ) {
+        let Failing {
+            source,
+            pod,
+            container,
+        } = failing;
+        let mut known = self.running.last_known(source, &container.image, history);
+        if known.is_empty() {
+            known = self
+                .running
+                .find(source, pod, &container.image, owner, history);
+        }
+        let Some(original) = known.first().filter(|_| !source.spec.skip_probe) else {
+            return;
+        };
+        let platform = self.platforms.get(&Key::global(&pod.node));
+        let needs = Needs {
+            source,
+            platform: platform.as_deref(),
+            running: &known,
+            identity: &pod.identity,
+        };
+        if let Some(digest) = self.prober.other_content(&chosen.image, &needs).await {
+            let message = format!(
+                "{} has the digest {digest}, and {} was last known to have {}",
+                chosen.written, original.image, original.digest
+            );
+            self.publish(pod, Event::warning("OtherContent", message))
+                .await;
+        }
     }
 
     /// Whether the pull failed through the cache's proxy, while the registry itself answers.
@@ -214,7 +256,9 @@ impl Switcher {
             return Ok(first);
         }
         let platform = self.platforms.get(&Key::global(&pod.node));
-        let running = self.running.find(pod, &container.image, owner, history);
+        let running = self
+            .running
+            .find(source, pod, &container.image, owner, history);
         let needs = Needs {
             source,
             platform: platform.as_deref(),

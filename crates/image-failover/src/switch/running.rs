@@ -1,7 +1,7 @@
 //! What a failing container would have run, had its pull worked.
 //!
 //! A tag can mean other content in another repository. So an alternate is compared with what the
-//! pod's siblings run, or else with what the image cache last had.
+//! pod's siblings run, or else with what the original was last known to be.
 
 use std::collections::HashSet;
 
@@ -13,7 +13,8 @@ use kuik_core::{
 };
 
 use crate::{
-    probe::RunningImage,
+    probe::{RunningImage, originals::Originals},
+    source::Source,
     usage::{
         pods::{Index, PodEntry, Pods},
         templates::TemplateImages,
@@ -23,12 +24,18 @@ use crate::{
 pub struct Running {
     pods: Pods,
     owners: TemplateImages,
+    originals: Originals,
     /// The digest that the image cache knows for each image, where that is installed.
     cached: Cache<RunningImage, ImageRef>,
 }
 
 impl Running {
-    pub fn watch(process: &Process, pods: Pods, owners: TemplateImages) -> Self {
+    pub fn watch(
+        process: &Process,
+        pods: Pods,
+        owners: TemplateImages,
+        originals: Originals,
+    ) -> Self {
         let cached = Cache::indexed(|cached: &RunningImage| vec![cached.image.clone()]);
         cached.watch_if_installed(process, |object: CachedImage| {
             Some(RunningImage {
@@ -39,6 +46,7 @@ impl Running {
         Self {
             pods,
             owners,
+            originals,
             cached,
         }
     }
@@ -51,21 +59,41 @@ impl Running {
     /// and `history` has its switches.
     pub fn find(
         &self,
+        source: &Source,
         pod: &PodEntry,
         image: &ImageRef,
         top: &Owner,
         history: &[Switch],
     ) -> Vec<RunningImage> {
-        let mut running = self.in_siblings(pod, tags_of(image, history), top);
-        if running.is_empty() && image.digest().is_none() {
-            for cached in self.cached.find(image) {
-                running.push(RunningImage {
-                    image: image.clone(),
-                    digest: cached.digest.clone(),
-                });
-            }
+        let running = self.in_siblings(pod, tags_of(image, history), top);
+        if running.is_empty() {
+            return self.last_known(source, image, history);
         }
         running
+    }
+
+    /// What the checks, or else the image cache, last knew a tag to stand for. For a pod that has been
+    /// switched before, that is the tag which it had at first.
+    pub fn last_known(
+        &self,
+        source: &Source,
+        image: &ImageRef,
+        history: &[Switch],
+    ) -> Vec<RunningImage> {
+        let first = history
+            .first()
+            .and_then(|switch| switch.old_image.parse::<ImageRef>().ok());
+        let names = first.into_iter().chain([image.clone()]);
+        let mut tags = names.filter(|name| name.tag() == image.tag() && name.digest().is_none());
+        let digest_of = |name: ImageRef| {
+            let cached = || Some(self.cached.find(&name).first()?.digest.clone());
+            let digest = self.originals.get(source, &name).or_else(cached)?;
+            Some(RunningImage {
+                image: name,
+                digest,
+            })
+        };
+        Vec::from_iter(tags.find_map(digest_of))
     }
 
     /// What other pods of the same top owner run under any of `names`.

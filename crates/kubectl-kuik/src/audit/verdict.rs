@@ -165,7 +165,7 @@ fn working_alternate<'a>(facts: &'a Facts) -> Result<&'a ImageRef, String> {
     if facts.is_failover_down {
         return Err("the image failover is not running".into());
     }
-    let expected = expected_digests(facts);
+    let expected = expected_digests(facts, offer);
     let mut last_flaw = "every alternate is on a registry that is down".to_owned();
     for alternate in &offer.alternates {
         match check_alternate(alternate, offer, &expected) {
@@ -176,23 +176,25 @@ fn working_alternate<'a>(facts: &'a Facts) -> Result<&'a ImageRef, String> {
     Err(last_flaw)
 }
 
-/// The content that an alternate must have: what the pods run, or else what the cache or upstream
-/// has.
-fn expected_digests<'a>(facts: &'a Facts) -> Vec<&'a Digest> {
+/// The content that an alternate must have: what the pods run, or else what the failover, the cache or
+/// upstream knows the original to be.
+fn expected_digests(facts: &Facts, offer: &Offer) -> Vec<Digest> {
     if !facts.details.running.is_empty() {
-        return facts.details.running.iter().collect();
+        return facts.details.running.iter().cloned().collect();
     }
-    match (&facts.cached_digest, &facts.upstream) {
-        (Some(digest), _) => vec![digest],
-        (None, Some(Ok(content))) => vec![&content.digest],
-        _ => Vec::new(),
-    }
+    let image = facts.details.image.as_ref();
+    let remembered = image.and_then(|image| offer.status.original_of(image));
+    let upstream = match &facts.upstream {
+        Some(Ok(content)) => Some(content.digest.clone()),
+        _ => None,
+    };
+    Vec::from_iter(remembered.or(facts.cached_digest.clone()).or(upstream))
 }
 
 fn check_alternate(
     alternate: &Alternate,
     offer: &Offer,
-    expected: &[&Digest],
+    expected: &[Digest],
 ) -> Result<(), String> {
     let image = &alternate.image;
     match &alternate.answer {
@@ -218,20 +220,20 @@ fn check_alternate(
 
 /// The failover's own rule, for each platform that the alternate has. That those are all that the
 /// pods need is known only from the failover's check, so without it the whole image must be the same.
-fn qualifies(name: &ImageRef, content: &ImageContent, offer: &Offer, expected: &[&Digest]) -> bool {
-    let content_of = |digest: &&Digest| {
+fn qualifies(name: &ImageRef, content: &ImageContent, offer: &Offer, expected: &[Digest]) -> bool {
+    let content_of = |digest: &Digest| {
         let index = ImageContent::from_status(digest, offer.status);
-        index.unwrap_or_else(|| ImageContent::bare((*digest).clone()))
+        index.unwrap_or_else(|| ImageContent::bare(digest.clone()))
     };
     let running: Vec<_> = expected.iter().map(content_of).collect();
     let qualifies_on = |platform| {
         let wanted = Requirements {
-            spec: offer.spec,
-            status: offer.status,
+            allows_different_content: offer.spec.allow_different_content,
+            copy: offer.status.copies.get(&name.to_string()),
             platform,
             running: &running,
         };
-        content.qualifies(name, &wanted).is_ok()
+        content.qualifies(&wanted).is_ok()
     };
     let mut platforms = content.platforms.iter().map(|(platform, _)| Some(platform));
     let is_checked_by_platform = offer.is_vouched_for && !content.platforms.is_empty();

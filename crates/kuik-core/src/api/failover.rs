@@ -110,6 +110,9 @@ pub struct Fill {
     /// Deletes a copy that this source has made, once nothing has used it for so long, such as
     /// `720h`. By default none is deleted.
     pub delete_unused_after: Option<String>,
+    /// Copies the images that need a login too. Whoever can read the mirror can then read those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub include_private: bool,
 }
 
 /// The same settings, for every namespace.
@@ -165,13 +168,21 @@ pub struct SourceStatus {
     /// platform.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: BTreeMap<String, BTreeMap<String, String>>,
-    /// Up to 1,000 tags that this source has written, by their full names. It changes no other.
+    /// For up to 1,000 tags in use: the digest that each was last known to stand for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub originals: BTreeMap<String, String>,
+    /// Up to 1,000 tags that this source has written or taken up, by their full names. It changes no
+    /// other.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
     pub copies: BTreeMap<String, ImageCopy>,
     /// Up to 50 copies that could not be made.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unfilled: Vec<Unfilled>,
+    /// Up to 50 copies that are not made because the image is private, or that lack a manifest
+    /// because the original does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<Unfilled>,
     /// Ready and Stalled tell of the spec, Covered of the last check, Blocked of pods that cannot
     /// be moved, and Filled and CleanUpFailed of the copies.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -180,13 +191,9 @@ pub struct SourceStatus {
 }
 
 impl SourceStatus {
-    /// Whether `alternate`, which has `digest`, is a copy of this source's that may stand in for
-    /// the other content `running`.
-    pub fn copy_stands_for(&self, alternate: &ImageRef, digest: &Digest, running: &Digest) -> bool {
-        self.copies.get(&alternate.to_string()).is_some_and(|copy| {
-            copy.digest.as_deref() == Some(digest.as_str())
-                && copy.stands_for.contains(running.as_str())
-        })
+    /// What a tag in use was last known to stand for.
+    pub fn original_of(&self, image: &ImageRef) -> Option<Digest> {
+        self.originals.get(&image.to_string())?.parse().ok()
     }
 }
 
@@ -199,7 +206,7 @@ pub struct ImageCopy {
     pub from: String,
     /// What was written.
     pub digest: Option<String>,
-    /// What is about to be written. It is noted first, so that a crash cannot disown it.
+    /// What is being written.
     pub pending: Option<String>,
     /// What pods may still run under the tag, and a new pod would get this copy in place of.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -213,12 +220,20 @@ pub struct ImageCopy {
     pub unused_since: Option<Time>,
 }
 
-/// A copy that could not be made.
+impl ImageCopy {
+    /// Whether this copy has `digest`, and may stand in for the other content `running`.
+    pub fn can_stand_in(&self, digest: &Digest, running: &Digest) -> bool {
+        self.digest.as_deref() == Some(digest.as_str())
+            && self.stands_for.contains(running.as_str())
+    }
+}
+
+/// A copy that is missing or incomplete.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Unfilled {
     /// The name that the copy is to have.
     pub image: String,
-    /// What has failed.
+    /// Why that is so.
     pub message: String,
 }
 

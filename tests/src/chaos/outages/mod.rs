@@ -7,12 +7,15 @@
 mod faults;
 mod subject;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use futures::future::try_join_all;
-use kuik_core::api::cache::FORCE_UPDATE_ANNOTATION;
+use kuik_core::{api::cache::FORCE_UPDATE_ANNOTATION, record::Record};
 use tokio::time::sleep;
 
 use self::{
@@ -170,6 +173,13 @@ impl<'a> Cluster<'a> {
             registry.front.when(|_| Fault::status(503));
         }
         self.check_current(&mut subjects).await?;
+        let is_within_limit = async || Ok(self.content_bytes().await? <= LIMIT);
+        eventually_within(
+            SETTLE,
+            "all content to be within the limit",
+            is_within_limit,
+        )
+        .await?;
 
         let evictions = self
             .cache
@@ -302,20 +312,42 @@ impl<'a> Cluster<'a> {
     /// failure.
     async fn keep_checking_the_limit(&self) -> Result<()> {
         loop {
-            // A listing takes time, and can show both a file that is deleted and one that takes its
+            // A listing takes time, and can show both an image that is evicted and one that takes its
             // room.
             let mut least = u64::MAX;
             for _ in 0..3 {
                 if least > LIMIT {
-                    least = least.min(self.content_bytes().await?);
+                    least = least.min(self.image_bytes().await?);
                 }
             }
             ensure!(
                 least <= LIMIT,
-                "the store holds {least} bytes, and its limit is {LIMIT}"
+                "the images take {least} bytes, and the limit is {LIMIT}"
             );
             sleep(Duration::from_millis(500)).await;
         }
+    }
+
+    /// The bytes of the stored images. Fills that are under way lie beside the limit.
+    async fn image_bytes(&self) -> Result<u64> {
+        let all = self.content_bytes().await?;
+        if all <= LIMIT {
+            return Ok(all);
+        }
+        let records = match &self.bucket {
+            Some(bucket) => bucket.read_all("images").await?,
+            None => self.cache.read_all("images")?,
+        };
+        let mut content = HashMap::new();
+        for json in records {
+            let record: Record = serde_json::from_slice(&json)?;
+            content.extend(
+                record
+                    .content()
+                    .map(|(digest, size)| (digest.clone(), size)),
+            );
+        }
+        Ok(content.values().sum())
     }
 
     async fn content_bytes(&self) -> Result<u64> {

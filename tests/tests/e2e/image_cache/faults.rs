@@ -340,7 +340,7 @@ async fn a_fill_survives_an_expired_token_and_kill_9() -> Result<()> {
 
     let cut_off = Image::with_layers(vec![noise("cut off", 4 << 20)]);
     let cut_off_name = world.publish("cut-off:1", &cut_off).await?;
-    let incoming = world.cache.store.join("incoming");
+    let incoming = world.cache.store.join("partial");
     let _never_released = world.front.hold("/blobs/");
     world.use_image("cut-off", &cut_off_name, "Pulling").await?;
     let partial = || {
@@ -366,5 +366,21 @@ async fn a_fill_survives_an_expired_token_and_kill_9() -> Result<()> {
     ] {
         assert_eq!(world.pull(&name).await?, content.digest.as_str());
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_proxy_that_starts_without_the_api_server_or_the_cache_pulls_from_the_registry()
+-> Result<()> {
+    let mut world = World::start(&[]).await?;
+    let content = Image::new("app");
+    let image = world.publish("app:1", &content).await?;
+    world.run_pod(pod("web", "node-a", &[&image])).await?;
+
+    world.plane.hang()?;
+    world.cache.kill();
+    world.cache.proxies[0].spawn()?;
+    let pulled = eventually("the pull", async || world.pull(&image).await).await?;
+    assert_eq!(pulled, content.digest.as_str());
     Ok(())
 }

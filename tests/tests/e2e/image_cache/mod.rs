@@ -2,9 +2,11 @@
 
 mod admission;
 mod clouds;
+mod damage;
 mod doctor;
 mod faults;
 mod good_day;
+mod last_copies;
 mod lifecycle;
 mod mirror;
 mod names;
@@ -12,8 +14,10 @@ mod outages;
 mod peers;
 mod private;
 mod pulls;
+mod recovery;
 mod registry_load;
 mod replicas;
+mod resuming;
 mod routing;
 mod signatures;
 mod upkeep;

@@ -101,5 +101,5 @@ async fn each_replica_serves_what_another_fills_and_ready_follows_the_bucket() -
 
 #[tokio::test]
 async fn a_short_run_of_crashes() -> Result<()> {
-    chaos::crashes::run(&Local::start().await?, 1, 20, &story::Plain).await
+    chaos::crashes::run(&mut Local::start().await?, 1, 13, &story::Plain).await
 }

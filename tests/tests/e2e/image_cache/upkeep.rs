@@ -287,6 +287,7 @@ async fn workloads_without_pods_and_the_previous_revision_are_cached() -> Result
             object["status"]["readyReplicas"] == 1
         })
         .await?;
+    world.upstream.resume().await?;
     world.api.delete("CronJob", "report").await?;
     world
         .api

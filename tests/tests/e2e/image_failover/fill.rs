@@ -30,7 +30,7 @@ impl World {
     }
 
     /// Puts a front before the upstream registry, and restarts the controller to accept it.
-    async fn add_origin(&mut self) -> Result<Front> {
+    pub(super) async fn add_origin(&mut self) -> Result<Front> {
         let origin = Front::new(&self.sandbox, &self.upstream)?;
         self.controller.process()?.terminate().await?;
         self.controller
@@ -65,7 +65,7 @@ impl World {
     }
 
     /// Fails unless every platform and layer of a name can be pulled from the mirror.
-    async fn pull_whole(&self, name: &str) -> Result<()> {
+    pub(super) async fn pull_whole(&self, name: &str) -> Result<()> {
         let name = format!("{}/{name}", self.mirror.host);
         let layout = self.sandbox.path("layout").display().to_string();
         let args = ["pull", "--format=oci", &name, &layout];
@@ -255,7 +255,7 @@ async fn a_copy_follows_its_tag_and_leaves_the_tags_of_others_alone() -> Result<
 /// controller is killed.
 #[tokio::test]
 async fn a_copy_that_ends_at_any_point_leaves_no_half_image_and_finishes_later() -> Result<()> {
-    const POINTS: usize = 28;
+    const POINTS: usize = 30;
     let mut world = World::start(&[]).await?;
     let names: Vec<_> = (0..POINTS).map(|point| format!("cut-{point}:1")).collect();
     for name in &names {
@@ -383,6 +383,9 @@ async fn what_only_the_cache_has_is_copied_from_there_for_those_who_may_have_it(
     world
         .until_in_mirror("plain:1", Some(&plain.digest))
         .await?;
+    assert_mentions(world.api.event("all", "LeftOut").await?, &["private/app:1"]);
+    let include = json!({"spec": {"fill": {"includePrivate": true}}});
+    world.api.patch(SOURCE, "all", include).await?;
     world
         .until_in_mirror("private/app:1", Some(&private.digest))
         .await?;

@@ -3,6 +3,8 @@
 mod clean_up;
 mod coverage;
 mod fill;
+mod following;
+mod left_out;
 
 use anyhow::{Context, Result, ensure};
 use kuik_tests::{

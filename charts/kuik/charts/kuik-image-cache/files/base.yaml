@@ -221,6 +221,15 @@ rules:
   verbs:
   - patch
 - apiGroups:
+  - apiextensions.k8s.io
+  resourceNames:
+  - cachedimages.kuik.enix.io
+  - repositories.kuik.enix.io
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+- apiGroups:
   - admissionregistration.k8s.io
   resourceNames:
   - kuik-image-cache

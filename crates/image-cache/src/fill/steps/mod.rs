@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     credentials::{Recheck, Upstream},
-    store::{GcLease, PinnedImage, Reason, Store},
+    store::{GcLease, PinnedImage, Store},
 };
 
 const BLOBS_AT_ONCE: usize = 4;
@@ -106,16 +106,9 @@ impl<'a> Fill<'a> {
                 let Some(lease) = leases.find(|lease| Arc::ptr_eq(&lease.pinned, &image)) else {
                     return (Progress::NothingStored, flaw);
                 };
-                match self.store.commit(lease).await {
-                    Ok(replaced) => {
-                        if replaced.is_some() {
-                            self.filler
-                                .counters
-                                .count_deletion(&image.image, Reason::Replaced);
-                        }
-                        return (Progress::Stored, flaw);
-                    }
-                    Err(error) => error.into(),
+                match self.filler.capacity.commit(lease).await {
+                    Ok(()) => return (Progress::Stored, flaw),
+                    Err(error) => error,
                 }
             }
             Err(error) => error,

@@ -169,6 +169,7 @@ fn an_old_date_never_deletes_what_is_used_retained_or_being_admitted() {
     let admitted = world.plan(200, |observed| {
         observed.pods.clear();
         observed.just_admitted = true;
+        observed.outcome = Some(ended(200, None));
     });
     assert!(!admitted.expire && admitted.wake_after.is_some());
     world.object.spec.retain = true;

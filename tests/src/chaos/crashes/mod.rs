@@ -1,4 +1,8 @@
 //! Pulls, fills, deletions and collection on two replicas over S3, while parts are killed.
+//!
+//! An image that was Ready must be served ever after, unless its CachedImage was deleted.
+
+mod clusters;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,10 +14,12 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fastrand::Rng;
 use kuik_core::Digest;
+use serde_json::Value;
 use tokio::time::sleep;
 
 use crate::{
     Local,
+    api::text,
     balancer::Balancer,
     bucket::Bucket,
     cache::{ImageCache, Replica},
@@ -31,7 +37,7 @@ const CLIENTS: u64 = 3;
 const SETTLE: Duration = Duration::from_secs(180);
 
 /// What is done to the cluster, each as often as it is listed.
-const FAULTS: [Crash; 10] = [
+const FAULTS: [Crash; 13] = [
     Crash::KillReplica,
     Crash::KillReplica,
     Crash::KillReplica,
@@ -42,6 +48,9 @@ const FAULTS: [Crash; 10] = [
     Crash::KillUpstream,
     Crash::KillUpstream,
     Crash::DamageReplies,
+    Crash::StopApiServer,
+    Crash::AddSecondCluster,
+    Crash::LoseCluster,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,6 +61,9 @@ enum Crash {
     KillStore,
     KillUpstream,
     DamageReplies,
+    StopApiServer,
+    AddSecondCluster,
+    LoseCluster,
 }
 
 /// An image, with the URL and the right bytes of each of its files.
@@ -68,10 +80,42 @@ enum Progress {
     SeenReady,
 }
 
-struct Cluster<'a> {
-    local: &'a Local,
+/// Two replicas and the proxies.
+struct Installed {
     cache: ImageCache,
     second: Controller,
+    _service: Balancer,
+}
+
+impl Installed {
+    async fn start(local: &Local, proxy_port: u16, bucket: &Bucket, front: &Front) -> Result<Self> {
+        let insecure = format!("--insecure-registries={}", front.host);
+        let mut cache = ImageCache::prepare(local, proxy_port, &[&insecure]).await?;
+        let Replica {
+            process: mut second,
+            pull_host: second_host,
+        } = cache.replica(local, bucket).await?;
+        let service = Balancer::start(&local.sandbox, vec![cache.pull_host.clone(), second_host])?;
+        cache.proxies[0]
+            .command
+            .env("KUIK_CACHE_URL", format!("http://{}", service.host));
+        cache.controller.command.envs(bucket.env());
+        for replica in [&mut cache.controller, &mut second] {
+            replica.command.arg("--collect-interval=1s");
+        }
+        cache.launch(local).await?;
+        second.start().await?;
+        Ok(Self {
+            cache,
+            second,
+            _service: service,
+        })
+    }
+}
+
+struct Cluster<'a> {
+    local: &'a mut Local,
+    installed: Installed,
     bucket: Bucket,
     front: Front,
     subjects: &'a [Subject],
@@ -81,31 +125,20 @@ struct Cluster<'a> {
 }
 
 /// Fails if a wrong byte is served, a Ready image is lost, or garbage is left.
-pub async fn run(local: &Local, seed: u64, faults: usize, narrator: &impl Narrator) -> Result<()> {
+pub async fn run(
+    local: &mut Local,
+    seed: u64,
+    faults: usize,
+    narrator: &impl Narrator,
+) -> Result<()> {
     narrator.step("Start two replicas on SeaweedFS");
     let bucket = Bucket::start(&local.sandbox).await?;
     let front = Front::new(&local.sandbox, &local.upstream)?;
-    let insecure = format!("--insecure-registries={}", front.host);
-    let mut cache = ImageCache::prepare(local, local.sandbox.port()?, &[&insecure]).await?;
-    let Replica {
-        process: mut second,
-        pull_host: second_host,
-    } = cache.replica(local, &bucket).await?;
-    let balancer = Balancer::start(&local.sandbox, vec![cache.pull_host.clone(), second_host])?;
-    cache.proxies[0]
-        .command
-        .env("KUIK_CACHE_URL", format!("http://{}", balancer.host));
-    cache.controller.command.envs(bucket.env());
-    for replica in [&mut cache.controller, &mut second] {
-        replica.command.arg("--collect-interval=1s");
-    }
-    cache.launch(local).await?;
-    second.start().await?;
-    let subjects = publish(local, &cache, &front).await?;
+    let installed = Installed::start(local, local.sandbox.port()?, &bucket, &front).await?;
+    let subjects = publish(local, &installed.cache, &front).await?;
     let mut cluster = Cluster {
         local,
-        cache,
-        second,
+        installed,
         bucket,
         front,
         subjects: &subjects,
@@ -129,11 +162,11 @@ pub async fn run(local: &Local, seed: u64, faults: usize, narrator: &impl Narrat
             }
             let fault = pending.pop().context("no fault is left")?;
             cluster.churn(&mut rng).await?;
-            cluster.inject(fault, &mut rng).await?;
-            cluster
-                .check_ready()
+            let context = || format!("at fault {}, {fault:?}", done + 1);
+            Box::pin(cluster.inject(fault, &mut rng))
                 .await
-                .with_context(|| format!("after fault {}, {fault:?}", done + 1))?;
+                .with_context(context)?;
+            cluster.check_ready().await.with_context(context)?;
             *counts.entry(fault).or_default() += 1;
         }
         anyhow::Ok(())
@@ -155,9 +188,11 @@ pub async fn run(local: &Local, seed: u64, faults: usize, narrator: &impl Narrat
 
     narrator
         .step("Check that every image is served without upstream, and that nothing else is stored");
+    cluster.forget_other_clusters().await?;
     cluster.settle().await?;
     for index in std::mem::take(&mut cluster.wanted).into_keys() {
-        local
+        cluster
+            .local
             .api
             .delete("CachedImage", &subjects[index].name)
             .await?;
@@ -234,6 +269,10 @@ async fn keep_pulling(subjects: &[Subject], seed: u64, whole: &AtomicU64) -> Res
 }
 
 impl Subject {
+    fn hold_key(&self, cluster: &str) -> String {
+        format!("holds/{}-{cluster}", Digest::of(&self.image).hex())
+    }
+
     fn keys(&self) -> impl Iterator<Item = String> {
         let blobs = self
             .files
@@ -267,15 +306,16 @@ impl Cluster<'_> {
     async fn inject(&mut self, fault: Crash, rng: &mut Rng) -> Result<()> {
         sleep(Duration::from_millis(rng.u64(..300))).await;
         let pause = Duration::from_millis(rng.u64(100..900));
+        let Installed { cache, second, .. } = &mut self.installed;
         let replica = if rng.bool() {
-            &mut self.cache.controller
+            &mut cache.controller
         } else {
-            &mut self.second
+            second
         };
         match fault {
             Crash::KillReplica | Crash::KillProxy => {
                 let victim = if fault == Crash::KillProxy {
-                    &mut self.cache.proxies[0]
+                    &mut cache.proxies[0]
                 } else {
                     replica
                 };
@@ -311,6 +351,9 @@ impl Cluster<'_> {
                 self.front.when(|_| None);
                 Ok(())
             }
+            Crash::StopApiServer => self.stop_api_server(pause * 8).await,
+            Crash::AddSecondCluster => self.add_second_cluster().await,
+            Crash::LoseCluster => self.lose_cluster().await,
         }
     }
 
@@ -346,23 +389,28 @@ impl Cluster<'_> {
             .keys()
             .map(|index| &self.subjects[*index])
             .collect();
+        let id = self.local.id().await?;
         let expected: BTreeSet<_> = wanted
             .iter()
-            .flat_map(|subject| subject.keys())
-            .chain(["kuik-store.json".into()])
+            .flat_map(|subject| subject.keys().chain([subject.hold_key(&id)]))
+            .chain(["kuik-store.json".into(), format!("clusters/{id}")])
             .collect();
         let is_tidy = async || {
             let objects = self.local.api.list("CachedImage").await?;
             let keys = BTreeSet::from_iter(self.bucket.keys().await?);
-            let ready = objects
+            let phase_of = |object: &Value| {
+                format!(
+                    "{} {}",
+                    text(&object["metadata"]["name"]),
+                    text(&object["status"]["phase"])
+                )
+            };
+            let phases: BTreeSet<_> = objects.iter().map(phase_of).collect();
+            let ready: BTreeSet<_> = wanted
                 .iter()
-                .filter(|object| object["status"]["phase"] == "Ready")
-                .count();
-            ensure!(
-                objects.len() == wanted.len() && ready == wanted.len(),
-                "{ready} of {} are Ready",
-                objects.len()
-            );
+                .map(|subject| format!("{} Ready", subject.name))
+                .collect();
+            ensure!(phases == ready, "there are {phases:?}, and not {ready:?}");
             ensure!(
                 keys == expected,
                 "these differ: {:?}",
