@@ -55,6 +55,14 @@ pub struct Upstream {
     pub problems: Vec<String>,
 }
 
+impl Upstream {
+    pub fn has_login(&self) -> bool {
+        self.logins
+            .iter()
+            .any(|login| !login.credentials().is_empty())
+    }
+}
+
 /// What is done with the credential providers and the cloud that match a repository.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Providers {
@@ -69,6 +77,20 @@ impl Credentials {
     pub async fn of_users(&self, image: &ImageRef, repo: &Repo) -> Upstream {
         let identities = identities(&self.demand, image);
         Box::pin(self.of(&identities, repo, Providers::Run)).await
+    }
+
+    /// The logins that the users of any image of `repo` have, and that its registry has accepted.
+    pub async fn accepted_for(&self, repo: &Repo) -> Upstream {
+        let identities = identities_with(&self.demand, &Use::Repo(repo.clone()), repo);
+        let found = Box::pin(self.of(&identities, repo, Providers::Run)).await;
+        let mut accepted = Vec::new();
+        for login in found.logins {
+            // A login whose grant cannot be read is left out, and so nothing is learnt by it.
+            if matches!(self.grants.is_accepted(repo, &login).await, Ok(true)) {
+                accepted.push(login);
+            }
+        }
+        self.upstream(repo, accepted, found.problems)
     }
 
     /// The logins of `identities` for `repo`. Their pull secrets come before the providers.
@@ -152,12 +174,16 @@ pub fn identities(demand: &Demand, image: &ImageRef) -> Vec<Arc<PullIdentity>> {
         // Nobody names the child of an index, so it is fetched for all users of its repository.
         key = Use::Repo(image.repo().clone());
     }
+    identities_with(demand, &key, image.repo())
+}
+
+fn identities_with(demand: &Demand, key: &Use, repo: &Repo) -> Vec<Arc<PullIdentity>> {
     let mut of_users = BTreeSet::new();
-    for usage in demand.usages(&key) {
+    for usage in demand.usages(key) {
         of_users.insert(usage.identity.clone());
     }
-    of_users.extend(demand.admitted.identity(&key));
-    for cached_image in demand.cached_images.find(&key) {
+    of_users.extend(demand.admitted.identity(key));
+    for cached_image in demand.cached_images.find(key) {
         of_users.extend(cached_image.identities().map(Arc::new));
     }
 
@@ -165,7 +191,7 @@ pub fn identities(demand: &Demand, image: &ImageRef) -> Vec<Arc<PullIdentity>> {
     // Those that name secrets are the likelier to have some, so the limit falls on the others.
     identities.sort_by_key(|identity| identity.secrets.is_empty());
     let mut identities = one_namespace_after_another(identities);
-    for repository in demand.repositories.find(image.repo()) {
+    for repository in demand.repositories.find(repo) {
         identities.extend(repository.pull_identity().map(Arc::new));
     }
     identities

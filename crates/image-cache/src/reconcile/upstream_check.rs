@@ -141,14 +141,14 @@ impl UpstreamChecks {
 
     async fn ask(&self, image: &ImageRef) -> Option<Finding<Digest>> {
         let visibility = self.store.image(image)?.visibility;
-        let upstream = self.credentials.of_users(image, image.repo()).await;
-        // Without a login, upstream would refuse a private image or claim not to have it.
-        let has_login = upstream
-            .logins
-            .iter()
-            .any(|login| !login.credentials().is_empty());
-        if visibility == Visibility::Private && !has_login {
-            return None;
+        let mut upstream = self.credentials.of_users(image, image.repo()).await;
+        // Without a login, upstream would refuse a private image or claim not to have it. An old tag
+        // has no users any more, but a newer one of its repository usually has.
+        if visibility == Visibility::Private && !upstream.has_login() {
+            upstream = self.credentials.accepted_for(image.repo()).await;
+            if !upstream.has_login() {
+                return None;
+            }
         }
         let remote = upstream
             .remote

@@ -6,9 +6,9 @@ use kuik_tests::{
     api::{condition, text},
     cache::object_name,
     consistently, controller, eventually,
-    front::Fault,
+    front::{Auth, Fault},
     image::{Image, noise},
-    objects::{retained, unused, with},
+    objects::{pod, retained, unused, with, with_secret},
 };
 use serde_json::{Value, json};
 
@@ -186,6 +186,37 @@ async fn an_image_outlives_its_date_until_its_registry_is_known_to_have_it() -> 
         world.api.gone("CachedImage", name).await?;
     }
     assert_eq!(world.deletions("expired").await?, 2.0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unused_private_image_expires_only_if_its_repository_has_a_user_with_a_login()
+-> Result<()> {
+    let mut world = World::start(&["--expiry-delay=1s"]).await?;
+    world.front.require(Auth::Basic("sesame"));
+    world.set_password("login", "sesame").await?;
+    let mut names = Vec::new();
+    for (pod_name, name) in [("old", "app:1"), ("new", "app:2"), ("alone", "other:1")] {
+        let image = world.publish(name, &Image::new(name)).await?;
+        world
+            .api
+            .create(with_secret(pod(pod_name, "elsewhere", &[&image]), "login"))
+            .await?;
+        world.api.until_cached(&image).await?;
+        names.push(object_name(&image));
+    }
+    // A controller remembers the pods that it has just admitted, and their secrets with them.
+    world.cache.controller.kill();
+    for pod_name in ["old", "alone"] {
+        world.api.delete("Pod", pod_name).await?;
+    }
+    world.cache.controller.start().await?;
+
+    world.api.gone("CachedImage", &names[0]).await?;
+    let kept = world
+        .api
+        .until_condition("CachedImage", &names[2], "ExpiryDeferred", "NoLogin");
+    assert_eq!(kept.await?["status"]["phase"], "Ready");
     Ok(())
 }
 
