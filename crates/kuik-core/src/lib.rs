@@ -27,6 +27,7 @@ pub mod equivalence;
 pub mod expiring;
 pub mod failure;
 mod image;
+pub mod mirror_tags;
 pub mod names;
 pub mod pattern;
 mod platform;

@@ -10,13 +10,14 @@ use std::{
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kuik_core::{Digest, ImageRef, Reference, Repo, api::failover::ImageCopy};
+use kuik_core::{
+    Digest, ImageRef, Reference, Repo,
+    api::failover::ImageCopy,
+    mirror_tags::{is_mark, pinned_tag},
+};
 use oci_registry::{Content, Error, MAX_NESTING};
 
-use super::{
-    desired::pinned_tag, destination::Mirror, error::FillError, marks::is_mark, ownership,
-    records::Records,
-};
+use super::{destination::Mirror, error::FillError, ownership, records::Records};
 use crate::usage::{Needed, Uses};
 
 /// Every tag is read before anything is deleted, so a repository with more is not cleaned up.

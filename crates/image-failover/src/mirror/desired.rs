@@ -5,17 +5,13 @@ use std::{
     sync::Arc,
 };
 
-use kuik_core::{Digest, ImageRef, Reference, Repo};
+use kuik_core::{Digest, ImageRef, Reference, Repo, mirror_tags::pinned_tag};
 
 use crate::{
     copies::CopyRecords,
     source::Source,
     usage::{Use, pods::Identity},
 };
-
-/// An image that is in use by its digest alone gets a tag all the same, which begins with this.
-/// Registries collect what has none.
-const PINNED_PREFIX: &str = "kuik-";
 
 /// The copies in each repository that is written to.
 pub type DesiredCopies = BTreeMap<Repo, Vec<Arc<DesiredCopy>>>;
@@ -38,11 +34,6 @@ pub struct DesiredCopy {
     pub is_origin_unknown: bool,
     /// A repository that is not equivalent to the origin, and whose image wants the same name.
     pub rival: Option<Repo>,
-}
-
-/// The tag of the copy of an image that is pinned to `digest`.
-pub fn pinned_tag(digest: &Digest) -> String {
-    format!("{PINNED_PREFIX}{}", &digest.hex()[..64])
 }
 
 /// The repositories that a name in the mirror may be a copy from.

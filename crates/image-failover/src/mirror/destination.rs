@@ -8,14 +8,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kuik_core::{Digest, ImageRef, Reference, api::failover::ImageCopy, record::Record};
+use kuik_core::{
+    Digest, ImageRef, Reference, api::failover::ImageCopy, mirror_tags::Mark, record::Record,
+};
 use oci_registry::{Child, Content, Finding, Manifest, Pushed, Remote, gather};
 use registry_access::pull_secrets::{self, PullIdentity};
 use tokio::sync::OnceCell;
 
 use super::{
     error::FillError,
-    marks::Mark,
     origin::Origin,
     ownership,
     records::Records,

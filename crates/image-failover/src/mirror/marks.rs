@@ -5,41 +5,16 @@
 //! tag leaves the mark behind, so the tag is a copy for as long as the two agree.
 //!
 //! Two tags cannot be moved at once. So a third, the next mark, announces what a tag is about to
-//! stand for. These names are a stored format.
+//! stand for.
 
-use kuik_core::{Digest, ImageRef, Reference, api::failover::ImageCopy};
+use kuik_core::{
+    Digest, ImageRef, Reference,
+    api::failover::ImageCopy,
+    mirror_tags::{Mark, pinned_tag},
+};
 use oci_registry::Manifest;
 
-use super::{desired::pinned_tag, destination::Mirror, error::FillError, ownership};
-
-const CURRENT_PREFIX: &str = "kuik-copy-";
-const NEXT_PREFIX: &str = "kuik-next-";
-const HASH_LEN: usize = 32;
-
-#[derive(Clone, Copy)]
-pub enum Mark {
-    Current,
-    Next,
-}
-
-impl Mark {
-    /// The mark of `name`, as a copy from the repository `from`.
-    fn of(self, name: &ImageRef, from: &str) -> Reference {
-        let prefix = match self {
-            Self::Current => CURRENT_PREFIX,
-            Self::Next => NEXT_PREFIX,
-        };
-        let hash = Digest::of(format!("{from}:{}", name.reference()));
-        Reference::Tag(format!("{prefix}{}", &hash.hex()[..HASH_LEN]).into())
-    }
-}
-
-pub fn is_mark(tag: &str) -> bool {
-    let hash = tag
-        .strip_prefix(CURRENT_PREFIX)
-        .or(tag.strip_prefix(NEXT_PREFIX));
-    hash.is_some_and(|hash| hash.len() == HASH_LEN)
-}
+use super::{destination::Mirror, error::FillError, ownership};
 
 /// The tag of a pinned image spells its digest, and so is its own mark.
 fn is_self_marked(name: &ImageRef, digest: &Digest) -> bool {
@@ -119,23 +94,5 @@ impl Mirror<'_> {
             &manifest.map_err(FillError::Write)?,
         )
         .await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Mirrors hold these names, so every later version must arrive at the same.
-    #[test]
-    fn a_mark_is_named_after_its_tag_and_its_origin() {
-        let name = "m.example/app:1".parse().unwrap();
-        let mark = Mark::Current.of(&name, "r.example/app").to_string();
-        assert_eq!(mark, "kuik-copy-393f98fb7fe7bae3c05ad03b6ec8b873");
-        assert!(is_mark(&mark) && !is_mark("kuik-copy-of-mine"));
-        assert_ne!(
-            Mark::Current.of(&name, "other.example/app").to_string(),
-            mark
-        );
     }
 }

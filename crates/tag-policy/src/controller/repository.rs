@@ -17,6 +17,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     api::flux::{ImagePolicy, ImageRepository, ImageRepositoryStatus, ScanResult},
     failure::Failure,
+    mirror_tags,
 };
 use tokio::time::timeout;
 
@@ -143,7 +144,9 @@ impl RepositoryReconciler {
             )));
         };
         let (mut scan, slot) = listed?;
-        let is_excluded = |tag: &str| exclusions.iter().any(|pattern| pattern.is_match(tag));
+        let is_excluded = |tag: &str| {
+            mirror_tags::is_internal(tag) || exclusions.iter().any(|pattern| pattern.is_match(tag))
+        };
         scan.tags = scan.tags.without(is_excluded);
         Ok(Scanned {
             repo,

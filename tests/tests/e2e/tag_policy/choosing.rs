@@ -15,7 +15,8 @@ use crate::assert_mentions;
 
 #[tokio::test]
 async fn the_flux_command_drives_both_kinds() -> Result<()> {
-    let mut world = World::prepare(&["1.0.0", "1.1.0", "2.0.0", "sha256-abc.sig"]).await?;
+    let mark = "kuik-copy-393f98fb7fe7bae3c05ad03b6ec8b873";
+    let mut world = World::prepare(&["1.0.0", "1.1.0", "2.0.0", "sha256-abc.sig", mark]).await?;
     let receiver = Front::stand_in(&world.sandbox)?;
     world
         .controller
