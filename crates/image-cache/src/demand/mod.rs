@@ -212,6 +212,15 @@ impl Demand {
         self.has(&Use::Image(image.clone()))
     }
 
+    /// Like [`Self::has_image`], without the CachedImages that are being deleted.
+    pub fn wants_image(&self, image: &ImageRef) -> bool {
+        let key = Use::Image(image.clone());
+        let entries = self.cached_images.find(&key);
+        entries.iter().any(|entry| !entry.is_being_deleted())
+            || self.has_workload_with(&key)
+            || self.admitted.contains(&key)
+    }
+
     /// Whether a pod or a template has this use.
     pub fn has_workload_with(&self, key: &Use) -> bool {
         self.pods.contains(key) || !self.templates.find(key).is_empty()

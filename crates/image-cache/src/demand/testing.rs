@@ -34,7 +34,13 @@ pub fn add_pod(demand: &Demand, name: &str, spec: Value) {
 
 pub fn add_cached_image(demand: &Demand, spec: Value) {
     let name = format!("image-{}", demand.cached_images.len());
-    let object = CachedImage::new(&name, serde_json::from_value(spec).unwrap());
+    add_object(
+        demand,
+        CachedImage::new(&name, serde_json::from_value(spec).unwrap()),
+    );
+}
+
+pub fn add_object(demand: &Demand, object: CachedImage) {
     let key = Key::of(&object);
     demand
         .cached_images

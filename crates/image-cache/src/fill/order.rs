@@ -58,6 +58,8 @@ pub struct Order {
     pub checks_content: bool,
     /// Whether the platforms of the stored copy are wanted too, since another cluster may need them.
     pub keeps_platforms: bool,
+    /// Whether the image was stored or named when the order was written.
+    pub(super) was_known: bool,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
     pub(super) logins: u64,
 }
@@ -108,6 +110,7 @@ impl Planner {
             shown_login: None,
             checks_content: false,
             keeps_platforms: self.store.is_held_elsewhere(image),
+            was_known: self.demand.has_image(image) || self.store.image(image).is_some(),
             logins: logins.finish(),
         }
     }

@@ -6,7 +6,7 @@ use oci_serve::testing::Sample;
 use serde_json::json;
 
 use super::{testing::Fixture, *};
-use crate::demand::CachedImageEntry;
+use crate::demand::{CachedImageEntry, testing::add_object};
 
 fn last_error(fixture: &Fixture) -> Option<FillError> {
     fixture
@@ -111,6 +111,20 @@ async fn any_number_of_unused_images_make_way_and_one_that_was_just_pulled_stays
     assert!((396_000..=400_000).contains(&fixture.capacity.measure().stored));
     assert!(fixture.store.image(&unused[0]).is_some());
     assert!(fixture.store.image(&unused[1]).is_none());
+}
+
+#[tokio::test]
+async fn a_fill_does_not_undo_the_deletion_of_its_image() {
+    let fixture = Fixture::new().await;
+    let metadata = json!({"name": "app", "deletionTimestamp": Timestamp::now()});
+    let object = json!({"metadata": metadata, "spec": {"sourceImage": fixture.image}});
+    add_object(&fixture.demand, serde_json::from_value(object).unwrap());
+    fixture.fill().await;
+    assert!(fixture.store.image(&fixture.image).is_none());
+
+    fixture.add_pod();
+    fixture.fill().await;
+    assert!(fixture.store.image(&fixture.image).is_some());
 }
 
 #[tokio::test]

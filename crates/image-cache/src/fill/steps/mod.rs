@@ -106,7 +106,7 @@ impl<'a> Fill<'a> {
                 let Some(lease) = leases.find(|lease| Arc::ptr_eq(&lease.pinned, &image)) else {
                     return (Progress::NothingStored, flaw);
                 };
-                match self.filler.capacity.commit(lease).await {
+                match self.commit(lease).await {
                     Ok(()) => return (Progress::Stored, flaw),
                     Err(error) => error,
                 }
@@ -122,6 +122,25 @@ impl<'a> Fill<'a> {
             self.store.request_rescan();
         }
         (Progress::NothingStored, Some(error))
+    }
+
+    async fn commit(&self, lease: &GcLease) -> Result<(), FillError> {
+        self.stop_if_deleted().await?;
+        self.filler.capacity.commit(lease).await
+    }
+
+    /// The leader calls off only its own fills, and only those that have begun. Any other must not
+    /// store again what has just been deleted.
+    async fn stop_if_deleted(&self) -> Result<(), FillError> {
+        let image = &self.order.image;
+        if !self.order.was_known || self.filler.planner.demand.wants_image(image) {
+            return Ok(());
+        }
+        self.store.catch_up_on(image).await?;
+        match self.store.image(image) {
+            Some(_) => Ok(()),
+            None => Err(FillError::Cancelled),
+        }
     }
 
     async fn upstream(&self, repo: &Repo) -> Upstream {

@@ -31,6 +31,7 @@ impl Fill<'_> {
             }
         }
         self.download(&pinned, remote).await?;
+        self.stop_if_deleted().await?;
         self.store.commit(&lease).await?;
         Ok(())
     }
