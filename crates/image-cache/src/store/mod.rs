@@ -9,7 +9,8 @@
 //! 3. [`Store::put`] and [`Store::keep`] store the content.
 //! 4. [`Store::commit`] writes the record.
 //!
-//! [`garbage`] says which content may be deleted, and [`collect`] explains why a collection never deletes what a fill is about to rely on.
+//! [`garbage`] says which content may be deleted, and [`collect`] explains why a collection never
+//! deletes what a fill is about to rely on.
 //!
 //! # Lock order
 //!
