@@ -18,16 +18,18 @@ use std::{
     collections::HashMap,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
 use controller_kit::{KeyedSemaphore, Process, events::Event, has_code, watch::Key, write};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Resource, ResourceExt,
     api::{ListParams, Patch, PostParams},
 };
-use kuik_core::{ImageRef, api::cache::CachedImage};
+use kuik_core::{ImageRef, api::cache::CachedImage, record::Record};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -42,6 +44,9 @@ use crate::{
     metrics::Counters,
     store::{HoldKey, Store},
 };
+
+/// A fill does not wait for its image's hold, which may come this much later.
+const HOLD_LAG: Duration = Duration::from_secs(300);
 
 /// This cluster's holds.
 pub struct Holds {
@@ -197,16 +202,21 @@ impl Holds {
             .await;
     }
 
-    /// Whether a stored image is this cluster's to look after. That is so unless only others hold it.
-    pub async fn is_ours(&self, image: &ImageRef) -> anyhow::Result<bool> {
+    /// Whether a stored image is this cluster's to look after. That is so unless only others hold it,
+    /// or one of them may be about to.
+    pub async fn is_ours(&self, stored: &Record) -> anyhow::Result<bool> {
+        let image = &stored.image;
         if self.store.has_hold(&self.key_of(image).await?).await? {
             return Ok(true);
         }
-        let others = self
-            .store
-            .other_holders(self.cluster().await?, image)
-            .await?;
-        Ok(others.is_empty())
+        let own = self.cluster().await?;
+        if Timestamp::now() < stored.stored_at.0 + HOLD_LAG {
+            let clusters = self.store.clusters().await?;
+            if clusters.keys().any(|cluster| cluster != own) {
+                return Ok(false);
+            }
+        }
+        Ok(self.store.other_holders(own, image).await?.is_empty())
     }
 
     /// Drops the hold on an image that has neither content nor a CachedImage.

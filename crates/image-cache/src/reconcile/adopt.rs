@@ -44,12 +44,12 @@ impl Adoptions {
             "the store cannot be read"
         );
         self.store.catch_up_on(image).await?;
-        if self.store.image(image).is_none() {
+        let Some(stored) = self.store.image(image).map(|stored| stored.unpinned()) else {
             return self.holds.drop_if_void(image).await;
-        }
+        };
         if self.holds.sync(image).await? == HoldState::Restoring
             || !self.demand.cached_images_of(image).is_empty()
-            || !self.holds.is_ours(image).await?
+            || !self.holds.is_ours(&stored).await?
         {
             return Ok(());
         }

@@ -13,6 +13,8 @@ use kuik_tests::{
     recovery::{self, PrivateRegistry},
     story::Plain,
 };
+use object_store::ObjectStoreExt;
+use serde_json::Value;
 
 use super::World;
 use crate::assert_mentions;
@@ -138,12 +140,20 @@ async fn two_clusters_share_a_bucket_and_an_image_goes_with_the_last_of_them() -
         &[&first.id().await?],
     );
 
+    // A cluster may store an image before it has written its hold on that.
+    let key_of = |image: &str| format!("images/{}.json", Digest::of(image).hex());
+    let mut record: Value = serde_json::from_slice(&bucket.read(&key_of(&images[4])).await?)?;
+    let unheld = format!("{}/new:2", first.front.host);
+    record["image"] = unheld.clone().into();
+    let path = Bucket::path(&key_of(&unheld));
+    bucket.s3.put(&path, record.to_string().into()).await?;
+
     // This is longer than it takes to find a cluster silent.
     let each_has_its_own = async || {
         let counts = [&first.api, api].map(|api| api.list("CachedImage"));
         let [of_first, of_second] = counts;
         let stored = bucket.read_all("images").await?;
-        Ok((of_first.await?.len(), of_second.await?.len(), stored.len()) == (4, 1, 5))
+        Ok((of_first.await?.len(), of_second.await?.len(), stored.len()) == (4, 1, 6))
     };
     eventually("the deletion", each_has_its_own).await?;
     consistently(

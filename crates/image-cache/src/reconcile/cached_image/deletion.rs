@@ -42,6 +42,9 @@ impl CachedImages {
         let message = format!("{written} is unused and its expiry date has passed");
         writer.publish(Event::normal("Expiring", message)).await;
         let objects = [&writer.object];
+        if !self.holds.is_needed_without(image, &objects) {
+            self.filler.jobs.cancel(image).await;
+        }
         let outcome = self.holds.let_go(image, &objects, Reason::Expired).await;
         match &outcome {
             Ok(Release::Outdated) => {}
