@@ -58,8 +58,8 @@ pub struct Order {
     pub checks_content: bool,
     /// Whether the platforms of the stored copy are wanted too, since another cluster may need them.
     pub keeps_platforms: bool,
-    /// Whether the image was stored or named when the order was written.
-    pub(super) was_known: bool,
+    /// Whether it is a manifest that a node has found in an index, and so is wanted without a name.
+    pub(super) is_unnamed_child: bool,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
     pub(super) logins: u64,
 }
@@ -110,7 +110,9 @@ impl Planner {
             shown_login: None,
             checks_content: false,
             keeps_platforms: self.store.is_held_elsewhere(image),
-            was_known: self.demand.has_image(image) || self.store.image(image).is_some(),
+            is_unnamed_child: image.digest().is_some()
+                && !self.demand.has_image(image)
+                && self.store.image(image).is_none(),
             logins: logins.finish(),
         }
     }

@@ -125,8 +125,11 @@ impl Fixture {
         demand::testing::add_pod(&self.demand, "web", spec);
     }
 
-    /// Fills the sample, and waits for the end of that.
+    /// Fills the sample for a pod, and waits for the end of that.
     pub async fn fill(&self) {
+        if !self.demand.has_image(&self.image) {
+            self.add_pod();
+        }
         self.filler
             .start(&self.image, Priority::Requested)
             .ended()

@@ -116,6 +116,14 @@ async fn any_number_of_unused_images_make_way_and_one_that_was_just_pulled_stays
 #[tokio::test]
 async fn a_fill_does_not_undo_the_deletion_of_its_image() {
     let fixture = Fixture::new().await;
+    // A pull has found it stored, just before that ended.
+    fixture
+        .filler
+        .start(&fixture.image, Priority::Urgent)
+        .ended()
+        .await;
+    assert!(fixture.store.image(&fixture.image).is_none());
+
     let metadata = json!({"name": "app", "deletionTimestamp": Timestamp::now()});
     let object = json!({"metadata": metadata, "spec": {"sourceImage": fixture.image}});
     add_object(&fixture.demand, serde_json::from_value(object).unwrap());

@@ -133,7 +133,7 @@ impl<'a> Fill<'a> {
     /// store again what has just been deleted.
     async fn stop_if_deleted(&self) -> Result<(), FillError> {
         let image = &self.order.image;
-        if !self.order.was_known || self.filler.planner.demand.wants_image(image) {
+        if self.order.is_unnamed_child || self.filler.planner.demand.wants_image(image) {
             return Ok(());
         }
         self.store.catch_up_on(image).await?;
