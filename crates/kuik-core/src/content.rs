@@ -110,6 +110,11 @@ impl ImageContent {
         })
     }
 
+    /// Like [`Self::from_status`], with only the digest where the status does not have the index.
+    pub fn as_known_to(digest: &Digest, status: &SourceStatus) -> Self {
+        Self::from_status(digest, status).unwrap_or_else(|| Self::bare(digest.clone()))
+    }
+
     /// Whether a pod would get from this what it runs now, or what its source accepts in place of
     /// that.
     pub fn qualifies(&self, wanted: &Requirements) -> Result<(), Mismatch> {

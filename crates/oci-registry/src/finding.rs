@@ -17,6 +17,15 @@ pub enum Finding<T> {
 }
 
 impl<T> Finding<T> {
+    /// For a caller to whom an absence is an answer, and who needs no more of it.
+    pub fn into_answer(self) -> Result<Option<T>, Error> {
+        match self {
+            Self::Present(value) => Ok(Some(value)),
+            Self::Absent(_) => Ok(None),
+            Self::Unknown(error) => Err(error),
+        }
+    }
+
     /// For a caller to whom an absence is an error like any other.
     pub fn into_result(self) -> Result<T, Error> {
         match self {

@@ -139,6 +139,14 @@ async fn stored(store: &Store) -> Vec<String> {
     texts
 }
 
+/// Collects with no grace period, and with no fill awaited.
+async fn collect_now(store: &Store) {
+    store
+        .collect(Duration::ZERO, &HashSet::new())
+        .await
+        .unwrap();
+}
+
 async fn a_blob_stays_while_an_image_or_a_fill_needs_it(place: Place<'_>) {
     let store = place.open().await.unwrap();
     let first = fill(&store, "a:1", &["shared", "filling", "own"]).await;
@@ -147,10 +155,7 @@ async fn a_blob_stays_while_an_image_or_a_fill_needs_it(place: Place<'_>) {
     assert!(store.remove(&first, Reason::Deleted).await.unwrap());
     assert_eq!(stored(&store).await, ["filling", "shared"]);
     drop(filling);
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert_eq!(stored(&store).await, ["shared"]);
 }
 
@@ -171,10 +176,7 @@ async fn a_replaced_image_stays_for_its_grace_period(place: Place<'_>) {
     fill(&store, "a:1", &["new"]).await;
     store.collect(Duration::MAX, &HashSet::new()).await.unwrap();
     assert_eq!(stored(&store).await, ["new", "old"]);
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert_eq!(stored(&store).await, ["new"]);
 }
 
@@ -298,10 +300,7 @@ async fn content_and_grants_outlive_a_record_that_is_lost(place: Place<'_>) {
     drop(store);
 
     let store = place.open().await.unwrap();
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert_eq!(stored(&store).await, ["garbled", "lost"]);
     assert_eq!(store.grants_of(lost.repo()).await.unwrap().len(), 1);
     assert!(
@@ -335,10 +334,7 @@ async fn a_failed_fill_is_kept_for_as_long_as_it_is_awaited(place: Place<'_>) {
     );
     assert_eq!(stored(&store).await, ["came"]);
     assert_eq!(store.backend.list(layout::GARBAGE).await.unwrap().len(), 1);
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert!(stored(&store).await.is_empty());
 }
 
@@ -369,10 +365,7 @@ async fn a_partial_download_is_taken_up_only_from_its_own_repository(place: Plac
         .unwrap();
     assert_eq!(length_from("other.example/a").await, 0);
     assert_eq!(length_from("a").await, 5);
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert_eq!(length_from("a").await, 0);
 }
 
@@ -385,10 +378,7 @@ async fn grants_outlive_the_process_and_go_with_their_repository(place: Place<'_
     drop(store);
 
     let store = place.open().await.unwrap();
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert!(
         store
             .is_granted(&Fingerprint::new(repo, &secret))
@@ -402,10 +392,7 @@ async fn grants_outlive_the_process_and_go_with_their_repository(place: Place<'_
         assert!(!store.is_granted(&other).await.unwrap());
     }
     store.remove(&image, Reason::Deleted).await.unwrap();
-    store
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&store).await;
     assert!(store.grants_of(repo).await.unwrap().is_empty());
 }
 
@@ -514,20 +501,14 @@ async fn a_fill_on_one_replica_is_safe_from_collection_on_another(place: Place<'
     collecting.remove(&old, Reason::Deleted).await.unwrap();
     // A fill that lasts longer than a lease is kept by its heartbeat.
     for pause in [LEASE, Duration::from_secs(1), Duration::ZERO] {
-        collecting
-            .collect(Duration::ZERO, &HashSet::new())
-            .await
-            .unwrap();
+        collect_now(&collecting).await;
         tokio::time::sleep(pause).await;
     }
     filling.commit(&lease).await.unwrap();
     let image = lease.pinned.image.clone();
     drop(lease);
     collecting.catch_up_on(&image).await.unwrap();
-    collecting
-        .collect(Duration::ZERO, &HashSet::new())
-        .await
-        .unwrap();
+    collect_now(&collecting).await;
     assert!(collecting.image(&image).is_some());
     assert_eq!(stored(&collecting).await, ["fresh", "shared"]);
 }

@@ -372,11 +372,8 @@ impl Seen {
 }
 
 async fn has_manifest(remote: &Remote, digest: &Digest) -> Result<bool, Error> {
-    match remote.find(&Reference::Digest(digest.clone())).await {
-        Finding::Present(_) => Ok(true),
-        Finding::Absent(_) => Ok(false),
-        Finding::Unknown(error) => Err(error),
-    }
+    let finding = remote.find(&Reference::Digest(digest.clone())).await;
+    Ok(finding.into_answer()?.is_some())
 }
 
 /// The entries of an index that its registry lacks. There are none if the rest has nothing to run.

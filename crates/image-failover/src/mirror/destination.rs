@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Digest, ImageRef, Reference, api::failover::ImageCopy, mirror_tags::Mark, record::Record,
 };
-use oci_registry::{Child, Content, Finding, Manifest, Pushed, Remote, gather};
+use oci_registry::{Child, Content, Manifest, Pushed, Remote, gather};
 use registry_access::pull_secrets::{self, PullIdentity};
 use tokio::sync::OnceCell;
 
@@ -104,11 +104,8 @@ impl<'a> Mirror<'a> {
 
     /// What a name stands for. An answer that settles nothing is an error.
     pub async fn look_up(&self, reference: &Reference) -> Result<Option<Digest>, FillError> {
-        match self.remote().await?.find(reference).await {
-            Finding::Present(digest) => Ok(Some(digest)),
-            Finding::Absent(_) => Ok(None),
-            Finding::Unknown(error) => Err(FillError::Write(error)),
-        }
+        let finding = self.remote().await?.find(reference).await;
+        finding.into_answer().map_err(FillError::Write)
     }
 
     /// Fails if `name` stands for something that must not be replaced by `digest`.

@@ -288,8 +288,7 @@ impl Prober {
             .await
             .ok()?;
         let content_of = |running: &RunningImage| {
-            let index = ImageContent::from_status(&running.digest, &needs.source.status);
-            index.unwrap_or_else(|| ImageContent::bare(running.digest.clone()))
+            ImageContent::as_known_to(&running.digest, &needs.source.status)
         };
         let verdict = content.qualifies(&Requirements {
             allows_different_content: false,

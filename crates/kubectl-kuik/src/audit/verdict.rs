@@ -221,10 +221,7 @@ fn check_alternate(
 /// The failover's own rule, for each platform that the alternate has. That those are all that the
 /// pods need is known only from the failover's check, so without it the whole image must be the same.
 fn qualifies(name: &ImageRef, content: &ImageContent, offer: &Offer, expected: &[Digest]) -> bool {
-    let content_of = |digest: &Digest| {
-        let index = ImageContent::from_status(digest, offer.status);
-        index.unwrap_or_else(|| ImageContent::bare(digest.clone()))
-    };
+    let content_of = |digest: &Digest| ImageContent::as_known_to(digest, offer.status);
     let running: Vec<_> = expected.iter().map(content_of).collect();
     let qualifies_on = |platform| {
         let wanted = Requirements {
