@@ -28,7 +28,10 @@ use controller_kit::{
 };
 use futures::FutureExt;
 use image_usage::nodes::Platforms;
-use kuik_core::{Digest, ImageRef, Platform, Repo, api::cache::Repository};
+use kuik_core::{
+    Digest, ImageRef, Platform, Repo,
+    api::cache::{CachedImage, Repository},
+};
 use tokio::sync::{Notify, futures::Notified};
 
 pub use self::{
@@ -212,13 +215,22 @@ impl Demand {
         self.has(&Use::Image(image.clone()))
     }
 
-    /// Like [`Self::has_image`], without the CachedImages that are being deleted.
-    pub fn wants_image(&self, image: &ImageRef) -> bool {
-        let key = Use::Image(image.clone());
-        let entries = self.cached_images.find(&key);
-        entries.iter().any(|entry| !entry.is_being_deleted())
-            || self.has_workload_with(&key)
-            || self.admitted.contains(&key)
+    /// Whether a pod, a template or a CachedImage that is not being deleted names this very image.
+    ///
+    /// A pod that is being admitted does not count. It may yet be refused, or be gone already, and
+    /// must not undo a deletion.
+    pub fn needs_image(&self, image: &ImageRef) -> bool {
+        self.needs_image_without(image, &[])
+    }
+
+    /// Like [`Self::needs_image`], apart from the CachedImages in `leaving`.
+    pub fn needs_image_without(&self, image: &ImageRef, leaving: &[&CachedImage]) -> bool {
+        let is_staying = |entry: &Arc<CachedImageEntry>| {
+            let name = &entry.object.metadata.name;
+            !entry.is_being_deleted() && leaving.iter().all(|object| object.metadata.name != *name)
+        };
+        self.has_workload_with(&Use::Image(image.clone()))
+            || self.cached_images_of(image).iter().any(is_staying)
     }
 
     /// Whether a pod or a template has this use.

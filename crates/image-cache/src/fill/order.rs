@@ -58,8 +58,6 @@ pub struct Order {
     pub checks_content: bool,
     /// Whether the platforms of the stored copy are wanted too, since another cluster may need them.
     pub keeps_platforms: bool,
-    /// Whether it is a manifest that a node has found in an index, and so is wanted without a name.
-    pub(super) is_unnamed_child: bool,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
     pub(super) logins: u64,
 }
@@ -110,9 +108,6 @@ impl Planner {
             shown_login: None,
             checks_content: false,
             keeps_platforms: self.store.is_held_elsewhere(image),
-            is_unnamed_child: image.digest().is_some()
-                && !self.demand.has_image(image)
-                && self.store.image(image).is_none(),
             logins: logins.finish(),
         }
     }

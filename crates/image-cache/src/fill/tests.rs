@@ -1,7 +1,7 @@
 //! Fills, against an upstream in memory.
 
 use controller_kit::watch::Key;
-use kuik_core::{Digest, api::cache::CachedImage, record::Record};
+use kuik_core::{Digest, Reference, api::cache::CachedImage, record::Record};
 use oci_serve::testing::Sample;
 use serde_json::json;
 
@@ -133,6 +133,27 @@ async fn a_fill_does_not_undo_the_deletion_of_its_image() {
     fixture.add_pod();
     fixture.fill().await;
     assert!(fixture.store.image(&fixture.image).is_some());
+}
+
+#[tokio::test]
+async fn a_digest_that_nothing_names_is_stored_only_as_a_platform_of_a_stored_index() {
+    let fixture = Fixture::new().await;
+    let Fixture { filler, store, .. } = &fixture;
+    let digest = Sample::default().digest();
+    let child = fixture
+        .image
+        .repo()
+        .image(Reference::Digest(digest.clone()));
+    // A pull has found it stored, just before it was deleted.
+    filler.start(&child, Priority::Urgent).ended().await;
+    assert!(store.image(&child).is_none());
+
+    let _index = store.index.pin(Record {
+        skipped: [(digest, None)].into(),
+        ..Record::new(fixture.image.clone(), Digest::of("index"), Timestamp::now())
+    });
+    filler.start(&child, Priority::Urgent).ended().await;
+    assert!(store.image(&child).is_some());
 }
 
 #[tokio::test]

@@ -7,10 +7,7 @@ use kube::{Api, ResourceExt};
 use kuik_core::{ImageRef, api::cache::CachedImage};
 
 use super::{Holds, hold::Hold};
-use crate::{
-    demand::Use,
-    store::{HoldKey, Reason},
-};
+use crate::store::{HoldKey, Reason};
 
 /// What has come of giving up some CachedImages.
 #[derive(Debug, PartialEq)]
@@ -26,18 +23,6 @@ pub enum Release {
 }
 
 impl Holds {
-    /// Whether anything in this cluster needs an image, apart from the CachedImages in `leaving`.
-    pub fn is_needed_without(&self, image: &ImageRef, leaving: &[&CachedImage]) -> bool {
-        let entries = self.demand.cached_images_of(image);
-        let mut staying = entries.iter().filter(|entry| !entry.is_being_deleted());
-        self.demand.has_workload_with(&Use::Image(image.clone()))
-            || staying.any(|entry| {
-                leaving
-                    .iter()
-                    .all(|object| object.metadata.name != entry.object.metadata.name)
-            })
-    }
-
     /// Records that `objects` are deleted on purpose. The caller deletes them afterwards, if they
     /// are not being deleted already.
     pub async fn release(
@@ -55,7 +40,7 @@ impl Holds {
         for object in objects {
             hold.objects.remove(&object.name_any());
         }
-        if !hold.objects.is_empty() || self.is_needed_without(image, objects) {
+        if !hold.objects.is_empty() || self.demand.needs_image_without(image, objects) {
             self.write(&hold).await?;
             return Ok(Release::StillNeeded);
         }
@@ -76,7 +61,7 @@ impl Holds {
             return Ok(Release::HeldBy(others));
         }
         // A pod may have come meanwhile.
-        if self.is_needed_without(image, objects) {
+        if self.demand.needs_image_without(image, objects) {
             self.write(&hold).await?;
             return Ok(Release::StillNeeded);
         }

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     credentials::{Recheck, Upstream},
-    store::{GcLease, PinnedImage, Store},
+    store::{GcLease, PinnedImage, Role, Store},
 };
 
 const BLOBS_AT_ONCE: usize = 4;
@@ -133,14 +133,19 @@ impl<'a> Fill<'a> {
     /// store again what has just been deleted.
     async fn stop_if_deleted(&self) -> Result<(), FillError> {
         let image = &self.order.image;
-        if self.order.is_unnamed_child || self.filler.planner.demand.wants_image(image) {
+        if self.filler.planner.demand.needs_image(image) {
             return Ok(());
         }
         self.store.catch_up_on(image).await?;
-        match self.store.image(image) {
-            Some(_) => Ok(()),
-            None => Err(FillError::Cancelled),
+        // Nothing in the cluster names the manifest of a platform that a node has found in an index.
+        let is_in_index = image.digest().is_some_and(|digest| {
+            let index = self.store.index.find(image.repo(), Role::Skipped, digest);
+            index.is_some()
+        });
+        if is_in_index || self.store.image(image).is_some() {
+            return Ok(());
         }
+        Err(FillError::Cancelled)
     }
 
     async fn upstream(&self, repo: &Repo) -> Upstream {

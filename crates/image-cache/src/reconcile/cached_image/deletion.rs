@@ -42,7 +42,7 @@ impl CachedImages {
         let message = format!("{written} is unused and its expiry date has passed");
         writer.publish(Event::normal("Expiring", message)).await;
         let objects = [&writer.object];
-        if !self.holds.is_needed_without(image, &objects) {
+        if !self.demand.needs_image_without(image, &objects) {
             self.filler.jobs.cancel(image).await;
         }
         let outcome = self.holds.let_go(image, &objects, Reason::Expired).await;
@@ -117,7 +117,7 @@ impl CachedImages {
             return Ok(());
         }
         let objects = [&writer.object];
-        if !self.holds.is_needed_without(image, &objects) {
+        if !self.demand.needs_image_without(image, &objects) {
             if !is_retry {
                 let message = format!("removing {image} from the store");
                 writer.publish(Event::normal("CleaningUp", message)).await;
