@@ -123,8 +123,8 @@ async fn measure(group: Group) -> Result<Vec<Row>> {
         Group::NodeEraser => on_own_cluster(node_eraser::run).await,
         Group::RemoteSync => on_own_cluster(remote_sync::run).await,
         Group::Scale => {
-            let small = on_own_cluster(async |local| scale::run(local, 1000).await).await?;
-            let large = on_own_cluster(async |local| scale::run(local, 10_000).await).await?;
+            let small = scale::run(1000).await?;
+            let large = scale::run(10_000).await?;
             Ok(scale::compare(small, large))
         }
     }

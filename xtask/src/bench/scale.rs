@@ -16,6 +16,7 @@ use super::{
     row::Row,
     timing::{Pair, race},
 };
+use crate::cargo::Profile;
 
 const IMAGES: usize = 1000;
 
@@ -56,7 +57,18 @@ pub fn compare(small: Outcome, large: Outcome) -> Vec<Row> {
 }
 
 /// Each pod has one of the thousand images, and a sidecar that all pods share.
-pub async fn run(local: &Local, pods: usize) -> Result<Outcome> {
+pub async fn run(pods: usize) -> Result<Outcome> {
+    let mut local = Local::start().await?;
+    local.sandbox.use_binaries(Profile::Release.directory());
+    // Only the metrics of this feature tell kuik's requests from the others.
+    let flag = "--enable-priority-and-fairness=true";
+    local.plane.restart_with(flag).await?;
+    let outcome = measure(&local, pods).await?;
+    local.sandbox.silence();
+    Ok(outcome)
+}
+
+async fn measure(local: &Local, pods: usize) -> Result<Outcome> {
     let api = &local.api;
     let sidecar = local
         .upstream
