@@ -91,6 +91,13 @@ groups:
         annotations:
           summary: A registry has lost images that the cache holds. Run kubectl kuik status, and export them.
           runbook: docs/alerts.md#kuikcacheholdslastcopy
+      - alert: KuikTagHeld
+        expr: max(kuik_image_cache_held_tags) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A tag stands for new content upstream, which pods do not get. Run kubectl kuik status.
+          runbook: docs/alerts.md#kuiktagheld
       - alert: KuikTagPolicyNotReady
         expr: sum(kuik_tag_policy_objects{ready="false"}) > 0
         for: 1h

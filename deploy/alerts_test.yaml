@@ -154,6 +154,18 @@ tests:
       - {series: 'kuik_image_cache_upstream_images{state="Moved"}', values: 1x200}
     promql_expr_test:
       - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikTagHeld fires
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_cache_held_tags', values: 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: [{labels: '{alertname="KuikTagHeld"}', value: 1}]}
+  - name: KuikTagHeld is silent when a tag has been released
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_cache_held_tags', values: 1x120 0x80}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: []}
   - name: KuikTagPolicyNotReady fires
     interval: 1m
     input_series:

@@ -63,6 +63,10 @@ image-cache:
   - {key: mirror, default: false, about: Whether containerd asks the proxy first. It lets each proxy write containerd's certs.d.}
   - {key: serveRefusedLogins, default: false, about: Whether a login that its registry begins to refuse goes on getting the digests that it had.}
   - {key: backgroundBandwidth, default: "", about: "The most bytes a second for images that no node waits for, such as 20Mi. By default no limit."}
+  - {key: holdMovedTags.repositories, default: [], about: Regular expressions for the repositories whose tags are held when they move.}
+  - {key: holdMovedTags.minimumAge, default: "", about: "How long such a tag must stand for new content before pods get it, such as 72h."}
+  - {key: holdMovedTags.publicKeys, default: [], about: "Keys as in cosign.pub, whose signature releases that content at once."}
+  - {key: namespaceLimit, default: "", about: "The most that one namespace's images may take, such as 20Gi. By default nine tenths of what the others leave."}
   - {key: peers, default: false, about: Whether nodes serve each other. It gives each proxy containerd's socket.}
   - {key: store.size, default: 50Gi, pattern: "^[1-9][0-9]{0,5}(Gi|Ti)$", about: "The size of the volume, in Gi or Ti."}
   - {key: store.limit, default: "", about: "The most that images may take. By default nine tenths of store.size, and on S3 no limit."}

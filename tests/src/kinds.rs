@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 /// The kinds whose objects have no namespace.
-const CLUSTER_SCOPED: [&str; 12] = [
+const CLUSTER_SCOPED: [&str; 13] = [
     "Namespace",
     "Node",
     "ClusterRole",
@@ -15,6 +15,7 @@ const CLUSTER_SCOPED: [&str; 12] = [
     "ImageList",
     "CachedImage",
     "ImagePeer",
+    "ImageWithdrawal",
     "Repository",
 ];
 
@@ -57,6 +58,7 @@ fn group_path(kind: &str) -> Result<&'static str> {
         "ImageJob" | "ImageList" => "apis/eraser.sh/v1",
         "RemoteRootSyncSet" => "apis/config.porch.kpt.dev/v1alpha1",
         "CachedImage" | "ImagePeer" | "Repository" => "apis/kuik.enix.io/v1alpha1",
+        "ImageWithdrawal" => "apis/kuik.dev/v1alpha1",
         _ => bail!("the harness does not know the kind {kind}"),
     };
     Ok(path)

@@ -36,6 +36,7 @@ pub mod tools;
 pub mod tunnel;
 mod wait;
 pub mod webhook;
+pub mod withdrawal;
 
 use std::path::{Path, PathBuf};
 

@@ -41,6 +41,9 @@ pub struct Selection {
     /// On real nodes, run only the scenarios of the component peers
     #[arg(long)]
     peers: bool,
+    /// On real nodes, run only the scenario of a withdrawn image
+    #[arg(long)]
+    withdrawal: bool,
     /// Run only the comparisons with pods that opt out: on real nodes a selection, and with
     /// --provider local every case in every mode
     #[arg(long)]
@@ -63,6 +66,8 @@ impl Selection {
             Extent::Outages
         } else if self.peers {
             Extent::Peers
+        } else if self.withdrawal {
+            Extent::Withdrawal
         } else if self.differential {
             Extent::Differential
         } else if self.lifecycle {
@@ -145,6 +150,7 @@ pub fn on_vm(extent: Extent, runtime: Option<&Path>) -> Result<()> {
         Extent::Core => Some("--core"),
         Extent::Outages => Some("--outages"),
         Extent::Peers => Some("--peers"),
+        Extent::Withdrawal => Some("--withdrawal"),
         Extent::Differential => Some("--differential"),
         Extent::Lifecycle => Some("--lifecycle"),
         Extent::Recovery => Some("--recovery"),

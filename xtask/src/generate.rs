@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::Result;
 use kube::ResourceExt;
+use kuik_core::api::withdrawal;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -29,12 +30,14 @@ async fn files() -> Result<BTreeMap<PathBuf, String>> {
 
 fn definition_files() -> Result<BTreeMap<PathBuf, String>> {
     let mut files = BTreeMap::new();
+    let mut by_directory = vec![("withdrawals", vec![withdrawal::definition()])];
     for controller in Controller::all() {
-        let directory = kuik_tests::workspace()
-            .join("deploy/crds")
-            .join(controller.name());
+        by_directory.push((controller.name(), controller.definitions()));
+    }
+    for (name, definitions) in by_directory {
+        let directory = kuik_tests::workspace().join("deploy/crds").join(name);
         let mut names = Vec::new();
-        for definition in controller.definitions() {
+        for definition in definitions {
             let name = format!("{}.yaml", definition.name_any());
             files.insert(directory.join(&name), generated_yaml(&definition)?);
             names.push(name);

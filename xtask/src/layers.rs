@@ -4,7 +4,7 @@ use kuik_tests::api::{items, text};
 use serde_json::Value;
 
 /// Each may depend only on those before it. The binaries come after all of them.
-const LIBRARIES: [&str; 9] = [
+const LIBRARIES: [&str; 10] = [
     "kuik-core",
     "controller-kit",
     "oci-registry",
@@ -12,6 +12,7 @@ const LIBRARIES: [&str; 9] = [
     "node-runtime",
     "registry-access",
     "image-usage",
+    "withdrawals",
     "cache-client",
     "uninstall",
 ];
@@ -33,7 +34,7 @@ fn dependencies_point_down_and_no_controller_needs_another() {
         .iter()
         .filter(|package| !["xtask", "kuik-tests"].contains(&text(&package["name"])))
         .collect();
-    assert_eq!(products.len(), 15);
+    assert_eq!(products.len(), 16);
     for package in products {
         let name = text(&package["name"]);
         for dependency in items(&package["dependencies"]) {

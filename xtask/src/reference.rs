@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, fmt::Write};
 
 use anyhow::{Context, Result, ensure};
-use kuik_core::api::Definition;
+use kuik_core::api::{Definition, withdrawal};
 use kuik_tests::{
     api::text,
     eventually,
@@ -14,12 +14,14 @@ use serde_json::{Value, json};
 
 use crate::controller::Controller;
 
-const PLUGIN_COMMANDS: [&str; 8] = [
+const PLUGIN_COMMANDS: [&str; 10] = [
     "audit",
     "doctor",
     "why",
     "cache",
     "cache add",
+    "cache accept",
+    "withdraw",
     "export",
     "import",
     "uninstall",
@@ -38,6 +40,8 @@ pub async fn page() -> Result<String> {
         }
         write_commands(&mut page, &sandbox, &binary).await?;
     }
+    page += "\n## Every controller\n";
+    write_definition(&mut page, &withdrawal::definition())?;
     write_plugin(&mut page, &sandbox).await?;
     Ok(page)
 }

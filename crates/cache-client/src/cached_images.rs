@@ -150,6 +150,8 @@ pub struct Summary {
     pub is_used: bool,
     /// The digest that is served, or else the one that upstream last gave.
     pub digest: Option<Digest>,
+    /// The digest that its tag has moved to, and that is held back.
+    pub held_back: Option<Digest>,
     /// Why its last fill failed, while it is not ready.
     pub failure: Option<String>,
     /// Who has asked for it.
@@ -216,6 +218,7 @@ impl Summary {
             is_unconfirmed: status.is_some_and(|status| status.unconfirmed),
             pull_ahead,
             digest: object.known_digest(),
+            held_back: object.held_back_digest(),
             failure: object.failure().map(Into::into),
             requests: object.spec.requests.clone().into_iter().collect(),
         })

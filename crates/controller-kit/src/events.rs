@@ -54,10 +54,16 @@ impl Event {
 
     /// Like [`Self::publish`], on the process's namespace. This is for what concerns no one object.
     pub async fn publish_on_namespace(&self, process: &Process) {
+        self.publish_on_namespace_named(process, &process.namespace)
+            .await;
+    }
+
+    /// Like [`Self::publish`], on any namespace.
+    pub async fn publish_on_namespace_named(&self, process: &Process, name: &str) {
         let namespace = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Namespace".into()),
-            name: Some(process.namespace.clone()),
+            name: Some(name.into()),
             ..Default::default()
         };
         self.publish(process, &namespace).await;

@@ -4,6 +4,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     num::NonZeroU16,
     path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,9 +17,13 @@ use controller_kit::{
 use kuik_core::{
     Platform, duration, pattern::Pattern, rewrite::DEFAULT_PROXY_PORT, transfer::CACHE_NAME,
 };
+use oci_registry::signatures::{InvalidKey, PublicKey};
 use registry_access::RegistryFlags;
 
-use crate::credentials::CloudName;
+use crate::{
+    credentials::CloudName,
+    demand::{DefaultTagHold, Defaults, TagHoldPolicy, bytes},
+};
 
 const SECONDS_PER_DAY: u64 = 86_400;
 const DIRECTORY_SCRUB_RATE: u64 = 8 << 20;
@@ -48,6 +53,10 @@ pub struct ControllerFlags {
     /// The most that this cluster's images may take, such as 45Gi. Unused images are evicted to stay within it
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     pub store_limit: Option<u64>,
+    /// The most that one namespace's images may take, unless it has the annotation
+    /// kuik.enix.io/cache-limit [default: nine tenths of the room that the others leave]
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    pub namespace_limit: Option<u64>,
     /// A cluster that has used this bucket and is gone for good, by the ID in the event
     /// ClusterSilent. Its images may then leave the store. Repeats
     #[arg(long, value_name = "ID", value_delimiter = ',')]
@@ -82,6 +91,16 @@ pub struct ControllerFlags {
     /// Repository's serveRefusedLogins does that for one repository
     #[arg(long)]
     pub serve_refused_logins: bool,
+    /// Keep pods on the known digest when a tag moves, in the repositories whose whole names match.
+    /// Repeats. A Repository's holdMovedTags takes the place of these three flags
+    #[arg(long, value_name = "REGEX")]
+    pub hold_moved_tags: Vec<Pattern>,
+    /// Release the new digest of such a tag once the cache has seen it for this long
+    #[arg(long, value_name = "DURATION", value_parser = at_least_a_second, requires = "hold_moved_tags")]
+    pub hold_minimum_age: Option<Duration>,
+    /// Release it once this key has signed it. The value is the text of cosign.pub. Repeats
+    #[arg(long, value_name = "PEM", value_parser = public_key, requires = "hold_moved_tags", allow_hyphen_values = true)]
+    pub hold_public_key: Vec<PublicKey>,
     /// The most bytes a second that are downloaded for images which no node waits for, such as 20Mi.
     /// 0 sets no limit. Either way, those downloads pause while pods pull
     #[arg(long, value_name = "BYTES", default_value = "0", value_parser = bytes)]
@@ -171,7 +190,8 @@ pub struct ControllerFlags {
     #[arg(long, value_name = "DURATION", value_parser = at_least_a_second)]
     pub update_interval: Option<Duration>,
 
-    /// How many images of one registry are filled at once. A node's pull does not wait its turn
+    /// How many images of one registry are filled at once for one namespace. One more slot is left for
+    /// the others, and a node's pull does not wait its turn
     #[arg(long, value_name = "N", default_value = "8")]
     pub max_concurrent_cached_image_reconciles: NonZeroU16,
     /// How often content that no image needs is removed. A replaced image stays at least this long
@@ -280,6 +300,22 @@ impl ControllerFlags {
         }
     }
 
+    pub fn defaults(&self) -> Defaults {
+        let policy = TagHoldPolicy {
+            minimum_age: self.hold_minimum_age,
+            keys: self.hold_public_key.clone(),
+        };
+        Defaults {
+            platforms: self.arch.clone(),
+            update_interval: self.update_interval,
+            tag_hold: DefaultTagHold {
+                repositories: self.hold_moved_tags.clone(),
+                policy: Arc::new(policy),
+            },
+            namespace_limit: self.namespace_limit,
+        }
+    }
+
     /// The flags that routing depends on, for a cache that is installed in `namespace`.
     pub fn settings(&self, namespace: &str) -> Settings {
         Settings {
@@ -318,10 +354,8 @@ fn days_or_duration(text: &str) -> Result<Duration, duration::InvalidDuration> {
     }
 }
 
-fn bytes(text: &str) -> Result<u64, &'static str> {
-    text.parse::<bytesize::ByteSize>()
-        .map(|size| size.0)
-        .map_err(|_| "write a number of bytes, such as 500Mi or 45Gi")
+fn public_key(pem: &str) -> Result<PublicKey, InvalidKey> {
+    PublicKey::from_pem(pem.as_bytes())
 }
 
 #[cfg(test)]

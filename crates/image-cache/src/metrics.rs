@@ -81,7 +81,7 @@ impl Counters {
             ),
             deletions: metrics.add(
                 "kuik_image_cache_deletions",
-                "Images whose content has left the store, by reason: expired, evicted, deleted or replaced",
+                "Images whose content has left the store, by reason: expired, evicted, deleted, withdrawn or replaced",
             ),
             hits: metrics.add(
                 "kuik_image_cache_hits",

@@ -9,6 +9,8 @@ use controller_kit::{
 };
 use image_usage::nodes;
 use kuik_core::{Digest, ImageRef, Repo};
+use tokio::sync::watch;
+use withdrawals::{Withdrawals, survey};
 
 use crate::{
     copies::Copies,
@@ -48,6 +50,8 @@ pub struct Failover {
     switch_back: SwitchBack,
     status: StatusWriter,
     filler: Arc<Filler>,
+    withdrawals: Withdrawals,
+    withdrawal_changes: watch::Receiver<()>,
 }
 
 impl Failover {
@@ -63,12 +67,14 @@ impl Failover {
         let registry = flags.registries.client_with_metrics(&process.metrics)?;
         let copies = Copies::default();
         let originals = Originals::default();
+        let withdrawals = Withdrawals::default();
         let prober = Prober::new(
             &process,
             flags,
             registry.clone(),
             platforms.clone(),
             copies.clone(),
+            withdrawals.clone(),
         );
         let prober = Arc::new(prober);
         let template_images = TemplateImages::default();
@@ -105,6 +111,7 @@ impl Failover {
             templates: template_images,
             sources: sources.clone(),
             platforms,
+            withdrawals: withdrawals.clone(),
         };
         let progress = Arc::new(Progress::new(queue.clone(), copies));
         let on_write = {
@@ -163,6 +170,8 @@ impl Failover {
             switch_back,
             status,
             filler,
+            withdrawal_changes: withdrawals.changes(),
+            withdrawals,
         });
         controller.watch();
         Ok(controller)
@@ -181,6 +190,17 @@ impl Failover {
                 }
             });
         }
+
+        let this = self.clone();
+        self.withdrawals.on_change(move || {
+            let failing = this.pods.find_keys(&Index::Failing);
+            this.queue.push_all(failing.into_iter().map(Work::Pod));
+            for source in this.sources.keys() {
+                this.filler.plan_soon(source.clone());
+                this.queue.push_after(Work::Check(source), GATHER);
+            }
+        });
+        self.withdrawals.watch(&self.process);
 
         let queue = self.queue.clone();
         self.workloads
@@ -305,6 +325,7 @@ impl Controller for Failover {
         self.pods.synced().await;
         self.sources.synced().await;
         self.workloads.synced().await;
+        self.withdrawals.declared.synced().await;
         self.checker.uses.templates.synced().await;
         self.switcher.platforms.synced().await;
         self.switcher.running.synced().await;
@@ -318,10 +339,13 @@ impl Controller for Failover {
             at_once: PASSES_AT_ONCE,
         };
         let pass = |work| self.clone().pass(work);
+        let changes = self.withdrawal_changes.clone();
+        let surveying = survey::keep_reporting(&self.process, &self.withdrawals, changes);
         tokio::join!(
             self.queue
                 .work(&self.process, passes, || self.take_over(), pass),
             self.filler.lead(),
+            self.process.shutdown.run_until_cancelled(surveying),
         );
     }
 }

@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{NamespaceResourceScope, api::coordination::v1::Lease};
 use kube::{Api, Client, Config, api::ListParams};
 use kuik_core::names::is_object_name;
+use withdrawals::Withdrawals;
 
 use crate::flags::{Format, Shared};
 
@@ -117,6 +118,14 @@ impl Cluster {
             return Ok(Rules::shipped());
         };
         rules.all_valid()
+    }
+
+    /// There are none for a caller who may not list them.
+    pub async fn withdrawals_if_allowed(&self) -> anyhow::Result<Withdrawals> {
+        match Withdrawals::list(&self.client).await {
+            Err(error) if has_code(&error, 403) => Ok(Withdrawals::default()),
+            listed => listed.context("cannot list ImageWithdrawals"),
+        }
     }
 
     /// Who holds the lease of this name.

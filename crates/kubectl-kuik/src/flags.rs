@@ -5,7 +5,7 @@ use std::{num::NonZeroU16, path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use controller_kit::flags::at_least_a_second;
 use kuik_core::{
-    ImageRef, Repo,
+    Digest, ImageRef, Repo,
     selector::{InvalidSelector, Selector},
 };
 use registry_access::RegistryFlags;
@@ -44,6 +44,9 @@ pub enum Command {
         #[command(subcommand)]
         command: CacheCommand,
     },
+    /// Has every controller stop serving, keeping and choosing an image, and shows who still has it.
+    /// Deleting the ImageWithdrawal lifts that
+    Withdraw(WithdrawFlags),
     /// Writes cached images to an OCI layout
     Export(ExportFlags),
     /// Puts the images of an OCI layout into the cache
@@ -99,6 +102,45 @@ pub struct AuditFlags {
     /// shows as gone
     #[arg(long)]
     pub no_probe: bool,
+    #[command(flatten)]
+    pub probes: ProbeFlags,
+}
+
+#[derive(Args)]
+pub struct WithdrawFlags {
+    /// A digest, alone or after a name and @, or a tag, which is resolved now
+    #[arg(value_name = "IMAGE", value_parser = withdrawn_image)]
+    pub image: WithdrawnImage,
+    /// Why. Pods that are refused the image are told this
+    #[arg(long, value_name = "TEXT", required_unless_present = "dry_run")]
+    pub reason: Option<String>,
+    /// Only show who has it. With -o yaml, that is a manifest for Git
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub probes: ProbeFlags,
+}
+
+/// What is to be withdrawn.
+#[derive(Clone)]
+pub enum WithdrawnImage {
+    Digest(Digest),
+    Named(ImageRef),
+}
+
+fn withdrawn_image(text: &str) -> anyhow::Result<WithdrawnImage> {
+    // As a name, a digest that is cut short would be a tag of the repository `sha256`.
+    if text.starts_with("sha256:") || text.starts_with("sha512:") {
+        return Ok(WithdrawnImage::Digest(text.parse()?));
+    }
+    let (_, reference) = ImageRef::split(text);
+    let image = text.parse()?;
+    anyhow::ensure!(!reference.is_empty(), "it has neither a tag nor a digest");
+    Ok(WithdrawnImage::Named(image))
+}
+
+#[derive(Args)]
+pub struct ProbeFlags {
     /// How long a registry has to answer for one image
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = at_least_a_second)]
     pub probe_timeout: Duration,
@@ -136,6 +178,8 @@ pub struct UninstallFlags {
 pub enum CacheCommand {
     /// Shows each image with its size, its use and its state. -n shows those that a namespace uses
     List,
+    /// Shows the bytes and the limit of each namespace. Exits with 1 if a limit keeps an image out
+    Usage,
     /// Caches images. Unless something uses them, they expire
     Add(Images),
     /// Caches images, and keeps them while nothing uses them
@@ -146,6 +190,14 @@ pub enum CacheCommand {
     Release(Images),
     /// Asks upstream whether tags have moved or gained signatures
     Refresh(Images),
+    /// Lets a held tag follow to its new digest
+    Accept {
+        /// The tag. With @ and a digest after it, just that digest is accepted, also ahead of the move
+        #[arg(value_name = "IMAGE")]
+        image: ImageRef,
+        #[command(flatten)]
+        wait: Wait,
+    },
 }
 
 #[derive(Args)]

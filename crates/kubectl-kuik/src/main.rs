@@ -12,12 +12,14 @@ mod doctor;
 mod flags;
 mod output;
 mod owners;
+mod probe;
 mod routing;
 mod sources;
 mod status;
 mod transfer;
 mod uninstall;
 mod why;
+mod withdraw;
 
 use std::process::ExitCode;
 
@@ -56,6 +58,7 @@ async fn run(cli: Cli) -> anyhow::Result<Finding> {
         Command::Doctor(flags) => doctor::run(&connect().await?, flags).await,
         Command::Why { target } => why::run(&connect().await?, target).await,
         Command::Cache { command } => cache::run(&connect().await?, command).await,
+        Command::Withdraw(flags) => withdraw::run(&connect().await?, flags).await,
         Command::Export(flags) => transfer::export(&connect().await?, flags).await,
         Command::Import(flags) => transfer::import(&connect().await?, flags).await,
         Command::Uninstall(flags) => uninstall::run(&connect().await?, flags).await,

@@ -79,8 +79,13 @@ impl Source {
 impl Sources {
     /// There are none in a cluster without the failover.
     pub async fn list(cluster: &Cluster) -> anyhow::Result<Self> {
+        Self::list_in(cluster, cluster.scope()).await
+    }
+
+    /// Those that apply in one namespace or, without one, in any.
+    pub async fn list_in(cluster: &Cluster, namespace: Option<&str>) -> anyhow::Result<Self> {
         let all = ListParams::default();
-        let namespaced_api = cluster.within(cluster.scope());
+        let namespaced_api = cluster.within(namespace);
         let cluster_api = cluster.everywhere();
         let (namespaced, cluster_wide) = tokio::join!(
             list_if_installed(&namespaced_api, &all, |source: AlternateImageSource| {
@@ -117,6 +122,10 @@ impl Sources {
             ordered.extend(sources);
         }
         Ok(Self { ordered, unseen })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Source> {
+        self.ordered.iter()
     }
 
     pub fn is_empty(&self) -> bool {

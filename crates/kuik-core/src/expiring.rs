@@ -86,6 +86,15 @@ impl<K: Eq + Hash, V> ExpiringMap<K, V> {
         };
         self.entries.insert(key, entry);
     }
+
+    /// Like [`Self::insert`], unless the key has a value. Tells whether it had none.
+    pub fn insert_if_absent(&mut self, key: K, value: V, now: Instant, lifetime: Duration) -> bool {
+        let is_absent = self.get(&key, now).is_none();
+        if is_absent {
+            self.insert(key, value, now, lifetime);
+        }
+        is_absent
+    }
 }
 
 #[cfg(test)]

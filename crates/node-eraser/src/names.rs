@@ -173,6 +173,14 @@ impl Names {
         names.any(|name| self.stems.iter().any(|stem| name.starts_with(stem)))
     }
 
+    /// The first of the image's names that is in the set as such, and not by a pattern.
+    pub fn exact_match<'a>(&self, image: &'a Aliases) -> Option<&'a str> {
+        let mut names = image.names.iter();
+        names
+            .find(|name| self.exact.contains(*name))
+            .map(String::as_str)
+    }
+
     pub fn covers(&self, image: &Aliases) -> bool {
         let covers_repo = |repo: &Repo| {
             self.repos.contains(repo)
@@ -182,7 +190,7 @@ impl Names {
                     .any(|prefix| repo.as_str().starts_with(prefix))
         };
         self.everything
-            || image.names.iter().any(|name| self.exact.contains(name))
+            || self.exact_match(image).is_some()
             || image.repos.iter().any(covers_repo)
             || self
                 .short_ids

@@ -20,6 +20,9 @@ pub fn json_len<'a>(names: impl IntoIterator<Item = &'a String>) -> usize {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Task {
     pub images: Vec<String>,
+    /// Whether `images` are withdrawn digests, which only a running container or the runtime keeps.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub withdrawn: bool,
     pub dry_run: bool,
     pub keep_newest: u32,
     /// The images to keep because no other copy of them is known.

@@ -107,7 +107,13 @@ pub struct Quota {
 impl Quota {
     /// Whether what is left should go only to work that cannot wait.
     pub fn is_low(self) -> bool {
-        self.remaining.saturating_mul(100) <= self.limit.saturating_mul(RESERVE_PERCENT)
+        self.above_reserve() == 0
+    }
+
+    /// How many requests are left for work that can wait.
+    pub fn above_reserve(self) -> u64 {
+        let reserve = self.limit.saturating_mul(RESERVE_PERCENT) / 100;
+        self.remaining.saturating_sub(reserve)
     }
 }
 

@@ -57,6 +57,10 @@ spec:
           spec:
             description: One image that the cache keeps.
             properties:
+              acceptedDigest:
+                description: A digest that a held tag may move to at once. `kubectl kuik cache accept` sets this.
+                nullable: true
+                type: string
               expiresAt:
                 description: |-
                   When this object is deleted. Set when the last pod stops using the image, and cleared when
@@ -177,7 +181,7 @@ spec:
                   Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
                   refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
                   once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
-                  overdue image.
+                  overdue image. TagHeld says whether every pod gets the known digest of a held tag.
                 items:
                   properties:
                     lastTransitionTime:
@@ -358,6 +362,25 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              tagHold:
+                description: This is present for a tag that is held when it moves. New pods are then pinned to `digest`.
+                nullable: true
+                properties:
+                  firstSeen:
+                    description: Since when the cache has seen the tag stand for that.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  newDigest:
+                    description: What the tag stands for upstream, and pods do not get.
+                    nullable: true
+                    type: string
+                  until:
+                    description: When it has the minimum age, if there is one.
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
               unconfirmed:
                 description: |-
                   Whether only a node has said what the tag means. A pod then gets this copy only after its own

@@ -37,6 +37,22 @@ spec:
           spec:
             description: Settings for the cached images of one repository.
             properties:
+              holdMovedTags:
+                description: |-
+                  Keeps pods on the known digest of a tag that moves, until the new one is released. This takes
+                  the place of the cache's `--hold-moved-tags`.
+                nullable: true
+                properties:
+                  minimumAge:
+                    description: How long the tag must have stood for it, such as `72h`, from when the cache first saw that.
+                    nullable: true
+                    type: string
+                  publicKeys:
+                    description: Up to 16 keys as in `cosign.pub`, of which one must have signed it.
+                    items:
+                      type: string
+                    type: array
+                type: object
               name:
                 description: The repository, such as `docker.io/library/nginx`.
                 type: string

@@ -7,6 +7,7 @@ labels:
       app.kubernetes.io/part-of: kuik
 resources:
   - ../../../deploy/crds/image-cache
+  - ../../../deploy/crds/withdrawals
   - namespace.yaml
   - rbac.yaml
   - view.yaml

@@ -63,6 +63,13 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [kuik-image-cache, zz-kuik-image-cache]
     verbs: [list, watch, patch]
+  # A withdrawal that a lost cluster had is created again from the store.
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [get, list, watch, create]
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -120,6 +127,10 @@ rules:
   - apiGroups: [kuik.enix.io]
     resources: [cachedimages]
     verbs: [list]
+  # It passes on nothing that is withdrawn.
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -9,3 +9,6 @@ rules:
   - apiGroups: [kuik.enix.io]
     resources: [cachedimages, repositories, imagepeers]
     verbs: [get, list, watch]
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [get, list, watch]

@@ -69,6 +69,13 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # What is withdrawn is neither moved to nor kept in a mirror.
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [list, watch]
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

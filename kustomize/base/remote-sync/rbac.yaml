@@ -42,6 +42,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # The pre-flight refuses what is withdrawn.
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

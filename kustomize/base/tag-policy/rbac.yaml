@@ -29,6 +29,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # What is withdrawn is not chosen.
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -107,6 +107,14 @@ spec:
       for: 15m
       labels:
         severity: warning
+    - alert: KuikTagHeld
+      annotations:
+        runbook: docs/alerts.md#kuiktagheld
+        summary: A tag stands for new content upstream, which pods do not get. Run kubectl kuik status.
+      expr: max(kuik_image_cache_held_tags) > 0
+      for: 5m
+      labels:
+        severity: warning
     - alert: KuikTagPolicyNotReady
       annotations:
         runbook: docs/alerts.md#kuiktagpolicynotready

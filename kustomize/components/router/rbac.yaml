@@ -27,6 +27,10 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [kuik-image-cache, zz-kuik-image-cache]
     verbs: [list, watch]
+  # No pod is moved to what is withdrawn.
+  - apiGroups: [kuik.dev]
+    resources: [imagewithdrawals]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

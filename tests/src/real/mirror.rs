@@ -13,7 +13,23 @@ use crate::{
     story::Narrator,
 };
 
-const SOURCE: &str = "AlternateImageSource";
+pub const SOURCE: &str = "AlternateImageSource";
+
+/// Copies the images in use below `name` to the mirror, by a source of that name.
+pub async fn fill<M: Machines>(real: &Real<M>, name: &str) -> Result<()> {
+    let api = real.api();
+    let mirror = format!("{}/mirror/*", real.system_host);
+    let list = [format!("{}/{name}/*", real.hosts.public), mirror.clone()];
+    let spec = json!({
+        "imageSourceReplacements": [{"equivalentRepositories": list}],
+        "fill": {"repositories": [mirror]},
+    });
+    api.create(object("saffire.fairwinds.com/v1alpha1", SOURCE, name, spec))
+        .await?;
+    api.until_condition(SOURCE, name, "Filled", "Copied")
+        .await
+        .map(drop)
+}
 
 pub async fn start_from_a_filled_mirror<M: Machines>(
     real: &Real<M>,
@@ -39,21 +55,7 @@ pub async fn start_from_a_filled_mirror<M: Machines>(
         .await?;
 
     narrator.step("Apply a source that fills a mirror");
-    let mirror = format!("{}/mirror/*", real.system_host);
-    let list = [format!("{}/filled/*", real.hosts.public), mirror.clone()];
-    let spec = json!({
-        "imageSourceReplacements": [{"equivalentRepositories": list}],
-        "fill": {"repositories": [mirror]},
-    });
-    api.create(object(
-        "saffire.fairwinds.com/v1alpha1",
-        SOURCE,
-        "filled",
-        spec,
-    ))
-    .await?;
-    api.until_condition(SOURCE, "filled", "Filled", "Copied")
-        .await?;
+    fill(real, "filled").await?;
     api.until_condition(SOURCE, "filled", "Covered", "AlternatesWork")
         .await?;
 

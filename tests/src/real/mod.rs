@@ -14,6 +14,7 @@ mod peers;
 pub mod recovery;
 pub mod scenarios;
 pub mod vm;
+mod withdrawal;
 
 use std::{
     fs,

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Where the first node has the cache's volume.
-const VOLUME: &str = "/data/store";
+pub(super) const VOLUME: &str = "/data/store";
 
 /// What is left of a cluster.
 pub struct Remains {

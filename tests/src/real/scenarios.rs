@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Machines, Real, eraser, mirror, peers};
+use super::{Machines, Real, eraser, mirror, peers, withdrawal};
 use crate::{
     Cluster, Mode,
     api::{items, text},
@@ -62,6 +62,8 @@ pub enum Extent {
     Lifecycle,
     /// Those of [`super::recovery`], which destroy the cluster.
     Recovery,
+    /// Only that of a withdrawn image.
+    Withdrawal,
     /// Only the comparisons with a cluster without kuik, by default and with the mirror.
     Differential,
     /// What `.ci/run` has time for.
@@ -87,6 +89,7 @@ pub async fn play<M: Machines>(
         }
         Extent::Differential => compare_with_controls(real, narrator).await,
         Extent::Peers => play_with_peers(real, narrator).await,
+        Extent::Withdrawal => withdrawal::remove_everywhere(real, narrator).await,
         Extent::Full | Extent::Lifecycle | Extent::Recovery => {
             play_by_default(real, extent, narrator).await?;
             play_in_other_modes(real, narrator).await?;
@@ -150,6 +153,7 @@ async fn play_by_default<M: Machines>(
         export_and_import(real, narrator).await?;
         roll_one_controller(real, narrator).await?;
         mirror::start_from_a_filled_mirror(real, narrator).await?;
+        withdrawal::remove_everywhere(real, narrator).await?;
     }
 
     let play = async |outage, cases: &[_]| situations::play(real, outage, cases, narrator).await;

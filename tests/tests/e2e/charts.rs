@@ -212,6 +212,10 @@ async fn a_value_that_cannot_work_is_refused_with_its_name() -> Result<()> {
         (in_registry(json!({"tagPolicy": {"replica": 1}})), "replica"),
         (in_registry(json!({"global": {"preset": "EKS"}})), "preset"),
         (in_registry(on_gke), "has no mirror"),
+        (
+            in_registry(json!({"imageCache": {"holdMovedTags": {"minimumAge": "1h"}}})),
+            "holdMovedTags.repositories",
+        ),
     ];
     for (values, complaint) in cases {
         let refusal = helm::template(&sandbox, &chart(None), &values).await.err();
@@ -221,6 +225,13 @@ async fn a_value_that_cannot_work_is_refused_with_its_name() -> Result<()> {
     Ok(())
 }
 
+/// A key whose private half was thrown away.
+const PUBLIC_KEY: &str = "-----BEGIN PUBLIC KEY-----
+MFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAE4hCDQAc1xsHTDe3xxZnprp+1MmqH
+t++EMUfQC05kFDnKPbatt42HqHBQ2JO3RQma63VbQf+Z3FhcSirYZCY/LA==
+-----END PUBLIC KEY-----
+";
+
 /// Values that no component stands for.
 fn unusual_values() -> Value {
     let cache = json!({
@@ -228,6 +239,8 @@ fn unusual_values() -> Value {
         "mirror": true,
         "serveRefusedLogins": true,
         "backgroundBandwidth": "20Mi",
+        "namespaceLimit": "20Gi",
+        "holdMovedTags": {"repositories": ["shop/.*"], "minimumAge": "72h", "publicKeys": [PUBLIC_KEY]},
         "store": {"size": "1Ti", "storageClass": "fast"},
         "expiryDelay": "48h",
         "architectures": ["amd64", "arm64"],

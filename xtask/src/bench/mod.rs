@@ -23,6 +23,7 @@ mod scale;
 mod serving;
 mod tag_policy;
 mod timing;
+mod withdrawals;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -46,6 +47,8 @@ pub enum Group {
     /// containerd's pulls on an emulated node
     RealNode,
     Repair,
+    /// Pulls beside 1,000 withdrawals
+    Withdrawals,
     TagPolicy,
     ImageFailover,
     /// The image failover's copies
@@ -68,7 +71,12 @@ pub async fn run(chosen: Option<Group>, format: Format) -> Result<()> {
     let mut build = Profile::Release.build();
     // Each binary takes minutes to link, and these groups run only one.
     if let Some(
-        Group::ImageCache | Group::Bucket | Group::Capacity | Group::Peers | Group::Repair,
+        Group::ImageCache
+        | Group::Bucket
+        | Group::Capacity
+        | Group::Peers
+        | Group::Repair
+        | Group::Withdrawals,
     ) = chosen
     {
         build.arg("--bin=kuik-image-cache");
@@ -117,6 +125,7 @@ async fn measure(group: Group) -> Result<Vec<Row>> {
         Group::Peers => on_own_cluster(peers::run).await,
         Group::RealNode => real_node::run(),
         Group::Repair => on_own_cluster(repair::run).await,
+        Group::Withdrawals => withdrawals::run().await,
         Group::TagPolicy => on_own_cluster(tag_policy::run).await,
         Group::ImageFailover => on_own_cluster(image_failover::run).await,
         Group::Mirror => on_own_cluster(mirror::run).await,

@@ -22,6 +22,17 @@ serveRefusedLogins: false
 # The most bytes a second for images that no node waits for, such as 20Mi. By default no limit.
 backgroundBandwidth: ""
 
+holdMovedTags:
+  # Regular expressions for the repositories whose tags are held when they move.
+  repositories: []
+  # How long such a tag must stand for new content before pods get it, such as 72h.
+  minimumAge: ""
+  # Keys as in cosign.pub, whose signature releases that content at once.
+  publicKeys: []
+
+# The most that one namespace's images may take, such as 20Gi. By default nine tenths of what the others leave.
+namespaceLimit: ""
+
 # Whether nodes serve each other. It gives each proxy containerd's socket.
 peers: false
 

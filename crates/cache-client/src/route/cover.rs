@@ -2,15 +2,18 @@
 //! not read the cache's objects.
 //!
 //! A namespace's administrator creates a pod as a dry run, with [`EXPLAIN_ANNOTATION`]. The webhook
-//! replaces its value with an [`Explanation`]. That tells no more than the events of a real pod
-//! would.
+//! replaces its value with an [`Explanation`]. That is about the namespace's own images, and does not
+//! show which ones other namespaces use.
 
 use std::collections::BTreeMap;
 
 use image_usage::{images::Place, pods::Pod};
 use serde::{Deserialize, Serialize};
 
-use super::{Facts, Outlook};
+use super::{Facts, Obstacle, Outlook};
+
+const NOT_SHOWN: &str = "it could not be cached for this pod: its registry does not have it, or does not show it to \
+                         this pod's pull secrets";
 
 /// On a dry-run pod, asks the webhook for an [`Explanation`], and then holds it as JSON.
 pub const EXPLAIN_ANNOTATION: &str = "kuik.enix.io/explain";
@@ -48,6 +51,28 @@ impl Facts<'_> {
             Err(obstacle) => Cover::NotServed(obstacle.to_string()),
             Ok(()) if self.outlook() == Outlook::ServedByPeers => Cover::ServedByPeers,
             Ok(()) => Cover::Served,
+        }
+    }
+
+    /// Like [`Self::cover`], for a tenant. It is the same whether or not another namespace has the image
+    /// cached, unless this one uses it too, and may pull it.
+    pub fn cover_for_tenant(&self, place: Place, is_used_by_tenant: bool) -> Cover {
+        let reason = self.image.and_then(|image| image.failure.as_ref());
+        let is_refused = reason
+            .is_some_and(|(reason, _)| ["Unauthorized", "NotFound"].contains(&reason.as_str()));
+        match self.survives_outage_at(place) {
+            Err(Obstacle::Excluded(_) | Obstacle::NoRoute | Obstacle::NoProxy) => self.cover(place),
+            _ if !is_used_by_tenant => {
+                Cover::Unchecked("the cache knows of nothing in this namespace that uses it".into())
+            }
+            Err(Obstacle::CredentialsRefused | Obstacle::OtherNamespace) => {
+                Cover::NotServed(NOT_SHOWN.into())
+            }
+            Err(Obstacle::FillFailed(_)) if is_refused => Cover::NotServed(NOT_SHOWN.into()),
+            Err(Obstacle::CredentialsUnchecked) => {
+                Cover::NotServed(Obstacle::StillFilling.to_string())
+            }
+            _ => self.cover(place),
         }
     }
 }

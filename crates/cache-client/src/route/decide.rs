@@ -57,6 +57,8 @@ pub struct Facts<'a> {
     pub node_only: Option<NodeOnly>,
     /// Whether the cache or a node has just failed to pull from its registry.
     pub is_registry_failing: bool,
+    /// Whether its image is known to stand for withdrawn content.
+    pub is_withdrawn: bool,
 }
 
 /// When the decision is asked for.
@@ -142,6 +144,7 @@ pub enum Obstacle {
     OtherNamespace,
     PlatformMissing(Platform),
     Immovable,
+    Withdrawn,
 }
 
 /// Decides which name a container pulls.
@@ -184,6 +187,10 @@ fn at_admission(facts: &Facts, outlook: &Outlook) -> Decision {
 }
 
 fn after_failure(facts: &Facts, outlook: &Outlook, failure: &Failure) -> Decision {
+    // Under its other name, a registry or the node itself may still have the content.
+    if facts.is_withdrawn {
+        return Decision::Keep;
+    }
     let (other_name, due) = match failure.name {
         Name::Proxy => (Name::Original, restore_time(facts, outlook, failure)),
         Name::Original => (Name::Proxy, rescue_time(facts, outlook, failure)),
@@ -339,14 +346,18 @@ impl Facts<'_> {
 
     /// What would come of a pull through the proxy.
     pub fn outlook(&self) -> Outlook {
+        if self.is_withdrawn {
+            return Outlook::Fails(Obstacle::Withdrawn);
+        }
         if !self.has_proxy() {
             return Outlook::Fails(Obstacle::NoProxy);
         }
         if self.is_served_by_peers() {
             return Outlook::ServedByPeers;
         }
-        if let Some((_, message)) = self.image.and_then(|image| image.failure.as_ref()) {
-            return Outlook::Fails(Obstacle::FillFailed(message.clone()));
+        let namespace = &self.identity.namespace;
+        if let Some(message) = self.image.and_then(|image| image.failure_for(namespace)) {
+            return Outlook::Fails(Obstacle::FillFailed(message));
         }
         let Some(image) = self.image.filter(|image| image.is_ready) else {
             return match (self.node_only, self.image) {
@@ -450,6 +461,7 @@ impl fmt::Display for Obstacle {
                 "its pods go to the cache only after a failed pull, and an image volume cannot be \
                  moved then"
             }
+            Self::Withdrawn => "it is withdrawn",
             Self::PlatformMissing(platform) => return write!(f, "it is not cached for {platform}"),
         })
     }

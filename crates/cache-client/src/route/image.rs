@@ -2,10 +2,13 @@
 
 use kuik_core::{
     Digest, ImageRef, Platform,
-    api::cache::{Access, CachedImage, UP_TO_DATE, UPSTREAM_KNOWN, phase, upstream_state},
+    api::cache::{
+        Access, CachedImage, TAG_HELD, UP_TO_DATE, UPSTREAM_KNOWN, phase, upstream_state,
+    },
     conditions::{self, READY},
 };
 use registry_access::pull_secrets::PullIdentity;
+use withdrawals::WITHDRAWN;
 
 /// The reasons of a failed fill that are about the whole registry.
 const OUTAGE_REASONS: [&str; 3] = ["Unreachable", "RegistryError", "RateLimited"];
@@ -30,6 +33,8 @@ pub struct ImageFacts {
     pub is_node_copy: bool,
     /// Whether only a node has said what its tag means.
     pub is_unconfirmed: bool,
+    /// Whether new pods are pinned to `served_digest`, because its tag is held when it moves.
+    pub is_pinned: bool,
     /// Who is served, if the image is private.
     pub access: Option<Access>,
     /// The platforms that upstream offers and the cache lacks.
@@ -94,7 +99,9 @@ impl ImageFacts {
                 .or(failed(UP_TO_DATE))
                 .map(|condition| condition.reason.clone()),
             is_outdated: object.upstream_state() == Some(upstream_state::MOVED)
-                && failed(UP_TO_DATE).is_some(),
+                && failed(UP_TO_DATE)
+                    .is_some_and(|failed| ![TAG_HELD, WITHDRAWN].contains(&failed.reason.as_str())),
+            is_pinned: status.tag_hold.is_some() && !served.unconfirmed,
             missing_platforms: status
                 .missing_platforms
                 .iter()
@@ -105,6 +112,31 @@ impl ImageFacts {
             is_unconfirmed: served.unconfirmed,
             access: served.access,
         })
+    }
+
+    /// Whether the cache has found that the name stands for withdrawn content.
+    pub fn is_withdrawn(&self) -> bool {
+        let failure = self.failure.as_ref();
+        failure.is_some_and(|(reason, _)| reason == WITHDRAWN)
+    }
+
+    /// The message of its failed fill, without what that says of the pull secrets of others.
+    pub fn failure_for(&self, namespace: &str) -> Option<String> {
+        let (_, message) = self.failure.as_ref()?;
+        let is_about_others = |clause: &&str| {
+            ["Secret ", "ServiceAccount "].iter().any(|kind| {
+                let mut names = clause.split(kind).skip(1);
+                names.any(|rest| {
+                    let name = rest.split(' ').next().unwrap_or_default();
+                    name.split_once('/').is_some_and(|(of, _)| of != namespace)
+                })
+            })
+        };
+        let own: Vec<_> = message
+            .split("; ")
+            .filter(|clause| !is_about_others(clause))
+            .collect();
+        Some(own.join("; "))
     }
 
     /// What it shows about its registry.

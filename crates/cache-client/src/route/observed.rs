@@ -16,9 +16,10 @@ use image_usage::{
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kuik_core::{
-    ImageRef, Platform, Reference, Repo, api::peer::NameHash, rewrite, transfer::CACHE_NAME,
+    Digest, ImageRef, Platform, Reference, Repo, api::peer::NameHash, rewrite, transfer::CACHE_NAME,
 };
 use registry_access::pull_secrets::PullIdentity;
+use withdrawals::Withdrawals;
 
 use super::{
     Exclusion, Facts, ImageFacts, Labels, Moves, NodeOnly, OwnPod, Part, PartKey, Proxies,
@@ -43,6 +44,8 @@ pub struct Observed {
     pub parts: Cache<OwnPod, PartKey>,
     /// The cache's webhook, if it exists.
     pub webhooks: Cache<Webhook>,
+    /// The ImageWithdrawals.
+    pub withdrawals: Withdrawals,
 }
 
 /// A way to look up the facts of CachedImages.
@@ -169,6 +172,7 @@ impl Observed {
             images,
             parts: OwnPod::empty_cache(),
             webhooks: Cache::default(),
+            withdrawals: Withdrawals::default(),
         }
     }
 
@@ -213,11 +217,30 @@ impl Observed {
             proxies: self.proxies_of(subject.placement),
             is_cache_ready,
             is_held_by_peers,
+            is_withdrawn: self.is_withdrawn(subject.image, image.as_deref()),
             image: image.as_deref(),
             node_only: NodeOnly::of(registry, subject.identity, any_image_shows),
             is_registry_failing: settings.rewrite_policy == RewritePolicy::OnFailure
                 && (any_image_shows(&RegistryKey::Failing(registry.into())) || has_recent_rescue()),
         })
+    }
+
+    /// The digest that a new pod gets for a tag which is held when it moves.
+    pub fn pinned_digest(&self, image: &ImageRef) -> Option<Digest> {
+        let facts = self.image(image).filter(|facts| facts.is_pinned)?;
+        let digest = facts.served_digest.clone()?;
+        self.withdrawals
+            .of_digest(&digest)
+            .is_none()
+            .then_some(digest)
+    }
+
+    /// A status may be older than a withdrawal, as while the cache is down.
+    fn is_withdrawn(&self, name: &ImageRef, facts: Option<&ImageFacts>) -> bool {
+        let served = facts.and_then(|facts| facts.served_digest.as_ref());
+        let mut digests = name.digest().into_iter().chain(served);
+        facts.is_some_and(ImageFacts::is_withdrawn)
+            || digests.any(|digest| self.withdrawals.of_digest(digest).is_some())
     }
 
     /// What the cache says of an image. Of two objects for it, the one that is ready counts.

@@ -115,6 +115,7 @@ fn image_facts(kind: Kind) -> ImageFacts {
         is_ready: failure.is_none(),
         served_digest: failure.is_none().then(|| Digest::of("root")),
         is_outdated: false,
+        is_pinned: false,
         failure,
         refresh_failure: None,
         is_node_copy: false,
@@ -158,6 +159,7 @@ fn facts<'a>(
         is_held_by_peers: false,
         node_only: None,
         is_registry_failing: false,
+        is_withdrawn: false,
     }
 }
 

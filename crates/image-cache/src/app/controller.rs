@@ -21,7 +21,7 @@ use crate::{
     demand::{CachedImageEntry, Demand},
     fill::{Background, Capacity, Equivalences, Filler, NodeAccess, Planner},
     flags::ControllerFlags,
-    holds::{Clusters, Holds},
+    holds::{Clusters, Holds, Withdrawer},
     metrics::{Counters, PullTimes},
     peers::{
         cache::{Directory, StrandedNodes},
@@ -68,6 +68,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     shared.start_upkeep(reconciler.clone(), flags.collect_interval);
     shared.check_after_failed_pulls();
     let clusters = shared.follow_clusters(flags);
+    let withdrawer = shared.follow_withdrawals(flags).await;
     demand.watch(&process);
     if let Some(directory) = &shared.directory {
         directory.watch(&process);
@@ -83,6 +84,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         demand.nodes.clone(),
         shared.directory.clone().unwrap_or_default(),
         configurations,
+        demand.withdrawals.clone(),
     );
     let router = Router::start(&process, observer, Some(shared.judge.clone()));
     gauges::export_protection(&process, demand.clone(), router.clone());
@@ -103,6 +105,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
             () = reconciler.lead(&clusters, flags.collect_interval) => {}
             () = shared.keep_to_limit(flags.collect_interval) => {}
             () = scrubber.run() => {}
+            () = withdrawer.lead() => {}
             () = publisher.run() => {}
             () = shared.free_stranded_nodes(flags) => {}
         }
@@ -148,12 +151,7 @@ impl Shared {
     ) -> anyhow::Result<Self> {
         let counters = Counters::new(&process.metrics);
         let settings = flags.settings(&process.namespace);
-        let demand = Demand::new(
-            settings,
-            nodes::watch_platforms(process),
-            flags.arch.clone(),
-            flags.update_interval,
-        );
+        let demand = Demand::new(settings, nodes::watch_platforms(process), flags.defaults());
         let credentials = Arc::new(Credentials {
             secrets: PullSecrets::new(process.client.clone()),
             providers: credential_providers(flags)?,
@@ -243,6 +241,7 @@ impl Shared {
 
     fn transfers(&self) -> Transfers {
         Transfers {
+            withdrawals: self.demand.withdrawals.clone(),
             callers: self.callers.clone(),
             store: self.store.clone(),
             capacity: self.capacity.clone(),
@@ -299,6 +298,26 @@ impl Shared {
             surveying.keep_surveying(interval).await
         });
         clusters
+    }
+
+    /// A rebuilt cluster must know what the store has recorded before it fills anything.
+    async fn follow_withdrawals(&self, flags: &ControllerFlags) -> Arc<Withdrawer> {
+        let store = self.store.clone();
+        let filler = self.filler.clone();
+        self.demand.withdrawals.on_change(move || {
+            let withdrawals = &filler.planner.demand.withdrawals;
+            filler
+                .jobs
+                .cancel_those(|record| withdrawals.of_record(record).is_some());
+            store.announce_change();
+        });
+        let withdrawer = Withdrawer::new(self.holds.clone(), flags.common.lease.lease_duration);
+        withdrawer.follow_store().await;
+        let following = withdrawer.clone();
+        self.process.spawn("the store's withdrawals", async move {
+            following.keep_following_store().await
+        });
+        withdrawer
     }
 
     /// A runtime fails a pull whose layer has the wrong digest. So when a pull through the cache has

@@ -1,6 +1,6 @@
 //! The controller's gauges, which are counted at each scrape.
 
-use std::{sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use controller_kit::{
     Process,
@@ -16,12 +16,16 @@ use crate::{
     route::{Coverage, Router},
 };
 
+const MAX_NAMESPACES: usize = 50;
+
 pub struct Gauges {
     up: Gauge,
     cached_images: Labelled<Gauge, 3>,
     containers: Labelled<Gauge, 2>,
     repositories: Labelled<Gauge, 1>,
     upstream_states: Labelled<Gauge, 1>,
+    held_tags: Gauge,
+    namespace_bytes: Labelled<Gauge, 1>,
     stored_bytes: Gauge,
     kept_bytes: Gauge,
     capacity_bytes: Gauge,
@@ -42,6 +46,14 @@ impl Gauges {
                 "kuik_image_cache_upstream_images",
                 "Cached images, by whether upstream has the same, has moved the tag, or has lost it",
             ),
+            held_tags: metrics.add(
+                "kuik_image_cache_held_tags",
+                "Tags that have moved upstream, and whose new digest is not released",
+            ),
+            namespace_bytes: metrics.add(
+                "kuik_image_cache_namespace_bytes",
+                "Bytes of the images that each of the 50 largest namespaces uses, as tenant, with a shared layer split evenly. The rest are (other)",
+            ),
             stored_bytes: metrics.add("kuik_image_cache_stored_bytes", "Bytes in the store"),
             kept_bytes: metrics.add(
                 "kuik_image_cache_kept_bytes",
@@ -58,11 +70,29 @@ impl Gauges {
             gauges.set_fullness(&capacity.measure());
             gauges.count_objects(&demand);
             gauges.count_upstream_states(&demand);
+            gauges.set_namespace_bytes(capacity.namespace_bytes());
         });
     }
 
+    /// The label is not `namespace`, which a scrape sets to the cache's own.
+    fn set_namespace_bytes(&self, by_namespace: BTreeMap<Arc<str>, u64>) {
+        let mut largest_first = Vec::from_iter(by_namespace);
+        largest_first.sort_by_key(|(_, bytes)| Reverse(*bytes));
+        self.namespace_bytes.clear();
+        for (rank, (namespace, bytes)) in largest_first.iter().enumerate() {
+            let name = if rank < MAX_NAMESPACES {
+                namespace
+            } else {
+                "(other)"
+            };
+            let labels = [("tenant", name.to_owned())];
+            self.namespace_bytes
+                .get_or_create(&labels)
+                .inc_by(saturated(*bytes));
+        }
+    }
+
     fn set_fullness(&self, fullness: &Fullness) {
-        let saturated = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
         self.stored_bytes.set(saturated(fullness.stored));
         self.kept_bytes.set(saturated(fullness.protected));
         self.capacity_bytes
@@ -71,6 +101,10 @@ impl Gauges {
 
     fn count_upstream_states(&self, demand: &Demand) {
         let entries = demand.cached_images.values();
+        let held = entries
+            .iter()
+            .filter_map(|entry| entry.object.held_back_digest());
+        self.held_tags.set(held.count() as i64);
         for state in [SAME, MOVED, LOST] {
             let in_state = entries
                 .iter()
@@ -110,6 +144,10 @@ impl Gauges {
             self.repositories.get_or_create(&labels).inc();
         }
     }
+}
+
+fn saturated(bytes: u64) -> i64 {
+    i64::try_from(bytes).unwrap_or(i64::MAX)
 }
 
 fn status_labels(entry: &CachedImageEntry) -> [(&'static str, String); 2] {

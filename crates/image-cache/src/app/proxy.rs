@@ -13,11 +13,12 @@ use kuik_core::names;
 use node_runtime::hosts::Directories;
 use oci_serve::{Chain, Relay, Server, Source};
 use tokio::net::TcpListener;
+use withdrawals::Withdrawals;
 
 use super::proxy_peers::{self, BaseSources};
 use crate::{
     flags::ProxyFlags,
-    proxy::{CacheDial, Counted, Origins, Requests, UpstreamSource, mirror},
+    proxy::{CacheDial, Counted, Origins, Requests, UpstreamSource, Withholding, mirror},
 };
 
 pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
@@ -41,6 +42,8 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     let upstream = UpstreamSource::new(process.client.clone(), registry, settings);
     upstream.watch_pods(&process, &flags.node_name);
     let origins = Origins::new(&process.metrics);
+    let withdrawals = Withdrawals::default();
+    withdrawals.watch(&process);
     let base = BaseSources {
         cache: Counted {
             source: Arc::new(Relay::new(dial.clone())),
@@ -53,17 +56,26 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
         dial,
         origins,
         proxy: address.clone(),
+        withdrawals: withdrawals.clone(),
     };
 
     let requests = Arc::new(Requests::new(&process.metrics));
     let port = flags.listen_port.unwrap_or(flags.proxy_port);
     if let (Some(socket), Some(node_ip)) = (&flags.containerd_socket, flags.node_ip) {
-        let sources = proxy_peers::start(&process, flags, socket, node_ip, base)?;
+        let source = proxy_peers::start(&process, flags, socket, node_ip, base)?;
+        let sources = Withholding {
+            source,
+            withdrawals,
+        };
         serve(&process, Server::new(sources, address), port, &requests)?;
     } else {
-        let sources = Chain {
+        let source = Chain {
             first: base.cache,
             next: base.upstream,
+        };
+        let sources = Withholding {
+            source,
+            withdrawals,
         };
         serve(&process, Server::new(sources, address), port, &requests)?;
     }

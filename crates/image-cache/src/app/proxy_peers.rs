@@ -9,6 +9,7 @@ use std::{
 use controller_kit::{Process, server};
 use kuik_core::rewrite::Proxy;
 use oci_serve::{Chain, Relay, Server, Source};
+use withdrawals::Withdrawals;
 
 use crate::{
     flags::ProxyFlags,
@@ -32,6 +33,7 @@ pub struct BaseSources {
     pub upstream: Counted<UpstreamSource>,
     pub origins: Origins,
     pub proxy: Proxy,
+    pub withdrawals: Withdrawals,
 }
 
 /// Starts to offer the node's images, and gives the source that its runtime is served from.
@@ -44,7 +46,11 @@ pub fn start(
 ) -> anyhow::Result<impl Source + use<>> {
     let identity = NodeIdentity::generate()?;
     let local = LocalNode::watch(process, &flags.node_name, socket.into());
-    let holdings = Arc::new(Holdings::new(flags.containerd_content_dir.clone()));
+    let mut holdings = Holdings::new(flags.containerd_content_dir.clone());
+    holdings.withdrawals = base.withdrawals.clone();
+    let holdings = Arc::new(holdings);
+    let this = holdings.clone();
+    base.withdrawals.on_change(move || this.forget_fresh());
     let catalog = Arc::new(Catalog::new(process.client.clone()));
     let pods = &base.upstream.source.pods;
     let this = local.clone();

@@ -10,6 +10,7 @@ use controller_kit::{
 };
 use image_usage::nodes;
 use tokio::sync::watch;
+use withdrawals::Withdrawals;
 
 use crate::{
     certificate::{self, CertificateSource, configuration::Configurations},
@@ -33,6 +34,8 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
     directory
         .peers
         .watch_if_installed(&process, |peer| Some(PeerEntry::of(peer)));
+    let withdrawals = Withdrawals::default();
+    withdrawals.watch(&process);
     let observer = Observer::new(
         rules,
         pods,
@@ -40,6 +43,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         nodes::watch_platforms(&process),
         directory,
         configurations.clone(),
+        withdrawals,
     );
     let router = Router::start(&process, observer, None);
     let has_settings = follow_settings(&process, &router);

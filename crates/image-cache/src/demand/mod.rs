@@ -7,9 +7,11 @@
 mod admitted;
 mod cached_image;
 mod metadata;
+mod namespace_limits;
 mod pullers;
 mod repository;
 mod selection;
+mod tag_hold;
 mod templates;
 #[cfg(test)]
 pub mod testing;
@@ -33,16 +35,19 @@ use kuik_core::{
     api::cache::{CachedImage, Repository},
 };
 use tokio::sync::{Notify, futures::Notified};
+use withdrawals::{Withdrawal, Withdrawals};
 
 pub use self::{
     admitted::Admitted,
     cached_image::{CachedImageEntry, identity_of},
     metadata::PodMetadata,
+    namespace_limits::{NamespaceLimits, bytes},
     pullers::{Freshness, NodePods, Pullers, name_of},
     repository::RepositoryEntry,
     selection::{Namespaces, Rules, Selected, on_opt_out, proxied_repos, watch_namespaces},
+    tag_hold::{DefaultTagHold, TagHoldPolicy},
     templates::{Template, Templates},
-    usage::{FailingPod, Pods, Usage, Use, pick_repo},
+    usage::{FailingPod, Pods, Usage, Use, UsedImage, pick_repo},
 };
 
 /// What the cluster wants of the cache.
@@ -54,21 +59,27 @@ pub struct Demand {
     pub cached_images: Cache<CachedImageEntry, Use>,
     pub repositories: Cache<RepositoryEntry, Repo>,
     pub nodes: Platforms,
-    /// The platforms of `--arch`, which stand in for those of the nodes.
-    fixed_platforms: Vec<Platform>,
-    /// The `updateInterval` of a Repository that has none.
-    default_update_interval: Option<Duration>,
+    pub withdrawals: Withdrawals,
+    pub namespace_limits: NamespaceLimits,
+    defaults: Defaults,
     changed: Notify,
+}
+
+/// What the flags say, where the cluster's objects do not.
+#[derive(Default)]
+pub struct Defaults {
+    /// The platforms of `--arch`, which stand in for those of the nodes.
+    pub platforms: Vec<Platform>,
+    /// The `updateInterval` of a Repository that has none.
+    pub update_interval: Option<Duration>,
+    pub tag_hold: DefaultTagHold,
+    /// The limit of a namespace that has none of its own.
+    pub namespace_limit: Option<u64>,
 }
 
 impl Demand {
     /// The caches are empty until [`Self::watch`] feeds them.
-    pub fn new(
-        settings: Settings,
-        nodes: Platforms,
-        fixed_platforms: Vec<Platform>,
-        default_update_interval: Option<Duration>,
-    ) -> Arc<Self> {
+    pub fn new(settings: Settings, nodes: Platforms, defaults: Defaults) -> Arc<Self> {
         let demand = Arc::new(Self {
             rules: Arc::new(Rules::new(settings, Namespaces::default())),
             pods: Cache::indexed(Usage::keys),
@@ -76,9 +87,10 @@ impl Demand {
             templates: Templates::default(),
             cached_images: Cache::indexed(CachedImageEntry::keys),
             repositories: Cache::indexed(RepositoryEntry::keys),
+            withdrawals: Withdrawals::default(),
             nodes,
-            fixed_platforms,
-            default_update_interval,
+            namespace_limits: NamespaceLimits::new(defaults.namespace_limit),
+            defaults,
             changed: Notify::new(),
         });
         demand.announce_changes();
@@ -140,7 +152,7 @@ impl Demand {
 
     /// Parses a Repository, with the default of this cache for its schedule.
     pub fn repository_entry(&self, object: Repository) -> RepositoryEntry {
-        RepositoryEntry::new(object, self.default_update_interval)
+        RepositoryEntry::new(object, self.defaults.update_interval)
     }
 
     /// Starts the watches.
@@ -151,6 +163,8 @@ impl Demand {
             this.templates.relist();
         });
         watch_namespaces(process, &self.rules.namespaces);
+        self.withdrawals.watch(process);
+        self.namespace_limits.watch(process);
         self.cached_images
             .watch(process, |object| Some(CachedImageEntry::new(object)));
         let this = self.clone();
@@ -184,6 +198,8 @@ impl Demand {
             self.cached_images.synced(),
             self.repositories.synced(),
             self.nodes.synced(),
+            self.withdrawals.declared.synced(),
+            self.namespace_limits.annotated.synced(),
             self.templates.synced()
         );
     }
@@ -193,6 +209,7 @@ impl Demand {
             && self.cached_images.is_synced()
             && self.repositories.is_synced()
             && self.nodes.is_synced()
+            && self.withdrawals.declared.is_synced()
             && self.templates.is_synced()
     }
 
@@ -276,6 +293,48 @@ impl Demand {
             .collect()
     }
 
+    /// What releases the new digest of a tag, if that is held when it moves.
+    pub fn tag_hold_policy(&self, image: &ImageRef) -> Option<Arc<TagHoldPolicy>> {
+        if image.digest().is_some() {
+            return None;
+        }
+        let repositories = self.repositories.find(image.repo());
+        let own = repositories.iter().find_map(|entry| entry.tag_hold.clone());
+        own.or_else(|| self.defaults.tag_hold.of(image.repo()))
+    }
+
+    /// The namespaces whose pods, templates or requests name an image.
+    pub fn namespaces_of(&self, image: &ImageRef) -> BTreeSet<Arc<str>> {
+        let key = Use::Image(image.clone());
+        let mut namespaces = BTreeSet::new();
+        for usage in self.usages(&key) {
+            namespaces.insert(usage.identity.namespace.clone());
+        }
+        for entry in self.cached_images.find(&key) {
+            namespaces.extend(entry.identities().map(|identity| identity.namespace));
+        }
+        // A node can pull for a pod that the watch has not shown yet.
+        if namespaces.is_empty() {
+            let admitted = self.admitted.identity(&key);
+            namespaces.extend(admitted.map(|identity| identity.namespace.clone()));
+        }
+        namespaces
+    }
+
+    /// The withdrawal of what a name was last known to stand for upstream, or else in the store.
+    pub fn withdrawal_of(&self, image: &ImageRef) -> Option<Arc<Withdrawal>> {
+        if self.withdrawals.is_empty() {
+            return None;
+        }
+        let of_entry = |entry: &Arc<CachedImageEntry>| {
+            let served = || entry.object.served()?.root();
+            let known = entry.object.upstream_digest().or_else(served)?;
+            self.withdrawals.of_digest(&known)
+        };
+        let of_tag = || self.cached_images_of(image).iter().find_map(of_entry);
+        self.withdrawals.of_name(image).or_else(of_tag)
+    }
+
     /// Whether the refused logins of a repository go on getting the digests that they had.
     pub fn serves_refused_logins(&self, repo: &Repo) -> bool {
         let repositories = self.repositories.find(repo);
@@ -285,7 +344,7 @@ impl Demand {
 
     /// The platforms to cache, in order. There is at least one.
     pub fn platforms(&self) -> Vec<Platform> {
-        let mut platforms = self.fixed_platforms.clone();
+        let mut platforms = self.defaults.platforms.clone();
         if platforms.is_empty() {
             platforms = self.nodes.index_keys();
         }

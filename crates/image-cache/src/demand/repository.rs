@@ -1,6 +1,6 @@
 //! What is kept of each Repository: the pull secrets and the refresh schedule of its images.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use kuik_core::{
     InvalidReference, Repo,
@@ -10,7 +10,10 @@ use kuik_core::{
 };
 use registry_access::pull_secrets::PullIdentity;
 
-use super::CachedImageEntry;
+use super::{
+    CachedImageEntry,
+    tag_hold::{InvalidTagHold, TagHoldPolicy},
+};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FILTERS: usize = 100;
@@ -22,6 +25,7 @@ pub struct RepositoryEntry {
     pub repo: Option<Repo>,
     /// This is absent too if one of its fields is invalid.
     schedule: Option<UpdateSchedule>,
+    pub(super) tag_hold: Option<Arc<TagHoldPolicy>>,
     /// The first thing that is wrong with the spec. The fields that are valid still count.
     pub problem: Option<InvalidSpec>,
 }
@@ -46,6 +50,8 @@ pub enum InvalidSpec {
     Filter(InvalidPattern),
     #[error("spec.pullSecretNames needs spec.pullSecretsNamespace")]
     SecretsWithoutNamespace,
+    #[error("spec.holdMovedTags.{0}; until that is mended, only a person releases a tag")]
+    TagHold(InvalidTagHold),
 }
 
 impl RepositoryEntry {
@@ -63,9 +69,17 @@ impl RepositoryEntry {
         if !spec.pull_secret_names.is_empty() && spec.pull_secrets_namespace.is_none() {
             problems.push(InvalidSpec::SecretsWithoutNamespace);
         }
+        // A mistake must not let through what was meant to be held.
+        let tag_hold = spec.hold_moved_tags.as_ref().map(|hold| {
+            Arc::new(TagHoldPolicy::parse(hold).unwrap_or_else(|why| {
+                problems.push(InvalidSpec::TagHold(why));
+                TagHoldPolicy::default()
+            }))
+        });
         Self {
             object,
             repo,
+            tag_hold,
             schedule,
             problem: problems.into_iter().next(),
         }
@@ -169,6 +183,14 @@ mod tests {
             (
                 json!({"name": "a", "updateInterval": "1h", "updateFilters": ["("]}),
                 "spec.updateFilters",
+            ),
+            (
+                json!({"name": "a", "holdMovedTags": {"minimumAge": "3d"}}),
+                "spec.holdMovedTags.minimumAge",
+            ),
+            (
+                json!({"name": "a", "holdMovedTags": {"publicKeys": ["key"]}}),
+                "spec.holdMovedTags.publicKeys[0]",
             ),
             (
                 json!({"name": "a", "pullSecretNames": ["s"]}),

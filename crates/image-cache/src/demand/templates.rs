@@ -6,6 +6,7 @@ use image_usage::{
     in_use::{Indexed, TemplateCache},
     workloads,
 };
+use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::{Rules, Usage, Use};
 
@@ -29,6 +30,19 @@ impl Template {
             name: format!("{} {namespace}/{name}", template.kind).into(),
             usage: Arc::new(usage),
         })
+    }
+
+    /// The workload, for an event. kubectl finds those by kind, name and UID.
+    pub fn reference(&self) -> ObjectReference {
+        let (kind, key) = self.name.split_once(' ').unwrap_or_default();
+        let (namespace, name) = key.split_once('/').unwrap_or_default();
+        ObjectReference {
+            kind: Some(kind.into()),
+            namespace: Some(namespace.into()),
+            name: Some(name.into()),
+            uid: Some(self.usage.metadata.workload_uid.to_string()),
+            ..ObjectReference::default()
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use image_usage::pods::Pod;
 use kuik_core::api::cache::CachedImage;
 use serde_json::{Value, json};
 
-use super::{CachedImageEntry, Demand, Usage};
+use super::{CachedImageEntry, Defaults, Demand, Usage};
 
 /// The namespace of the pods that [`add_pod`] adds.
 const NAMESPACE: &str = "shop";
@@ -16,11 +16,16 @@ const NAMESPACE: &str = "shop";
 /// The demand of an empty cluster, whose caches are complete.
 pub fn demand(settings: Settings) -> Arc<Demand> {
     let nodes = Cache::indexed(|_| Vec::new());
-    let demand = Demand::new(settings, nodes, vec!["amd64".parse().unwrap()], None);
+    let defaults = Defaults {
+        platforms: vec!["amd64".parse().unwrap()],
+        ..Defaults::default()
+    };
+    let demand = Demand::new(settings, nodes, defaults);
     demand.nodes.preload([]);
     demand.pods.preload([]);
     demand.cached_images.preload([]);
     demand.repositories.preload([]);
+    demand.withdrawals.declared.preload([]);
     demand.templates.mark_synced();
     demand
 }

@@ -7,13 +7,18 @@ use std::{
 
 use bytesize::ByteSize;
 use http::StatusCode;
-use kuik_core::{Digest, ImageRef};
+use kuik_core::{
+    Digest, ImageRef,
+    api::cache::{NAMESPACE_LIMIT, TAG_HELD},
+};
 use oci_registry::{
     Error::{Corrupt, NotFound, Status, Unauthorized},
     GatherError, Quota,
 };
 use oci_serve::{ErrorCode, Refusal};
+use withdrawals::{WITHDRAWN, Withdrawn};
 
+use super::namespace_shares::Excess;
 use crate::store::is_read_only;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -53,6 +58,20 @@ pub enum FillError {
     Store(String),
     #[error("no node can stand in: {0}")]
     Nodes(String),
+    #[error(transparent)]
+    Withdrawn(#[from] Withdrawn),
+    #[error("its tag is held at {known}, and upstream's {new} is not released{signatures}")]
+    TagHeld {
+        known: Digest,
+        new: Digest,
+        /// What is wrong with those of `new`. This is empty, or starts with a colon.
+        signatures: String,
+    },
+    #[error(
+        "each namespace that uses it is at its limit in the cache, so its pods need their registry; \
+         an administrator can see that with kubectl kuik cache usage"
+    )]
+    NamespaceLimit(Vec<Excess>),
     #[error("the fill was called off")]
     Cancelled,
 }
@@ -79,6 +98,9 @@ impl FillError {
             Self::Attachments(_) => "SignaturesFailed",
             Self::QuotaLow(_) => "QuotaLow",
             Self::Nodes(_) => "NodesFailed",
+            Self::Withdrawn(_) => WITHDRAWN,
+            Self::TagHeld { .. } => TAG_HELD,
+            Self::NamespaceLimit(_) => NAMESPACE_LIMIT,
             Self::ReadOnly(_) => "StoreReadOnly",
             Self::Store(_) | Self::Cancelled => "StoreFailed",
         }
@@ -99,6 +121,11 @@ impl FillError {
             Self::Upstream { cause, .. } => !cause.is_refusal(),
             _ => false,
         }
+    }
+
+    /// Whether upstream has the content, and an administrator does not want it.
+    pub fn is_unwanted_content(&self) -> bool {
+        matches!(self, Self::Withdrawn(_) | Self::TagHeld { .. })
     }
 
     /// Whether upstream has let a deadline pass, or has broken off.
@@ -207,11 +234,15 @@ impl From<io::Error> for FillError {
 impl From<FillError> for Refusal {
     fn from(error: FillError) -> Self {
         match &error {
-            FillError::Upstream { cause, .. } => Self::upstream(cause, &error),
+            // The advice may name the pull secrets of other namespaces, and pods show what a node is told.
+            FillError::Upstream { cause, .. } => Self::upstream(cause, cause),
             FillError::NoPlatform { .. } => {
                 Self::new(StatusCode::NOT_FOUND, ErrorCode::ManifestUnknown, error)
             }
-            FillError::DiskFull(_) | FillError::OverLimit(_) => {
+            FillError::Withdrawn(_) | FillError::TagHeld { .. } => {
+                Self::new(StatusCode::FORBIDDEN, ErrorCode::Denied, error)
+            }
+            FillError::DiskFull(_) | FillError::OverLimit(_) | FillError::NamespaceLimit(_) => {
                 Self::failed(StatusCode::INSUFFICIENT_STORAGE, error)
             }
             _ => Self::failed(StatusCode::INTERNAL_SERVER_ERROR, error),

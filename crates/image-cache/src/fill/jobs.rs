@@ -7,8 +7,9 @@ use std::{
 };
 
 use controller_kit::{KeyedSemaphore, Permit, queue::backoff};
+use futures::future::select_all;
 use jiff::Timestamp;
-use kuik_core::{Digest, ImageRef, Repo};
+use kuik_core::{Digest, ImageRef, Repo, record::Record};
 use oci_registry::{Finding, Remote};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -25,6 +26,8 @@ pub struct Jobs {
     tables: Mutex<Tables>,
     /// Each registry has slots of its own, so that one that hangs holds up no other.
     slots: KeyedSemaphore<String>,
+    /// One namespace gets all but one of them. The images that none uses count as one more namespace.
+    namespace_slots: KeyedSemaphore<(String, Option<Arc<str>>)>,
 }
 
 #[derive(Default)]
@@ -161,17 +164,34 @@ impl JobControl {
 }
 
 impl Jobs {
-    pub(super) fn new(slots_per_registry: usize) -> Self {
+    pub(super) fn new(slots_per_namespace: usize) -> Self {
         Self {
             tables: Mutex::default(),
-            slots: KeyedSemaphore::new(slots_per_registry),
+            slots: KeyedSemaphore::new(slots_per_namespace + 1),
+            namespace_slots: KeyedSemaphore::new(slots_per_namespace),
         }
     }
 
-    /// Waits for a slot at the image's registry, or goes on without one once the fill is urgent.
-    pub async fn wait_for_slot(&self, image: &ImageRef, control: &JobControl) -> Option<Permit> {
-        let slot = self.slots.acquire(image.repo().registry().into());
-        control.unless_urgent(slot).await
+    /// Waits for a slot at the image's registry, on behalf of whichever of its namespaces first may
+    /// have one. It goes on without one once the fill is urgent.
+    pub async fn wait_for_slot(
+        &self,
+        image: &ImageRef,
+        namespaces: &BTreeSet<Arc<str>>,
+        control: &JobControl,
+    ) -> Option<[Permit; 2]> {
+        let registry = image.repo().registry();
+        let mut users: Vec<_> = namespaces.iter().cloned().map(Some).collect();
+        if users.is_empty() {
+            users.push(None);
+        }
+        let wait_as = |user| Box::pin(self.namespace_slots.acquire((registry.into(), user)));
+        let slots = async {
+            let (of_namespace, _, others) = select_all(users.into_iter().map(wait_as)).await;
+            drop(others);
+            [of_namespace, self.slots.acquire(registry.into()).await]
+        };
+        control.unless_urgent(slots).await
     }
 
     pub fn status(&self, image: &ImageRef) -> FillStatus {
@@ -258,6 +278,17 @@ impl Jobs {
         self.tables.lock().outcomes.remove(image);
     }
 
+    /// Stops the fills whose content has turned out to be `is_unwanted`, and does not wait for them.
+    pub fn cancel_those(&self, is_unwanted: impl Fn(&Record) -> bool) {
+        for job in self.tables.lock().running.values() {
+            if let Resolution::Resolved { pinned, .. } = &*job.resolution.borrow()
+                && is_unwanted(pinned)
+            {
+                job.cancelled.cancel();
+            }
+        }
+    }
+
     /// Forgets the outcomes of all images but those to `keep`.
     pub fn retain(&self, keep: impl Fn(&ImageRef) -> bool) {
         let mut tables = self.tables.lock();
@@ -277,18 +308,26 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_busy_registry_holds_up_only_its_own_background_fills() {
+    async fn a_busy_namespace_holds_up_only_its_own_background_fills_from_that_registry() {
         let jobs = Jobs::new(1);
         let (_first, first) = add(&jobs, "busy.example/a:1");
         let (second_job, second) = add(&jobs, "busy.example/b:1");
         let (_other, other) = add(&jobs, "idle.example/a:1");
         let [busy, idle] = ["busy.example/a", "idle.example/a"].map(|name| name.parse().unwrap());
-        let _taken = jobs.wait_for_slot(&busy, &first).await;
+        let [shop, blog] = ["shop", "blog"].map(|name| BTreeSet::from([Arc::from(name)]));
+        let _taken = jobs.wait_for_slot(&busy, &shop, &first).await;
+        let gets_slot = |image, namespaces, control| {
+            let waiting = jobs.wait_for_slot(image, namespaces, control);
+            waiting.now_or_never().is_some()
+        };
 
-        assert!(jobs.wait_for_slot(&busy, &second).now_or_never().is_none());
-        assert!(jobs.wait_for_slot(&idle, &other).now_or_never().is_some());
+        assert!(!gets_slot(&busy, &shop, &second));
+        assert!(gets_slot(&idle, &shop, &other));
+        assert!(gets_slot(&busy, &blog, &second));
+        let both = &shop | &blog;
+        assert!(gets_slot(&busy, &both, &second));
         second_job.raise_priority_to(Priority::Urgent);
-        assert!(jobs.wait_for_slot(&busy, &second).now_or_never().is_some());
+        assert!(gets_slot(&busy, &shop, &second));
     }
 
     #[test]

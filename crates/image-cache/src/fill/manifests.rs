@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 
 use kuik_core::{Digest, ImageRef, Reference};
-use oci_registry::{Error, Manifest, Quota, Remote, attachments::ManifestSource};
+use oci_registry::{Error, Manifest, Remote, attachments::ManifestSource};
 use parking_lot::Mutex;
 
-use super::FillError;
 use crate::store::{Store, Trust};
 
 /// The manifests of one image's repository: from this fill's memory, the store, or else upstream.
@@ -15,14 +14,6 @@ pub struct Manifests<'a> {
     image: &'a ImageRef,
     pub remote: Remote,
     seen: Mutex<HashMap<Digest, Manifest>>,
-}
-
-/// Whether a fill may use the last of a registry's quota.
-#[derive(Clone, Copy, PartialEq)]
-pub enum QuotaUse {
-    All,
-    /// It leaves the reserve to pods, at a registry that is known to have a quota.
-    LeaveReserve,
 }
 
 impl<'a> Manifests<'a> {
@@ -35,30 +26,15 @@ impl<'a> Manifests<'a> {
         }
     }
 
-    /// What the image's name stands for now. Upstream is always asked for this.
-    pub async fn root(&self, quota_use: QuotaUse) -> Result<Manifest, FillError> {
-        let reference = self.image.reference();
-        // With nothing stored of the repository a HEAD cannot spare the GET, but it tells the quota.
-        if quota_use == QuotaUse::LeaveReserve || self.store.index.has_repo(self.image.repo()) {
-            match self.remote.head(&reference).await {
-                Ok(Some(head)) => {
-                    if let Some(manifest) = self.known(&head.digest).await {
-                        return Ok(manifest);
-                    }
-                }
-                Err(error @ Error::NotFound { .. }) => return Err(error.into()),
-                Err(error) if error.is_transient() => return Err(error.into()),
-                // Only the reply to a GET has a body that says why.
-                Ok(None) | Err(_) => {}
-            }
+    /// What the image's name stands for now, if a HEAD tells.
+    pub async fn root_digest(&self) -> Result<Option<Digest>, Error> {
+        match self.remote.head(&self.image.reference()).await {
+            Ok(head) => Ok(head.map(|head| head.digest)),
+            Err(error @ Error::NotFound { .. }) => Err(error),
+            Err(error) if error.is_transient() => Err(error),
+            // Only the reply to a GET has a body that says why.
+            Err(_) => Ok(None),
         }
-
-        if quota_use == QuotaUse::LeaveReserve
-            && let Some(quota) = self.remote.quota().filter(|quota| Quota::is_low(*quota))
-        {
-            return Err(FillError::QuotaLow(quota));
-        }
-        Ok(self.remote.manifest(&reference).await?)
     }
 
     pub async fn get(&self, digest: &Digest) -> Result<Manifest, Error> {
@@ -74,7 +50,7 @@ impl<'a> Manifests<'a> {
     }
 
     /// A store that fails here only costs a request to upstream.
-    async fn known(&self, digest: &Digest) -> Option<Manifest> {
+    pub async fn known(&self, digest: &Digest) -> Option<Manifest> {
         if let Some(manifest) = self.seen.lock().get(digest) {
             return Some(manifest.clone());
         }

@@ -16,10 +16,13 @@ mod equivalences;
 mod error;
 mod jobs;
 mod manifests;
+mod namespace_shares;
 mod order;
+mod quota_shares;
 mod resolve;
 mod steps;
 mod store_usage;
+mod tag_hold;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
@@ -40,11 +43,14 @@ pub use self::{
     equivalences::Equivalences,
     error::FillError,
     jobs::{Job, Jobs, Outcome, Stage},
+    namespace_shares::Excess,
     order::{NodeAccess, Planner},
+    tag_hold::TagHold,
 };
 use self::{
     jobs::{Ending, JobControl},
     order::Order,
+    quota_shares::QuotaShares,
     steps::Fill,
 };
 use crate::{
@@ -97,12 +103,13 @@ pub struct Filler {
     credentials: Arc<Credentials>,
     capacity: Arc<Capacity>,
     background: Arc<Background>,
+    quota_shares: QuotaShares,
     counters: Counters,
     listeners: RwLock<Vec<Listener>>,
 }
 
 impl Filler {
-    /// At most `slots_per_registry` background fills of one registry run at once.
+    /// At most `slots_per_registry` background fills of one registry run at once for one namespace.
     pub fn new(
         process: Process,
         planner: Planner,
@@ -129,6 +136,7 @@ impl Filler {
             credentials,
             capacity,
             background,
+            quota_shares: QuotaShares::default(),
             counters,
             listeners: RwLock::default(),
         })
@@ -199,7 +207,10 @@ impl Filler {
         let mut started = Timestamp::now();
         let mut running_digests = BTreeSet::new();
         let fetch = async {
-            let _slot = self.jobs.wait_for_slot(&order.image, &control).await;
+            let _slot = self
+                .jobs
+                .wait_for_slot(&order.image, &order.namespaces, &control)
+                .await;
             started = Timestamp::now();
             running_digests = self.planner.demand.running_digests(&order.image);
             // This is boxed so that the fills that wait for a slot are small.
@@ -211,8 +222,10 @@ impl Filler {
         let (progress, error) = Box::pin(fill.finish(fetched)).await;
 
         let image = &order.image;
-        self.counters
-            .count_fill(image, error.as_ref().map_or(Ok(()), Err));
+        if !error.as_ref().is_some_and(FillError::is_unwanted_content) {
+            let result = error.as_ref().map_or(Ok(()), Err);
+            self.counters.count_fill(image, result);
+        }
         if progress == Progress::Stored {
             self.counters.stored_images.inc();
         }

@@ -6,9 +6,13 @@ use std::{
     sync::Arc,
 };
 
+use jiff::Timestamp;
 use kuik_core::{Digest, ImageRef, Platform};
 
-use super::equivalences::{Equivalences, Equivalent};
+use super::{
+    equivalences::{Equivalences, Equivalent},
+    tag_hold::TagHold,
+};
 use crate::{
     credentials::{self, Login, PullSecrets},
     demand::{Demand, Use},
@@ -58,17 +62,28 @@ pub struct Order {
     pub checks_content: bool,
     /// Whether the platforms of the stored copy are wanted too, since another cluster may need them.
     pub keeps_platforms: bool,
+    /// The namespaces that it is for.
+    pub(super) namespaces: BTreeSet<Arc<str>>,
+    /// A hash of their limits.
+    pub(super) limits: u64,
+    /// This is present for a tag that may not simply follow upstream.
+    pub(super) tag_hold: Option<TagHold>,
+    /// Whether the name was last known to stand for content that a fill refuses.
+    pub(super) may_be_refused: bool,
     /// A hash of whose credentials were at hand when the order was written, and of their versions.
     pub(super) logins: u64,
 }
 
 impl Order {
     /// A fingerprint that changes when a failed fill might go another way, because there are other
-    /// secrets, platforms, equivalents or nodes.
+    /// secrets, platforms, limits, released digests, equivalents or nodes.
     pub fn inputs(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.logins.hash(&mut hasher);
         self.platforms.hash(&mut hasher);
+        self.limits.hash(&mut hasher);
+        let released = self.tag_hold.as_ref().map(|hold| &hold.released);
+        released.hash(&mut hasher);
         for equivalent in &self.equivalents {
             equivalent.repo.hash(&mut hasher);
         }
@@ -100,6 +115,12 @@ impl Planner {
             identity.hash(&mut logins);
             self.secrets.stamp(identity).hash(&mut logins);
         }
+        let namespaces = self.demand.namespaces_of(image);
+        let mut limits = DefaultHasher::new();
+        for namespace in &namespaces {
+            self.demand.namespace_limits.of(namespace).hash(&mut limits);
+        }
+        let tag_hold = TagHold::of(&self.demand, &self.store, image, Timestamp::now());
         Order {
             image: image.clone(),
             platforms: self.demand.platforms(),
@@ -108,6 +129,10 @@ impl Planner {
             shown_login: None,
             checks_content: false,
             keeps_platforms: self.store.is_held_elsewhere(image),
+            may_be_refused: tag_hold.is_some() || self.demand.withdrawal_of(image).is_some(),
+            tag_hold,
+            namespaces,
+            limits: limits.finish(),
             logins: logins.finish(),
         }
     }

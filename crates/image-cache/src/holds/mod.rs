@@ -9,10 +9,12 @@
 //! | this one | keeps a hold and the CachedImages equal |
 //! | [`release`] | gives a hold up. Every deletion of an image goes through this |
 //! | [`clusters`] | finds the other clusters of the store, and succeeds one that has gone |
+//! | [`withdrawer`] | records withdrawals in the store, and removes what they cover |
 
 mod clusters;
 mod hold;
 mod release;
+mod withdrawer;
 
 use std::{
     collections::HashMap,
@@ -38,6 +40,7 @@ use self::hold::{Hold, Restoration};
 pub use self::{
     clusters::{Clusters, Round},
     release::Release,
+    withdrawer::Withdrawer,
 };
 use crate::{
     demand::{CachedImageEntry, Demand},

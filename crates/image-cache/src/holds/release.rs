@@ -70,7 +70,7 @@ impl Holds {
         Ok(Release::Removed)
     }
 
-    async fn remove(&self, image: &ImageRef, reason: Reason) -> io::Result<()> {
+    pub(super) async fn remove(&self, image: &ImageRef, reason: Reason) -> io::Result<()> {
         if self.store.remove(image, reason).await? {
             self.counters.removed_images.inc();
             self.counters.count_deletion(image, reason);

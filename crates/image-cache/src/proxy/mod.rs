@@ -2,7 +2,8 @@
 //!
 //! It is an [`oci_serve::Server`] over a chain of two sources. The first relays each request to the
 //! cache, which it reaches by [`CacheDial`]. The second, [`UpstreamSource`], stands in while the
-//! cache is away. With [peers](crate::peers::node), other nodes help both. The proxy stores nothing.
+//! cache is away. With [peers](crate::peers::node), other nodes help both. [`Withholding`] stands
+//! before them all. The proxy stores nothing.
 
 mod address;
 mod cache;
@@ -11,10 +12,12 @@ pub mod mirror;
 mod origins;
 mod requests;
 mod upstream;
+mod withholding;
 
 pub use self::{
     cache::CacheDial,
     origins::{Counted, Origins},
     requests::Requests,
     upstream::UpstreamSource,
+    withholding::Withholding,
 };

@@ -15,6 +15,7 @@ use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
     Process,
+    events::Event,
     queue::{Action, Passes},
 };
 
@@ -147,6 +148,17 @@ impl Reconciler {
                 outcome
             }
             Work::HoldersChanged => {
+                self.triggers.review_failed_images();
+                Ok(Action::await_change())
+            }
+            Work::LimitChanged(namespace) => {
+                let namespace = namespace.name();
+                if let Some(problem) = self.demand.namespace_limits.problem_of(namespace) {
+                    let event = Event::warning("InvalidCacheLimit", problem);
+                    event
+                        .publish_on_namespace_named(&self.process, namespace)
+                        .await;
+                }
                 self.triggers.review_failed_images();
                 Ok(Action::await_change())
             }

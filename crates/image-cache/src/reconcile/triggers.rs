@@ -59,6 +59,15 @@ impl Triggers {
         demand
             .repositories
             .on_change(move |key, old, new| this.repository_changed(key, old, new));
+        let queue = triggers.queue.clone();
+        demand
+            .namespace_limits
+            .annotated
+            .on_change(move |key, old, new| {
+                if old != new {
+                    queue.push(Work::LimitChanged(key.clone()));
+                }
+            });
         let this = triggers.clone();
         demand.nodes.on_change(move |_, old, new| {
             let is_first_of_its_platform =

@@ -25,6 +25,9 @@ pub enum Work {
     /// Find the images that new credentials may matter to.
     #[display("pull secrets")]
     PullSecretsChanged,
+    /// Find the images that a namespace may now have room for.
+    #[display("namespace {_0}")]
+    LimitChanged(Key),
     /// Find the images that a node may now be able to supply.
     #[display("the images of nodes")]
     HoldersChanged,

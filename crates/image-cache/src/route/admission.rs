@@ -13,7 +13,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
-use cache_client::route::{Decision, Occasion, RewritePolicy, is_ci_job};
+use cache_client::route::{Decision, EXPLAIN_ANNOTATION, Occasion, RewritePolicy, is_ci_job};
 use futures::future::join_all;
 use http::StatusCode;
 use image_usage::pods::Pod;
@@ -84,13 +84,20 @@ async fn review(router: &Router, stage: Stage, body: Bytes) -> Result<Response, 
     let mut mutation = decide(router, &request, &BTreeSet::new());
     // What is known of an outage lags behind its end, and on a good day no name may change.
     let is_for_outage = observer.rules().settings.rewrite_policy == RewritePolicy::OnFailure;
-    if is_for_outage && !mutation.rewritten.is_empty() {
-        if let Some(judge) = &router.judge {
+    let needs_confirmation = is_for_outage && !mutation.rewritten.is_empty();
+    let is_question =
+        admission.dry_run && stage != Stage::Last && pod.annotation(EXPLAIN_ANNOTATION).is_some();
+    match &router.judge {
+        Some(judge) if needs_confirmation => {
             let pullable = pullable(judge, &request, mutation.rewritten).await;
             mutation = decide(router, &request, &pullable);
-        } else if let Some(response) = ask_controller(router, stage, body.clone()).await {
-            return Ok(response);
         }
+        None if needs_confirmation || is_question => {
+            if let Some(response) = ask_controller(router, stage, body.clone()).await {
+                return Ok(response);
+            }
+        }
+        _ => {}
     }
 
     if !admission.dry_run
@@ -98,9 +105,8 @@ async fn review(router: &Router, stage: Stage, body: Bytes) -> Result<Response, 
     {
         observer.admitted.remember(&usage);
     }
-    if admission.dry_run && stage != Stage::Last {
-        let answer = explain::answer(observer, namespace, pod);
-        mutation.patch.extend(answer);
+    if is_question {
+        mutation.patch.push(explain::answer(router, namespace, pod));
     }
     if !mutation.warnings.is_empty() {
         response.warnings = Some(mutation.warnings);
@@ -135,7 +141,14 @@ fn decide<'a>(
         judgement.decision
     };
     let is_repo_in_demand = |image: &ImageRef| observer.is_repo_in_demand(image);
-    mutate::mutate(&observer.rules(), request, is_repo_in_demand, decide_one)
+    let pinned_digest = |image: &ImageRef| observer.observed.pinned_digest(image);
+    mutate::mutate(
+        &observer.rules(),
+        request,
+        is_repo_in_demand,
+        pinned_digest,
+        decide_one,
+    )
 }
 
 /// Those of a pod's images that their registries are not seen to withhold from it now.

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use kube::{Api, runtime::watcher};
 use kuik_core::{ImageRef, Repo};
 use parking_lot::RwLock;
+use withdrawals::Withdrawals;
 
 use crate::{
     certificate::configuration::Configurations,
@@ -43,12 +44,14 @@ impl Observer {
         nodes: Platforms,
         directory: Directory,
         configurations: Configurations,
+        withdrawals: Withdrawals,
     ) -> Self {
         Self {
             observed: Observed {
                 peers: directory.peers,
                 parts: directory.own_pods,
                 webhooks: configurations.first.clone(),
+                withdrawals,
                 ..Observed::new(nodes, rules.namespaces.clone())
             },
             rules: RwLock::new(rules),
@@ -73,6 +76,7 @@ impl Observer {
             self.observed.nodes.synced(),
             self.observed.images.synced(),
             self.observed.parts.synced(),
+            self.observed.withdrawals.declared.synced(),
             self.observed.webhooks.synced()
         );
     }
@@ -82,6 +86,7 @@ impl Observer {
             && self.observed.nodes.is_synced()
             && self.observed.images.is_synced()
             && self.observed.parts.is_synced()
+            && self.observed.withdrawals.declared.is_synced()
             && self.observed.webhooks.is_synced()
     }
 

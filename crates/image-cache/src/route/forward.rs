@@ -15,7 +15,7 @@ use cache_client::route::{Part, PartKey};
 use http::StatusCode;
 use kuik_core::{
     text::root_cause,
-    transfer::{CONTENT_PATH, IMAGE_PATH, TOKEN_HEADER},
+    transfer::{CONTENT_PATH, IMAGE_PATH, TOKEN_HEADER, USAGE_PATH},
 };
 use reqwest::Certificate;
 
@@ -28,6 +28,7 @@ pub fn routes(router: Arc<Router>) -> axum::Router {
     axum::Router::new()
         .route(IMAGE_PATH, any(forward))
         .route(CONTENT_PATH, any(forward))
+        .route(USAGE_PATH, any(forward))
         .with_state(router)
 }
 

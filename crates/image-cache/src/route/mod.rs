@@ -114,6 +114,9 @@ impl Router {
             .webhooks
             .on_change(move |_, _, _| this.wake(&Use::Failing));
         let this = self.clone();
+        let withdrawals = &self.observer.observed.withdrawals;
+        withdrawals.on_change(move || this.wake(&Use::Failing));
+        let this = self.clone();
         self.observer
             .rules()
             .namespaces

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use cache_client::route::{Decision, Name, Scope};
 use image_usage::{
-    images::{self, Slot},
+    images::{self, IMAGES_ANNOTATION, Place, Slot},
     pods::Pod,
 };
 use kuik_core::{
-    ImageRef, Repo,
+    Digest, ImageRef, Repo,
     rewrite::{MANAGED_LABEL, PENDING_ANNOTATION, REWRITE_ANNOTATION},
 };
 use serde_json::{Value, json};
@@ -54,12 +54,13 @@ impl Request<'_> {
     }
 }
 
-/// `decide` chooses the name of one image, given the repositories that the pod pulls through the
-/// proxy so far.
+/// `pinned_digest` tells what a held tag is pinned to. `decide` chooses the name of one image, given
+/// the repositories that the pod pulls through the proxy so far.
 pub fn mutate<'a>(
     rules: &Rules,
     request: &Request<'a>,
     is_repo_in_demand: impl Fn(&ImageRef) -> bool,
+    pinned_digest: impl Fn(&ImageRef) -> Option<Digest>,
     decide: impl Fn(&Selected, &[Repo]) -> Decision,
 ) -> Mutation<'a> {
     let Request {
@@ -91,19 +92,68 @@ pub fn mutate<'a>(
         }
     }
 
-    if stage == Stage::Last {
-        if pod.annotation(PENDING_ANNOTATION).is_none() {
-            return mutation;
-        }
+    let mut annotations = pin_held_tags(&mut mutation, pod, pinned_digest);
+    let is_pending = pod.annotation(PENDING_ANNOTATION).is_some();
+    if stage == Stage::Last && is_pending {
         let path = entry_path("annotations", PENDING_ANNOTATION);
         mutation.patch.push(json!({"op": "remove", "path": path}));
     }
     // A running pod is rewritten only if it was at its creation, and has not been moved back since.
     let takes_rewrites = old.is_none() || pod.annotation(REWRITE_ANNOTATION) == Some("true");
-    if rules.settings.rewrite_images && scope == Scope::Routed && takes_rewrites {
-        rewrite_and_mark(&mut mutation, rules, request, proxied, decide);
+    if (stage != Stage::Last || is_pending)
+        && rules.settings.rewrite_images
+        && scope == Scope::Routed
+        && takes_rewrites
+    {
+        annotations.extend(rewrite_and_mark(
+            &mut mutation,
+            rules,
+            request,
+            proxied,
+            decide,
+        ));
+    }
+    if !annotations.is_empty() {
+        let existing = pod.metadata.annotations.as_ref();
+        mutation
+            .patch
+            .extend(add_entries("annotations", existing, annotations));
     }
     mutation
+}
+
+/// Adds the known digest to each held tag, so that no way of pulling gives other content. Gives the
+/// annotation by which the pod still counts as a user of the tag, which must not expire.
+fn pin_held_tags(
+    mutation: &mut Mutation,
+    pod: &Pod,
+    pinned_digest: impl Fn(&ImageRef) -> Option<Digest>,
+) -> BTreeMap<String, String> {
+    let mut tags = Vec::new();
+    for selected in &mut mutation.arriving {
+        if selected.scope == Scope::Routed
+            && !selected.is_proxied
+            && selected.image.digest().is_none()
+            && let Some(path) = selected.slot.place.pointer()
+            && let Some(digest) = pinned_digest(&selected.image)
+            && let Ok(image) = format!("{}@{digest}", selected.written).parse()
+        {
+            tags.push(selected.written.clone());
+            selected.written = format!("{}@{digest}", selected.written);
+            selected.image = image;
+            mutation.patch.push(replace(&path, &selected.written));
+        }
+    }
+    let is_listed = |tag: &String| {
+        images::slots(pod).any(|slot| slot.place == Place::Annotation && slot.image == tag)
+    };
+    tags.retain(|tag| !is_listed(tag));
+    if tags.is_empty() {
+        return BTreeMap::new();
+    }
+    tags.dedup();
+    tags.splice(..0, pod.annotation(IMAGES_ANNOTATION).map(String::from));
+    BTreeMap::from([(IMAGES_ANNOTATION.into(), tags.join(","))])
 }
 
 fn invalid_images(request: &Request) -> Vec<String> {
@@ -118,13 +168,14 @@ fn invalid_images(request: &Request) -> Vec<String> {
     warnings
 }
 
+/// Gives the annotations that the pod is to have.
 fn rewrite_and_mark(
     mutation: &mut Mutation,
     rules: &Rules,
     request: &Request,
     mut proxied: Vec<Repo>,
     decide: impl Fn(&Selected, &[Repo]) -> Decision,
-) {
+) -> BTreeMap<String, String> {
     let mut annotations = BTreeMap::from([(REWRITE_ANNOTATION.to_owned(), "true".to_owned())]);
     for selected in &mut mutation.arriving {
         // An image that only an annotation lists is cached, and has no name to rewrite.
@@ -151,15 +202,12 @@ fn rewrite_and_mark(
         }
         annotations.insert(original_key, selected.written.clone());
     }
-    let metadata = &request.pod.metadata;
+    let existing = request.pod.metadata.labels.as_ref();
     let labels = BTreeMap::from([(MANAGED_LABEL.to_owned(), "true".to_owned())]);
-    let patch = &mut mutation.patch;
-    patch.extend(add_entries("labels", metadata.labels.as_ref(), labels));
-    patch.extend(add_entries(
-        "annotations",
-        metadata.annotations.as_ref(),
-        annotations,
-    ));
+    mutation
+        .patch
+        .extend(add_entries("labels", existing, labels));
+    annotations
 }
 
 fn replace(path: &str, image: &str) -> Value {
@@ -240,6 +288,7 @@ mod tests {
             &rules(),
             &request,
             |_| false,
+            |image| (image.tag() == Some("held")).then(|| Digest::of("known")),
             |selected, _| decide(selected),
         )
         .patch;
@@ -306,6 +355,35 @@ mod tests {
     }
 
     #[test]
+    fn a_held_tag_is_pinned_once_under_either_name_and_stays_among_the_images_of_its_pod() {
+        let pinned = format!("a:held@{}", Digest::of("known"));
+        let mut written = pod(&["a:held", "b:1"]);
+        written["metadata"]["annotations"] = json!({IMAGES_ANNOTATION: "listed:1"});
+        let kept = review(written.clone(), None, Stage::First, |_| Decision::Keep);
+        assert_eq!(images(&kept), [&pinned, "b:1"]);
+        assert_eq!(
+            kept["metadata"]["annotations"][IMAGES_ANNOTATION],
+            "listed:1,a:held"
+        );
+
+        // An update that sets the tag again, as `kubectl apply` does, changes nothing.
+        let mut applied = kept.clone();
+        applied["spec"] = written["spec"].take();
+        assert_eq!(
+            review(applied, Some(&kept), Stage::First, |_| Decision::Keep),
+            kept
+        );
+
+        let rewritten = review(pod(&["a:held"]), None, Stage::Only, |_| {
+            Decision::Use(Name::Proxy)
+        });
+        assert_eq!(images(&rewritten), [format!("localhost:7439/{pinned}")]);
+        let annotations = &rewritten["metadata"]["annotations"];
+        assert_eq!(annotations["original-image-c0"], pinned);
+        assert_eq!(annotations[IMAGES_ANNOTATION], "a:held");
+    }
+
+    #[test]
     fn a_copy_without_annotations_gets_them_back() {
         assert_eq!(
             admit(pod(&["localhost:7439/r.example-5000/app"]), None),
@@ -347,6 +425,7 @@ mod tests {
             &rules(),
             &request,
             |_| false,
+            |_| None,
             |_, proxied| match proxied {
                 [] => Decision::Use(Name::Proxy),
                 _ => Decision::Keep,

@@ -6,10 +6,11 @@ use http::StatusCode;
 use jiff::Timestamp;
 use kuik_core::{
     Digest, Reference, Repo,
-    record::{Attached, Visibility},
+    record::{Attached, Record, Visibility},
 };
 use oci_serve::{Body, ErrorCode, Part, Pull, Refusal, Reply, Wanted};
 use tokio::time::{Instant, timeout_at};
+use withdrawals::refuse_withdrawn;
 
 use super::{PullApi, logins::Subject};
 use crate::{
@@ -50,7 +51,7 @@ impl Exchange<'_> {
         let name = self.repo.image(reference.clone());
         let stored = match reference {
             Reference::Digest(digest) => {
-                let owner = store.index.find(self.repo, Role::Manifest, digest);
+                let owner = self.find_owner(Role::Manifest, digest)?;
                 // containerd begins a pull with HEAD, and other runtimes with the name of a pod.
                 let begins_pull = self.pull.is_head() || demand.has_image(&name);
                 if !begins_pull
@@ -68,10 +69,34 @@ impl Exchange<'_> {
                 {
                     return Box::pin(self.attachment(&subject, tag)).await;
                 }
-                store.image(&name).map(|stored| stored.unpinned())
+                // Its registry may have a good release under the same tag by now.
+                let stored = store.image(&name).map(|stored| stored.unpinned());
+                stored.filter(|stored| demand.withdrawals.of_record(stored).is_none())
             }
         };
         Box::pin(self.resolve(&name, stored)).await
+    }
+
+    /// The image under which a digest is served. This fails if only withdrawn images have it.
+    fn find_owner(
+        &self,
+        role: Role,
+        digest: &Digest,
+    ) -> Result<Option<Arc<IndexedImage>>, Refusal> {
+        let index = &self.api.store.index;
+        let withdrawals = &self.api.demand.withdrawals;
+        let owner = index.find(self.repo, role, digest);
+        let Some(withdrawal) = owner
+            .as_ref()
+            .and_then(|owner| withdrawals.of_record(owner))
+        else {
+            return Ok(owner);
+        };
+        let is_allowed = |record: &Record| withdrawals.of_record(record).is_none();
+        match index.find_among(self.repo, role, digest, is_allowed) {
+            Some(other) => Ok(Some(other)),
+            None => Err(FillError::Withdrawn(withdrawal.as_ref().into()).into()),
+        }
     }
 
     /// Like [`Self::stored_manifest`], once the pull has been checked.
@@ -91,6 +116,7 @@ impl Exchange<'_> {
         image: &IndexedImage,
         digest: &Digest,
     ) -> Result<Option<Reply>, Refusal> {
+        refuse_withdrawn(self.api.demand.withdrawals.of_record(image)).map_err(FillError::from)?;
         let store = &self.api.store;
         let bytes = store.manifest(digest).await.map_err(FillError::from)?;
         let (Some(bytes), Some(described)) = (bytes, image.manifests.get(digest)) else {
@@ -209,8 +235,7 @@ impl Exchange<'_> {
 impl Exchange<'_> {
     /// The image under which the caller may have a blob, and the blob's size.
     async fn owner_of(&self, digest: &Digest) -> Result<(Arc<IndexedImage>, u64), Refusal> {
-        let image = self.api.store.index.find(self.repo, Role::Blob, digest);
-        let image = image.ok_or_else(vanished)?;
+        let image = self.find_owner(Role::Blob, digest)?.ok_or_else(vanished)?;
         self.authorize(&image).await?;
         let size = image.size_of(digest).ok_or_else(vanished)?;
         Ok((image, size))

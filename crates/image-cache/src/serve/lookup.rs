@@ -8,6 +8,7 @@ use http::StatusCode;
 use kuik_core::{Digest, Reference, Repo, record::Attached};
 use oci_serve::{Pull, Refusal, Wanted};
 use tokio::time::{Instant, timeout_at};
+use withdrawals::refuse_withdrawn;
 
 use crate::{
     demand::{Demand, Use, pick_repo},
@@ -88,6 +89,10 @@ pub async fn wait_for_repo<'a>(
             return Ok(repo);
         }
         if Instant::now() >= deadline || timeout_at(deadline, change).await.is_err() {
+            // After a 404, the proxy would fetch the manifest of a withdrawn platform from upstream.
+            if let Wanted::Manifest(Reference::Digest(digest)) = &pull.wanted {
+                refuse_withdrawn(demand.withdrawals.of_digest(digest)).map_err(FillError::from)?;
+            }
             return repo_without_referrers(store, pull).ok_or_else(|| pull.unknown());
         }
     }

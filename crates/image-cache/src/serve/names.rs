@@ -15,7 +15,7 @@ use super::{
     logins::Subject,
 };
 use crate::{
-    fill::{FillError, Job, Origin, Servable},
+    fill::{FillError, Job, Origin, Servable, TagHold},
     store::IndexedImage,
 };
 
@@ -68,15 +68,25 @@ impl Exchange<'_> {
     /// The registry has shown this pull that the tag is no longer what `stored` is.
     ///
     /// What the cache cannot get, the node may. So the old copy is served only to a node whose pull
-    /// has failed, and only if the registry withholds the new one from the cache too.
+    /// has failed, and only if the registry withholds the new one from the cache too. It is also served
+    /// where an administrator does not want the new one.
     async fn resolve_moved(
         &mut self,
         stored: &IndexedImage,
         current: &Digest,
     ) -> Result<Option<Reply>, Refusal> {
         let name = &stored.image;
+        if let Some(cause) = self.known_refusal(name, current) {
+            return self.last_known(stored, &cause).await;
+        }
+        // No failure may send the node to a registry that has unreleased content under the tag.
+        let PullApi { demand, store, .. } = self.api;
+        let is_held = TagHold::of(demand, store, name, Timestamp::now()).is_some();
         let has_node_failed = self.api.authorizer.has_node_failed(self.pull, name).await;
         let error = match self.fill(name).await? {
+            Ok(newer) if newer.image.root != *current && is_held => {
+                return self.stored_manifest(&newer.image, &newer.image.root).await;
+            }
             Ok(newer) if newer.image.root != *current => {
                 return Err(left_to_registry(
                     "its tag has moved while it was being cached",
@@ -97,10 +107,34 @@ impl Exchange<'_> {
             Err(error) => error,
         };
         let cause = format!("its tag has moved to {current}, which cannot be had: {error}");
-        if !has_node_failed || !matches!(error, FillError::Upstream { .. }) {
-            return Err(left_to_registry(&cause));
+        let is_withheld = has_node_failed && matches!(error, FillError::Upstream { .. });
+        if is_withheld || is_held || error.is_unwanted_content() {
+            return self.last_known(stored, &cause).await;
         }
-        self.api.stale_notices.tell(self.pull, stored, &cause);
+        Err(left_to_registry(&cause))
+    }
+
+    /// Why the tag does not follow to `current`, if that is known without another fill.
+    fn known_refusal(&self, name: &ImageRef, current: &Digest) -> Option<String> {
+        let PullApi { demand, filler, .. } = self.api;
+        if let Some(withdrawal) = demand.withdrawals.of_digest(current) {
+            return Some(format!("its tag has moved to {current}, and {withdrawal}"));
+        }
+        let last = filler.jobs.status(name).last?;
+        let error = last.error?;
+        let is_held = matches!(&error, FillError::TagHeld { new, .. } if new == current);
+        let stands = || {
+            Timestamp::now() < last.retry_at && last.inputs == filler.planner.order(name).inputs()
+        };
+        (is_held && stands()).then(|| error.to_string())
+    }
+
+    async fn last_known(
+        &self,
+        stored: &IndexedImage,
+        cause: &str,
+    ) -> Result<Option<Reply>, Refusal> {
+        self.api.stale_notices.tell(self.pull, stored, cause);
         self.stored_manifest(stored, &stored.root).await
     }
 

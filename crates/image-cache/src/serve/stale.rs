@@ -106,12 +106,8 @@ impl StaleNotices {
 
     fn is_unreported_for(&self, uid: &str, image: &ImageRef) -> bool {
         let key = (uid.to_owned(), image.clone());
-        let now = Instant::now();
-        let mut told = self.told.lock();
-        let is_news = told.get(&key, now).is_none();
-        if is_news {
-            told.insert(key, (), now, REPEAT_AFTER);
-        }
-        is_news
+        self.told
+            .lock()
+            .insert_if_absent(key, (), Instant::now(), REPEAT_AFTER)
     }
 }

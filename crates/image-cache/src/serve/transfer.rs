@@ -1,5 +1,5 @@
-//! The cache's side of `kubectl kuik export` and `import`. [`kuik_core::transfer`] has the
-//! protocol.
+//! The cache's side of `kubectl kuik export`, `import` and `cache usage`.
+//! [`kuik_core::transfer`] has the protocol.
 
 use std::{io, str::FromStr, sync::Arc};
 
@@ -16,13 +16,14 @@ use kuik_core::{
     record::Record,
     transfer::{
         CONTENT_PATH, EXPORTER, IMAGE_PATH, IMPORTER, MAX_HEADER_BYTES, TOKEN_HEADER,
-        TransferHeader,
+        TransferHeader, USAGE_PATH, UsageReport,
     },
 };
 use oci_registry::MAX_MANIFEST_BYTES;
 use oci_serve::Refusal;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt};
 use tokio_util::io::{ReaderStream, StreamReader};
+use withdrawals::{Withdrawals, refuse_withdrawn};
 
 use super::Callers;
 use crate::{
@@ -38,6 +39,7 @@ type Rejection = (StatusCode, String);
 
 /// Serves exports and imports.
 pub struct Transfers {
+    pub withdrawals: Withdrawals,
     pub callers: Arc<Callers>,
     pub store: Arc<Store>,
     pub capacity: Arc<Capacity>,
@@ -49,6 +51,7 @@ impl Transfers {
         Router::new()
             .route(IMAGE_PATH, get(export_record).post(import))
             .route(CONTENT_PATH, get(export_content))
+            .route(USAGE_PATH, get(usage))
             .with_state(Arc::new(self))
     }
 
@@ -72,7 +75,10 @@ impl Transfers {
         let image = param::<ImageRef>(request, "image")?.pulled();
         self.store.catch_up_on(&image).await.map_err(failed)?;
         let stored = self.store.image(&image);
-        stored.ok_or_else(|| (StatusCode::NOT_FOUND, format!("{image} is not cached")))
+        let stored =
+            stored.ok_or_else(|| (StatusCode::NOT_FOUND, format!("{image} is not cached")))?;
+        refuse_withdrawn(self.withdrawals.of_record(&stored)).map_err(failed)?;
+        Ok(stored)
     }
 
     /// Reads one blob or manifest, and stores it.
@@ -107,6 +113,14 @@ impl Transfers {
         }
         Ok(())
     }
+}
+
+async fn usage(
+    State(transfers): State<Arc<Transfers>>,
+    request: Parts,
+) -> Result<Json<UsageReport>, Rejection> {
+    transfers.authorize(&request, EXPORTER).await?;
+    Ok(Json(transfers.capacity.report()))
 }
 
 async fn export_record(

@@ -25,7 +25,7 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt};
-use kuik_core::{Digest, ImageRef};
+use kuik_core::{Digest, ImageRef, record::Record};
 use tokio::time::{sleep, timeout_at};
 
 use super::{
@@ -60,6 +60,7 @@ pub struct Retired {
 /// What the end of a grace period is decided by.
 pub struct RetiredImage<'a> {
     pub image: &'a ImageRef,
+    pub record: &'a Record,
     pub kept_for: Duration,
     /// Whether it is the latest of the image's fills that have failed.
     pub is_last_failure: bool,
@@ -137,6 +138,7 @@ impl Store {
         let ended = grace_period.extract_if(|(image, _), retired| {
             is_over(RetiredImage {
                 image,
+                record: retired.lease.pinned.record(),
                 kept_for: retired.since.elapsed(),
                 is_last_failure: last_failures.get(image) == Some(&retired.since),
             })

@@ -22,7 +22,7 @@ use super::{
     incoming::Incoming,
     layout::{
         self, BLOB_DIRECTORIES, CLUSTERS, GARBAGE, GRANTS, HOLDS, IMAGES, ListedFile, MARKER,
-        PARTIAL,
+        PARTIAL, WITHDRAWALS,
     },
     open_files::OpenFiles,
 };
@@ -71,9 +71,18 @@ impl Disk {
             write_marker(&self.root)?;
             *self.lock.lock() = lock(&self.root)?;
         }
-        for directory in [INCOMING, IMAGES, GRANTS, GARBAGE, CLUSTERS, HOLDS, PARTIAL]
-            .into_iter()
-            .chain(BLOB_DIRECTORIES)
+        for directory in [
+            INCOMING,
+            IMAGES,
+            GRANTS,
+            GARBAGE,
+            CLUSTERS,
+            HOLDS,
+            WITHDRAWALS,
+            PARTIAL,
+        ]
+        .into_iter()
+        .chain(BLOB_DIRECTORIES)
         {
             unless_read_only(fs::create_dir_all(self.root.join(directory)))?;
         }

@@ -27,6 +27,7 @@ pub enum Reason {
     Evicted,
     /// A person has deleted its CachedImage.
     Deleted,
+    Withdrawn,
     /// Its name stands for other content now.
     Replaced,
     /// Its fill has not ended, and may never.

@@ -305,13 +305,30 @@ impl DigestIndex {
         owners.any(|image| image.needs(digest) && image.is_whole())
     }
 
+    /// The images that have this digest in any role.
+    pub fn naming(&self, digest: &Digest) -> Vec<Arc<IndexedImage>> {
+        self.tables.read().images_with(digest).cloned().collect()
+    }
+
     /// The image under which `repo` serves a digest. One that has proven the digest is preferred,
     /// then a public one, and then one that upstream has shown.
     pub fn find(&self, repo: &Repo, role: Role, digest: &Digest) -> Option<Arc<IndexedImage>> {
+        self.find_among(repo, role, digest, |_| true)
+    }
+
+    /// Like [`Self::find`], among the images that are `is_eligible`.
+    pub fn find_among(
+        &self,
+        repo: &Repo,
+        role: Role,
+        digest: &Digest,
+        is_eligible: impl Fn(&Record) -> bool,
+    ) -> Option<Arc<IndexedImage>> {
         let tables = self.tables.read();
         tables
             .images_with(digest)
             .filter(|indexed| indexed.image.repo() == repo && indexed.has(role, digest))
+            .filter(|indexed| is_eligible(indexed))
             .min_by_key(|indexed| {
                 let is_unproven = !indexed.has_proven(digest);
                 (is_unproven, indexed.visibility, indexed.is_unconfirmed())

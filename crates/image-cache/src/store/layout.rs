@@ -9,10 +9,11 @@
 //! garbage/<name>.json      the record of an image whose content may be deleted, named by the reason
 //! clusters/<id>            a file for each cluster that uses the store
 //! holds/<hex>-<id>         the CachedImages that one cluster has for one image
+//! withdrawals/<hex>-<id>   a withdrawal that one cluster has made
 //! partial/<name>           the start of a large blob, in a directory only
 //! ```
 //!
-//! A store without the last four is whole. A release that does not know them passes over them.
+//! A store without the last five is whole. A release that does not know them passes over them.
 
 use anyhow::{Context, ensure};
 use kuik_core::{Digest, ImageRef};
@@ -26,6 +27,7 @@ pub const GRANTS: &str = "grants";
 pub const GARBAGE: &str = "garbage";
 pub const CLUSTERS: &str = "clusters";
 pub const HOLDS: &str = "holds";
+pub const WITHDRAWALS: &str = "withdrawals";
 pub const PARTIAL: &str = "partial";
 /// The length of a SHA-256 in hex.
 pub const HEX_LEN: usize = 64;

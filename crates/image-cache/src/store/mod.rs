@@ -50,6 +50,7 @@ mod scan;
 pub mod scrub;
 #[cfg(test)]
 mod tests;
+mod withdrawals;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -86,6 +87,7 @@ pub use self::{
     grants::Fingerprint,
     incoming::Incoming,
     index::{DigestIndex, IndexedImage, PinnedImage, Role, Trust},
+    withdrawals::WithdrawalKey,
 };
 
 /// How many requests one step has in flight at the backend.

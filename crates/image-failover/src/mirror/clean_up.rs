@@ -23,7 +23,7 @@ use crate::usage::{Needed, Uses};
 /// Every tag is read before anything is deleted, so a repository with more is not cleaned up.
 const MAX_TAGS: usize = 2000;
 
-type Copies = BTreeMap<ImageRef, ImageCopy>;
+pub type Copies = BTreeMap<ImageRef, ImageCopy>;
 
 /// Notes in each record since when it has been unused, or that it is in use again.
 pub fn note_uses(records: &Records<'_>, uses: &Uses) -> Result<(), FillError> {
@@ -170,7 +170,7 @@ pub async fn delete_expired(
 }
 
 /// The manifests that a tag which stays stands for, or lists in its index.
-async fn held_by_other_tags(
+pub async fn held_by_other_tags(
     mirror: &Mirror<'_>,
     due: &Copies,
 ) -> Result<BTreeSet<Digest>, FillError> {

@@ -11,6 +11,7 @@ use oci_registry::{Content, Credential, Error, Finding, Manifest, Remote, attach
 use registry_access::pull_secrets;
 use serde_json::Value;
 use tokio::time::Instant;
+use withdrawals::{Withdrawals, refuse_withdrawn};
 
 use super::{
     attached,
@@ -63,6 +64,7 @@ pub struct Copier<'a> {
     pub mirror: &'a Mirror<'a>,
     pub fill: &'a FillSettings,
     pub desired: &'a DesiredCopy,
+    pub withdrawals: &'a Withdrawals,
     pub fetched: Fetched,
 }
 
@@ -72,6 +74,7 @@ impl Copier<'_> {
     }
 
     async fn try_run(&self, earlier: Option<&Seen>) -> Result<Outcome, FillError> {
+        refuse_withdrawn(self.withdrawals.of_name(&self.desired.origin))?;
         let found = self
             .mirror
             .look_up(&self.desired.target.reference())
@@ -97,6 +100,7 @@ impl Copier<'_> {
                 };
             }
         };
+        refuse_withdrawn(self.withdrawals.of_digest(&digest))?;
 
         if let Some(seen) = earlier.filter(|seen| seen.is_recent_of(&digest, found.as_ref())) {
             match seen.has_changed(&upstream).await {
@@ -249,6 +253,7 @@ impl Copier<'_> {
                 let rest = without_children(&root, |child| missing.contains(child))?;
                 let mut record = self.record();
                 record.stands_for.insert(digest.to_string());
+                record.cut_from = Some(digest.to_string());
                 self.push(origin, &rest, &record).await?;
                 copy = rest.digest;
             }
@@ -297,6 +302,7 @@ impl Copier<'_> {
             }
             root = without_children(&root, |child| held.skipped.contains_key(child))?;
             record.partial = true;
+            record.cut_from = Some(held.root.to_string());
             record.stands_for.insert(held.root.to_string());
         }
         match self.push(&origin, &root, &record).await {
@@ -314,6 +320,7 @@ impl Copier<'_> {
         root: &Manifest,
         record: &ImageCopy,
     ) -> Result<(), FillError> {
+        refuse_withdrawn(self.withdrawals.of_manifest(root))?;
         let manifests = self.mirror.push_content(origin, root).await?;
         // An image without its signatures is still better than none, so the tag is written anyway.
         let attached = Box::pin(self.push_attached(origin, root, &manifests)).await;

@@ -2,6 +2,7 @@
 
 use kuik_core::{Digest, ImageRef, Repo};
 use oci_registry::{Error, GatherError, PushError};
+use withdrawals::Withdrawn;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum FillError {
@@ -31,6 +32,8 @@ pub enum FillError {
     Signatures(Box<FillError>),
     #[error("{0}")]
     Limit(String),
+    #[error("{0}")]
+    Withdrawn(#[from] Withdrawn),
     #[error("the source has been deleted")]
     SourceDeleted,
 }

@@ -11,6 +11,7 @@
 //! | [`marks`] | recognises a copy from the mirror alone |
 //! | [`records`] | keeps which tags are the source's own, by the rules of [`ownership`] |
 //! | [`clean_up`] | deletes those that nothing has used for long |
+//! | [`withdrawn`] | deletes those whose content is withdrawn, and reports the ones that are left |
 //! | [`progress`] | remembers how each copy went, for the status and for the next pass |
 
 mod attached;
@@ -26,6 +27,7 @@ mod ownership;
 mod progress;
 mod records;
 mod shared;
+mod withdrawn;
 
 use std::{sync::Arc, time::Duration};
 
@@ -48,6 +50,7 @@ use self::{
     progress::Attempt,
     records::Records,
     shared::Shared,
+    withdrawn::Remover,
 };
 use crate::{
     flags::Flags, probe::originals::Originals, source::FillSettings, usage::Uses, work::GATHER,
@@ -75,6 +78,7 @@ pub struct Filler {
     originals: Originals,
     progress: Arc<Progress>,
     on_write: WriteListener,
+    remover: Remover,
 }
 
 impl Filler {
@@ -92,6 +96,7 @@ impl Filler {
         Ok(Self {
             shared: Shared::new(process, flags, registry)?,
             queue: Queue::default(),
+            remover: Remover::new(process.clone(), &uses, progress.copies.clone()),
             uses,
             originals,
             progress,
@@ -111,9 +116,13 @@ impl Filler {
         };
         let initial = || self.uses.sources.keys().into_iter().map(FillWork::Plan);
         let pass = |work| self.clone().pass(work);
-        self.queue
-            .work(&self.shared.process, passes, initial, pass)
-            .await;
+        let filling = self.queue.work(&self.shared.process, passes, initial, pass);
+        tokio::select! {
+            // The queue takes no work until it is polled.
+            biased;
+            () = filling => {}
+            () = self.remover.keep_reporting() => {}
+        }
     }
 
     async fn pass(self: Arc<Self>, work: FillWork) -> anyhow::Result<Action> {
@@ -160,6 +169,7 @@ impl Filler {
         };
         let mirror = Mirror::new(&self.shared, &source, &records);
 
+        let next_removal = Box::pin(self.remover.remove_from(&mirror)).await;
         let due = self.progress.due(&source, repo, Instant::now());
         let copies: Vec<_> = due
             .into_iter()
@@ -173,7 +183,10 @@ impl Filler {
         let next_deletion = self.clean_up(&mirror, fill).await?;
         let next_copy = self.progress.next_due(&source, repo, Instant::now());
         Ok(Action::requeue_if_some(
-            next_copy.into_iter().chain(next_deletion).min(),
+            [next_copy, next_deletion, next_removal]
+                .into_iter()
+                .flatten()
+                .min(),
         ))
     }
 
@@ -194,6 +207,7 @@ impl Filler {
             mirror,
             fill,
             desired: &desired,
+            withdrawals: &self.uses.withdrawals,
             fetched: earlier.fetched.clone(),
         };
         let outcome = copier.run(earlier.seen()).await;

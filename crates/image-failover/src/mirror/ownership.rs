@@ -47,8 +47,11 @@ pub fn after_writing(earlier: Option<&ImageCopy>, next: &ImageCopy, digest: &Dig
             stands_for.insert(other.clone());
         }
     }
+    let unchanged = earlier.filter(|earlier| earlier.digest.as_deref() == Some(digest.as_str()));
+    let was_cut_from = unchanged.and_then(|earlier| earlier.cut_from.clone());
     ImageCopy {
         digest: Some(digest.to_string()),
+        cut_from: next.cut_from.clone().or(was_cut_from),
         stands_for,
         ..next.clone()
     }

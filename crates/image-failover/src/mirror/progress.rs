@@ -97,6 +97,7 @@ impl Attempt {
                     .take_if(|error| !matches!(error, FillError::Signatures(_)));
             }
             Outcome::Failed(error) => {
+                attempt.is_private &= !matches!(error, FillError::Withdrawn(_));
                 attempt.seen = None;
                 attempt.error = Some(error);
             }
@@ -259,6 +260,11 @@ impl Progress {
         self.with(source, |known| known.attempts.get(target).cloned())?
     }
 
+    /// Has a copy tried at once.
+    pub(super) fn forget_attempt(&self, source: &Source, target: &ImageRef) {
+        self.with(source, |known| known.attempts.remove(target));
+    }
+
     pub(super) fn set_attempt(&self, source: &Source, attempt: Attempt) {
         let target = attempt.desired.target.clone();
         self.with(source, |known| known.attempts.insert(target, attempt));
@@ -351,7 +357,11 @@ impl OfSource {
                 }
                 continue;
             };
-            if let Some(error) = attempt.error.as_ref().or(shared.as_ref()) {
+            if let Some(FillError::Withdrawn(why)) = &attempt.error {
+                let message = why.to_string();
+                summary.copies -= 1;
+                summary.left_out.push(Unfilled { image, message });
+            } else if let Some(error) = attempt.error.as_ref().or(shared.as_ref()) {
                 let message = shorten(&error.to_string(), 1024).into();
                 summary.failed.push(Unfilled { image, message });
             } else if let Some(message) = attempt.left_out() {

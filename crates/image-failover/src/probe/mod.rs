@@ -21,6 +21,7 @@ use oci_registry::{Error, Remote, Retry};
 use parking_lot::Mutex;
 use registry_access::pull_secrets::{self, Found};
 use tokio::time::timeout;
+use withdrawals::{Withdrawals, refuse_withdrawn};
 
 use self::refusal::Refusal;
 use crate::{copies::Copies, flags::Flags, source::Source, usage::pods::Identity};
@@ -59,6 +60,7 @@ pub struct Prober {
     answers: Memo<(ImageRef, Identity), Answer>,
     digests: Memo<(ImageRef, Identity), Result<Digest, Refusal>>,
     copies: Copies,
+    withdrawals: Withdrawals,
     /// By the digest of a manifest: its blobs, if all of them are served.
     served: Memo<(ImageRef, Identity), Result<Blobs, Refusal>>,
     /// When the controller itself last wrote to each repository.
@@ -77,6 +79,7 @@ impl Prober {
         registry: oci_registry::Client,
         platforms: Platforms,
         copies: Copies,
+        withdrawals: Withdrawals,
     ) -> Self {
         Self {
             api: process.client.clone(),
@@ -85,6 +88,7 @@ impl Prober {
             answers: Memo::new(KEEP_ANSWERS),
             digests: Memo::new(KEEP_ANSWERS),
             copies,
+            withdrawals,
             served: Memo::new(KEEP_ANSWERS),
             platforms,
             timeout: flags.probe_timeout,
@@ -199,6 +203,7 @@ impl Prober {
         max_age: Duration,
     ) -> Result<(), Refusal> {
         let content = self.probe(image, identity, max_age).await?;
+        refuse_withdrawn(self.withdrawals.of_content(&content))?;
         let platforms = match platform {
             Some(platform) => vec![platform.clone()],
             None => self.platforms.index_keys(),
@@ -271,13 +276,60 @@ impl Prober {
                 verdict = qualifies(&indexes);
             }
         }
-        let mut verdict = verdict.map_err(Refusal::from);
+        let mut verdict = self
+            .check_withdrawals(alternate, &content, needs, &indexes)
+            .and(verdict.map_err(Refusal::from));
         if verdict.is_ok() {
             verdict = self
                 .check_pullable(alternate, needs.platform, needs.identity, max_age)
                 .await;
         }
         Judgement { verdict, indexes }
+    }
+
+    /// An alternate may also have withdrawn content under another digest, as a copy with fewer
+    /// platforms does. `indexes` are those of the running digests that have been read.
+    fn check_withdrawals(
+        &self,
+        alternate: &ImageRef,
+        content: &ImageContent,
+        needs: &Needs<'_>,
+        indexes: &[ImageContent],
+    ) -> Result<(), Refusal> {
+        refuse_withdrawn(self.withdrawals.of_content(content))?;
+        let copy = self.copies.get(needs.source, alternate);
+        let copy = copy.filter(|copy| copy.digest.as_deref() == Some(content.digest.as_str()));
+        refuse_withdrawn(copy.and_then(|copy| self.withdrawals.of_copy(&copy)))?;
+
+        let known = |running: &RunningImage| {
+            ImageContent::as_known_to(&running.digest, &needs.source.status)
+        };
+        for running in needs.running.iter().map(known).chain(indexes.to_vec()) {
+            let same_content = Requirements {
+                allows_different_content: false,
+                copy: None,
+                platform: needs.platform,
+                running: std::slice::from_ref(&running),
+            };
+            if content.qualifies(&same_content).is_ok() {
+                refuse_withdrawn(self.withdrawals.of_digest(&running.digest))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Judges an alternate that may not be asked. It is taken to have what the original has.
+    pub fn judge_unasked(&self, alternate: &ImageRef, needs: &Needs<'_>) -> Result<(), Refusal> {
+        let withdrawals = &self.withdrawals;
+        refuse_withdrawn(withdrawals.of_name(alternate))?;
+        let withdrawal = match self.copies.get(needs.source, alternate) {
+            Some(copy) => withdrawals.of_copy(&copy),
+            None => needs
+                .running
+                .iter()
+                .find_map(|running| withdrawals.of_digest(&running.digest)),
+        };
+        Ok(refuse_withdrawn(withdrawal)?)
     }
 
     /// The digest of an alternate that has just qualified, if that is other content than what is

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use kuik_core::{Repo, content::Mismatch, text::some_of};
 use oci_registry::Error;
+use withdrawals::Withdrawn;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
@@ -20,6 +21,8 @@ pub enum Refusal {
     Timeout(Duration),
     #[error("{0}")]
     Mismatch(#[from] Mismatch),
+    #[error("{0}")]
+    Withdrawn(#[from] Withdrawn),
 }
 
 impl Refusal {

@@ -250,11 +250,6 @@ impl Switcher {
             pod,
             container,
         } = failing;
-        if source.spec.skip_probe
-            && let Some(first) = alternates.first()
-        {
-            return Ok(first);
-        }
         let platform = self.platforms.get(&Key::global(&pod.node));
         let running = self
             .running
@@ -269,8 +264,13 @@ impl Switcher {
         let max_age = self.prober.usual_max_age();
         let mut refusals = Vec::new();
         for alternate in alternates {
-            let judgement = self.prober.judge(&alternate.image, &needs, max_age).await;
-            match judgement.verdict {
+            let verdict = if source.spec.skip_probe {
+                self.prober.judge_unasked(&alternate.image, &needs)
+            } else {
+                let judgement = self.prober.judge(&alternate.image, &needs, max_age).await;
+                judgement.verdict
+            };
+            match verdict {
                 Ok(()) => return Ok(alternate),
                 Err(refusal) => refusals.push((alternate.written.clone(), refusal)),
             }

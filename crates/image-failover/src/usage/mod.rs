@@ -12,6 +12,7 @@ use std::{
 use controller_kit::watch::Key;
 use image_usage::nodes::Platforms;
 use kuik_core::{Digest, ImageRef, Platform, Reference, Repo};
+use withdrawals::Withdrawals;
 
 use self::{
     pods::{Identity, Index, Pods},
@@ -25,6 +26,8 @@ pub struct Uses {
     pub templates: TemplateImages,
     pub sources: Sources,
     pub platforms: Platforms,
+    /// What these cover is not copied, however much it is used.
+    pub withdrawals: Withdrawals,
 }
 
 /// One image as some pods of one namespace use it, on one platform.

@@ -5,11 +5,14 @@ use kuik_core::ImageRef;
 use registry_access::pull_secrets::PullIdentity;
 
 use super::{
-    probe::{Answers, Depth, Question},
     uses::{Details, Use, Uses},
     verdict::{self, Alternate, Answer, Facts, Offer, Verdict},
 };
-use crate::{routing::CacheView, sources::Sources};
+use crate::{
+    probe::{Answers, Depth, Question},
+    routing::CacheView,
+    sources::Sources,
+};
 
 /// What the cluster says, before any registry is asked.
 pub struct Observed<'a> {
@@ -73,8 +76,13 @@ impl Observed<'_> {
             if self.is_down(&alternate.image, image) {
                 is_any_down = true;
             } else {
+                let answer = answer(answers, &alternate.image, details, Depth::Whole);
+                let content = answer.as_ref().and_then(|answer| answer.as_ref().ok());
+                let withdrawals = &self.cache.withdrawals;
                 alternates.push(Alternate {
-                    answer: answer(answers, &alternate.image, details, Depth::Whole),
+                    is_withdrawn: content
+                        .is_some_and(|content| withdrawals.of_content(content).is_some()),
+                    answer,
                     image: alternate.image,
                 });
             }

@@ -4,12 +4,11 @@
 //!
 //! 1. [`uses`] lists which workload names which image, and [`unseen`] what may name more.
 //! 2. [`cover`] finds out for each whether the image cache would serve it.
-//! 3. For the rest, [`probe`] asks their registries and those of their alternates.
+//! 3. For the rest, [`crate::probe`] asks their registries and those of their alternates.
 //! 4. [`verdict`] judges each from those [`facts`].
 
 mod cover;
 mod facts;
-mod probe;
 mod report;
 mod unseen;
 mod uses;
@@ -26,6 +25,7 @@ use crate::{
     cluster::{Cluster, Leader},
     flags::AuditFlags,
     output::{self, Finding},
+    probe,
     routing::{self, CacheView, Installation},
     sources::Sources,
 };
@@ -60,7 +60,7 @@ pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Findin
             questions.extend(observed.questions(used, details, cover));
         }
     }
-    let answers = probe::ask_all(cluster, flags, questions).await?;
+    let answers = probe::ask_all(cluster, &flags.probes, questions).await?;
 
     let mut report = Report::new(unseen);
     for ((used, details), cover) in uses.iter().zip(&covers) {

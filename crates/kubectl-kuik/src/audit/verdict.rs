@@ -66,6 +66,8 @@ pub type Answer = Option<Result<ImageContent, Error>>;
 pub struct Alternate {
     pub image: ImageRef,
     pub answer: Answer,
+    /// Whether what it has answered with is withdrawn.
+    pub is_withdrawn: bool,
 }
 
 /// What the source that lists an image offers.
@@ -198,6 +200,7 @@ fn check_alternate(
 ) -> Result<(), String> {
     let image = &alternate.image;
     match &alternate.answer {
+        _ if alternate.is_withdrawn => Err(format!("the alternate {image} is withdrawn")),
         Some(Ok(content)) => {
             // The failover knows the platform of each pod's node, and acts on what it finds.
             if let Some(answers) = &offer.failed_check {
@@ -310,7 +313,11 @@ mod tests {
     fn offer(answer: Answer) -> Offer<'static> {
         let image = "m.example/a:1".parse().unwrap();
         Offer {
-            alternates: vec![Alternate { image, answer }],
+            alternates: vec![Alternate {
+                image,
+                answer,
+                is_withdrawn: false,
+            }],
             spec: &SPEC,
             status: &STATUS,
             is_vouched_for: false,

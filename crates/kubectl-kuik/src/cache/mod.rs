@@ -1,7 +1,9 @@
 //! `kubectl kuik cache`: lists and edits CachedImages, under the caller's own rights.
 
+mod accept;
 mod input;
 mod list;
+mod namespaces;
 mod objects;
 mod usage;
 mod wait;
@@ -25,6 +27,11 @@ use crate::{
 pub async fn run(cluster: &Cluster, command: &CacheCommand) -> anyhow::Result<Finding> {
     match command {
         CacheCommand::List => list::run(cluster).await,
+        CacheCommand::Usage => namespaces::run(cluster).await,
+        CacheCommand::Accept { image, wait } => {
+            let outcomes = accept::run(cluster, image).await?;
+            finish(cluster, outcomes, Goal::Refreshed, wait).await
+        }
         CacheCommand::Add(flags) => {
             let outcomes = add(cluster, flags, Retention::AsItIs, "added").await?;
             finish(cluster, outcomes, Goal::Cached, &flags.wait).await

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use kube::ResourceExt;
 use kuik_core::{
     api::{
-        cache::{CachedImage, FORCE_UPDATE_ANNOTATION, UP_TO_DATE},
+        cache::{CachedImage, FORCE_UPDATE_ANNOTATION, NAMESPACE_LIMIT, UP_TO_DATE},
         pull_ahead::{OWN_REQUEST, PullAheadState, PullAheadStatus},
     },
     conditions::{self, READY},
 };
 use serde::Serialize;
 use serde_json::json;
+use withdrawals::WITHDRAWN;
 
 use crate::{
     cluster::Cluster,
@@ -22,13 +23,15 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// After a fill has failed for one of these reasons, its retries are not worth waiting for.
-const LASTING_REASONS: [&str; 6] = [
+const LASTING_REASONS: [&str; 8] = [
     "NotFound",
     "Unauthorized",
     "NoPlatform",
     "InvalidImage",
     "TooLarge",
     "StoreFull",
+    NAMESPACE_LIMIT,
+    WITHDRAWN,
 ];
 
 /// What `--wait` waits for.
@@ -73,7 +76,7 @@ impl Outcome {
         }
     }
 
-    fn fail(&mut self, why: String) {
+    pub fn fail(&mut self, why: String) {
         self.result = "failed";
         self.error = Some(why);
     }
@@ -114,7 +117,10 @@ async fn wait_for_all(
     let api = cluster.everywhere::<CachedImage>();
     let started = Instant::now();
     let bar = output::count_progress("waiting for the cache", outcomes.len());
-    for outcome in outcomes {
+    for outcome in outcomes
+        .iter_mut()
+        .filter(|outcome| outcome.error.is_none())
+    {
         loop {
             let object = api.get(&outcome.name).await?;
             match progress(&object, goal) {

@@ -32,6 +32,7 @@ use kuik_core::{
     api::{cache::CachedImage, peer::ImagePeer},
     transfer::CACHE_NAME,
 };
+use withdrawals::Withdrawals;
 
 pub use self::{flaws::Flaw, nodes::Node};
 use crate::{
@@ -47,6 +48,8 @@ pub struct CacheView {
     /// The object of each image. Of two for one image, this has the one that is ready.
     pub objects: HashMap<ImageRef, CachedImage>,
     pub installation: Installation,
+    /// There are none for a caller who may not list them. The CachedImages then tell of most.
+    pub withdrawals: Withdrawals,
 }
 
 pub enum Installation {
@@ -90,10 +93,12 @@ impl Subject<'_> {
 
 impl CacheView {
     pub async fn read(cluster: &Cluster) -> anyhow::Result<Self> {
+        let withdrawals = cluster.withdrawals_if_allowed().await?;
         let api = cluster.everywhere::<CachedImage>();
         let listed = list_if_installed(&api, &ListParams::default(), Some).await;
         let without_objects = |installation| Self {
             objects: HashMap::new(),
+            withdrawals: withdrawals.clone(),
             installation,
         };
         let mut listed = match listed {
@@ -119,13 +124,17 @@ impl CacheView {
             .collect();
 
         let installation = match Routing::read(cluster, images).await {
-            Ok(Some(routing)) => Installation::Routing(Box::new(routing)),
+            Ok(Some(mut routing)) => {
+                routing.observed.withdrawals = withdrawals.clone();
+                Installation::Routing(Box::new(routing))
+            }
             Ok(None) => Installation::NoWebhook,
             Err(why) => Installation::Unknown(why),
         };
         Ok(Self {
             objects,
             installation,
+            withdrawals,
         })
     }
 

@@ -6,6 +6,7 @@ mod objects;
 mod peers;
 mod pods;
 mod report;
+mod withdrawn;
 
 use anyhow::Context;
 use controller_kit::has_code;
@@ -29,10 +30,12 @@ use crate::{
 pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
     let inspections = Controller::all().map(|controller| inspect(cluster, controller));
     let reports = try_join_all(inspections).await?;
-    let for_people = |width| report::for_people(&reports, width);
-    output::show(cluster.format, &json!({"controllers": reports}), for_people)?;
+    let withdrawn = withdrawn::problems(&cluster.withdrawals_if_allowed().await?);
+    let for_people = |width| report::for_people(&reports, &withdrawn, width);
+    let whole = json!({"controllers": reports, "withdrawals": withdrawn});
+    output::show(cluster.format, &whole, for_people)?;
     Ok(Finding::fine_if(
-        reports.iter().all(ControllerReport::is_fine),
+        reports.iter().all(ControllerReport::is_fine) && withdrawn.is_empty(),
     ))
 }
 

@@ -8,7 +8,7 @@ use kube::{
 };
 use kuik_core::{
     api::{
-        cache::{CachedImage, UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
+        cache::{CachedImage, TAG_HELD, UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
         failover::{BLOCKED, CLEAN_UP_FAILED, COPYING, COVERED, FILLED},
         pull_ahead::PULLED_AHEAD,
     },
@@ -82,7 +82,10 @@ fn add_upstream_state(kind: &str, object: &DynamicObject, report: &mut Controlle
         reason: reason.into(),
         message: message.into(),
     };
-    match object.data["status"]["upstreamState"].as_str() {
+    let status = &object.data["status"];
+    match status["upstreamState"].as_str() {
+        // Its condition tells of that.
+        Some(upstream_state::MOVED) if status["tagHold"].is_object() => {}
         Some(upstream_state::LOST) => report.attention.push(problem(
             "LastCopy",
             "its registry has lost it; kubectl kuik export saves the cached copy",
@@ -120,6 +123,8 @@ fn tells_of_failure(condition: &Condition, all: &[Condition]) -> bool {
             let is_waiting_policy = condition.reason == "WaitingForCache";
             !is_first_attempt && !is_repeat && !is_waiting_policy
         }
+        (TAG_HELD, _) => condition.reason != "Pinned",
+        (UP_TO_DATE, _) if condition.reason == TAG_HELD => false,
         (FILLED, "False") => condition.reason != COPYING,
         (PULLED_AHEAD, "False") => condition.reason == "Failed",
         (UP_TO_DATE | UPSTREAM_KNOWN | COVERED, "False") | (BLOCKED | CLEAN_UP_FAILED, "True") => {

@@ -158,7 +158,7 @@ fn section(title: &str, problems: &[Problem], width: Width) -> String {
     text
 }
 
-pub fn for_people(reports: &[ControllerReport], width: Width) -> String {
+pub fn for_people(reports: &[ControllerReport], withdrawn: &[Problem], width: Width) -> String {
     let mut table = Table::new([
         "CONTROLLER",
         "HEALTH",
@@ -193,6 +193,7 @@ pub fn for_people(reports: &[ControllerReport], width: Width) -> String {
             width,
         );
     }
+    text += &section("withdrawals", withdrawn, width);
     let unseen: BTreeSet<_> = reports.iter().flat_map(|report| &report.unseen).collect();
     if !unseen.is_empty() {
         text += &format!("\nYou may not list: {}.\n", some_of(unseen, usize::MAX));

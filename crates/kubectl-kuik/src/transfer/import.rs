@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use kube::api::ListParams;
 use kuik_core::{
-    ImageRef,
+    ImageRef, names,
     record::{Record, Visibility},
     text::some_of,
     transfer::{IMAGE_PATH, IMPORTER, TransferHeader},
@@ -43,12 +43,21 @@ pub async fn import(cluster: &Cluster, flags: &ImportFlags) -> anyhow::Result<Fi
     } else {
         Retention::Retain
     };
+    // A caller who may not list withdrawals gets the cache's own refusal instead.
+    let withdrawals = cluster.withdrawals_if_allowed().await?;
     let total_bytes = headers.iter().map(|header| header.record.size()).sum();
     let bar = output::byte_progress("importing", total_bytes);
     let mut outcomes = Vec::new();
     for header in &headers {
         let image = &header.record.image;
         let written = image.to_string();
+        if let Some(withdrawal) = withdrawals.of_record(&header.record) {
+            let name = names::candidates(&written).remove(0);
+            let mut outcome = Outcome::new(name, &written, "imported");
+            outcome.fail(withdrawal.to_string());
+            outcomes.push(outcome);
+            continue;
+        }
         // The object comes first, since the cache collects an image that nothing names.
         let name = objects.add(&written, image, retention).await?;
         let body = request_body(&layout, header, bar.clone());

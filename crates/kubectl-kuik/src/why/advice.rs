@@ -1,6 +1,7 @@
 //! What to try next for one container's image. Nothing here does I/O.
 
 use cache_client::route::{Cover, Exclusion, NodeOnly, Obstacle};
+use kuik_core::api::cache::NAMESPACE_LIMIT;
 use kuik_core::{
     api::cache::CachedImage,
     conditions::{self, READY},
@@ -85,6 +86,9 @@ impl Situation<'_> {
             Obstacle::Immovable => {
                 format!("{obstacle}: turn the mirror on, or use --rewrite-policy=Always")
             }
+            Obstacle::Withdrawn => {
+                format!("{obstacle}: use another image; kubectl get imagewithdrawals says why")
+            }
             Obstacle::NoRoute => format!("{obstacle}: turn either on"),
             Obstacle::Excluded(_) | Obstacle::NotCached | Obstacle::NodeOnly(NodeOnly::Route) => {
                 format!("{obstacle}; {}", self.without_cache())
@@ -111,6 +115,9 @@ impl Situation<'_> {
     fn after_failed_fill(&self) -> &'static str {
         match self.reason_of_ready() {
             Some("Unauthorized") => CREDENTIALS_ADVICE,
+            Some(NAMESPACE_LIMIT) => {
+                "use fewer images in this namespace, or have its limit in the cache raised"
+            }
             Some("DiskFull" | "StoreFull" | "StoreUnavailable" | "StoreFailed") => {
                 "mend the cache's store"
             }

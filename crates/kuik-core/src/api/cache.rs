@@ -36,6 +36,10 @@ pub const UPSTREAM_KNOWN: &str = "UpstreamKnown";
 /// The condition that is true while an image outlives its date, because its registry is not known to
 /// have it.
 pub const EXPIRY_DEFERRED: &str = "ExpiryDeferred";
+/// The condition of a tag that is held when it moves. It is false while a pod could get around that.
+pub const TAG_HELD: &str = "TagHeld";
+/// The reason of an image that is not cached, because its namespaces are at their limits.
+pub const NAMESPACE_LIMIT: &str = "NamespaceLimit";
 
 /// The definitions of its kinds.
 pub fn definitions() -> Vec<Definition> {
@@ -122,6 +126,8 @@ pub struct CachedImageSpec {
     pub requests: BTreeMap<String, Request>,
     /// Has the image pulled onto nodes, and kept there. It is then retained in the cache too.
     pub pull_ahead: Option<PullAhead>,
+    /// A digest that a held tag may move to at once. `kubectl kuik cache accept` sets this.
+    pub accepted_digest: Option<String>,
 }
 
 impl CachedImageSpec {
@@ -172,11 +178,19 @@ impl CachedImage {
 
     /// Why the image is not cached, if a fill has failed.
     pub fn failure(&self) -> Option<&str> {
+        Some(&self.failed_condition()?.message)
+    }
+
+    /// The same in one word.
+    pub fn failure_reason(&self) -> Option<&str> {
+        Some(&self.failed_condition()?.reason)
+    }
+
+    fn failed_condition(&self) -> Option<&Condition> {
         if self.phase() != Some(phase::ERR_IMAGE_PULL) {
             return None;
         }
-        let ready = conditions::find(&self.status.as_ref()?.conditions, conditions::READY)?;
-        Some(&ready.message)
+        conditions::find(&self.status.as_ref()?.conditions, READY)
     }
 
     /// Whether its registry has never shown the image, and nothing wants it any more. That is what
@@ -211,6 +225,12 @@ impl CachedImage {
     /// What the cache serves under the image's name, or last did.
     pub fn served(&self) -> Option<Served> {
         self.own_status()?.served()
+    }
+
+    /// The digest that its tag has moved to, and that is held back.
+    pub fn held_back_digest(&self) -> Option<Digest> {
+        let hold = self.own_status()?.tag_hold.as_ref()?;
+        hold.new_digest.as_ref()?.parse().ok()
     }
 
     /// The status, unless it is about what `spec.sourceImage` was before an edit.
@@ -324,6 +344,8 @@ pub struct CachedImageStatus {
     pub unconfirmed: bool,
     /// What was served before the store lost the image. A node's copy is checked against this.
     pub last_served: Option<Served>,
+    /// This is present for a tag that is held when it moves. New pods are then pinned to `digest`.
+    pub tag_hold: Option<TagHoldStatus>,
     /// How far each request to pull ahead has come: `spec` for this object's own, and the others by
     /// their key in `spec.requests`.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -335,10 +357,23 @@ pub struct CachedImageStatus {
     /// Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
     /// refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
     /// once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
-    /// overdue image.
+    /// overdue image. TagHeld says whether every pod gets the known digest of a held tag.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]
     pub conditions: Vec<Condition>,
+}
+
+/// The content that a held tag has moved to. While it has not moved, this is empty.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TagHoldStatus {
+    /// What the tag stands for upstream, and pods do not get.
+    pub new_digest: Option<String>,
+    /// Since when the cache has seen the tag stand for that.
+    pub first_seen: Option<Time>,
+    /// When it has the minimum age, if there is one.
+    pub until: Option<Time>,
 }
 
 /// Which pods a private image is served to, by the pull secrets and ServiceAccounts of those that
@@ -421,6 +456,21 @@ pub struct RepositorySpec {
     /// had. It never gets newer ones.
     #[serde(default, skip_serializing_if = "is_default")]
     pub serve_refused_logins: bool,
+    /// Keeps pods on the known digest of a tag that moves, until the new one is released. This takes
+    /// the place of the cache's `--hold-moved-tags`.
+    pub hold_moved_tags: Option<HoldMovedTags>,
+}
+
+/// What releases the new digest of a tag, besides a person. Any one of these is enough.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HoldMovedTags {
+    /// How long the tag must have stood for it, such as `72h`, from when the cache first saw that.
+    pub minimum_age: Option<String>,
+    /// Up to 16 keys as in `cosign.pub`, of which one must have signed it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub public_keys: Vec<String>,
 }
 
 /// A summary of a repository's cached images.

@@ -214,6 +214,8 @@ pub struct ImageCopy {
     /// Whether it has only the platforms that the image cache had.
     #[serde(default, skip_serializing_if = "is_default")]
     pub partial: bool,
+    /// The index that it was made from, if it has only some of its platforms.
+    pub cut_from: Option<String>,
     /// For a signature or an attestation: the digest of its image.
     pub attached_to: Option<String>,
     /// Since when nothing in the cluster has used it.
@@ -221,6 +223,21 @@ pub struct ImageCopy {
 }
 
 impl ImageCopy {
+    /// The digests of the image that it is a copy of, or a signature of.
+    pub fn content_digests(&self) -> impl Iterator<Item = Digest> {
+        let noted = [
+            &self.digest,
+            &self.pending,
+            &self.cut_from,
+            &self.attached_to,
+        ];
+        // Earlier releases noted what a partial copy was made from only in `standsFor`.
+        let is_unnoted = self.partial && self.cut_from.is_none();
+        let stands_for = self.stands_for.iter().filter(move |_| is_unnoted);
+        let digests = noted.into_iter().flatten().chain(stands_for);
+        digests.filter_map(|digest| digest.parse().ok())
+    }
+
     /// Whether this copy has `digest`, and may stand in for the other content `running`.
     pub fn can_stand_in(&self, digest: &Digest, running: &Digest) -> bool {
         self.digest.as_deref() == Some(digest.as_str())

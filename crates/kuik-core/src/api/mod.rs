@@ -8,6 +8,7 @@ pub mod flux;
 pub mod peer;
 pub mod pull_ahead;
 pub mod sync;
+pub mod withdrawal;
 
 use column::Column;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1;

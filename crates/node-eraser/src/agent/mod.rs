@@ -5,6 +5,7 @@ mod keep;
 mod report;
 mod scanner;
 mod sweep;
+mod withdrawn;
 
 use std::path::PathBuf;
 
@@ -66,6 +67,11 @@ async fn run(flags: &Flags, report: &mut Report) -> Result<(), Failure> {
     let last_copies = Names::parse("lastCopies", &task.last_copies).filed_under(INVALID_TASK)?;
     if task.dry_run {
         report.mark_dry_run();
+    }
+    if task.withdrawn {
+        let runtime = Runtime::connect(&flags.runtime_socket).await;
+        let runtime = runtime.filed_under(RUNTIME_FAILED)?;
+        return withdrawn::remove(runtime, &asked, task.dry_run, report).await;
     }
 
     let config = controller_kit::load_config(None, None)

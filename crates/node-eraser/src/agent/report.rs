@@ -53,11 +53,15 @@ impl Report {
     }
 
     pub fn kept(&mut self, image: &Image, why: &str) {
+        self.kept_as(label(image), why);
+    }
+
+    pub fn kept_as(&mut self, name: &str, why: &str) {
         let NodeReport { tally, kept, .. } = &mut self.node;
-        eprintln!("kept {}: {why}", label(image));
+        eprintln!("kept {name}: {why}");
         *tally.images_kept.entry(why.into()).or_default() += 1;
         if kept.len() < MAX_LISTED {
-            kept.insert(label(image).into(), why.into());
+            kept.insert(name.into(), why.into());
         }
     }
 

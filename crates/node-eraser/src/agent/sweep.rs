@@ -217,10 +217,14 @@ impl Sweep<'_> {
                 Err(error) => failures.push(format!("{} ({error})", label(image))),
             }
         }
-        if !failures.is_empty() {
-            let error = anyhow!("cannot remove {}", some_of(failures, 3));
-            return Err(error).filed_under("RemovalFailed");
-        }
-        Ok(())
+        fail_unless_empty(failures)
     }
+}
+
+/// Each of `failures` is an image that the runtime has not removed, with the cause.
+pub fn fail_unless_empty(failures: Vec<String>) -> Result<(), Failure> {
+    if failures.is_empty() {
+        return Ok(());
+    }
+    Err(anyhow!("cannot remove {}", some_of(failures, 3))).filed_under("RemovalFailed")
 }

@@ -1,4 +1,4 @@
-//! Why a job exists: for one generation of an ImageList, or for one run of the schedule.
+//! Why a job exists: for one generation of an ImageList, one run of the schedule, or some withdrawals.
 //!
 //! A job's name follows from its cause, so a leader that starts over cannot make a second one.
 
@@ -11,13 +11,17 @@ use controller_kit::{
 use jiff::Timestamp;
 use kube::{Api, Client, Resource, ResourceExt, api::PostParams};
 use kuik_core::{
+    Digest,
     api::eraser::{ImageJob, ImageJobSpec, ImageList, TYPE_LABEL},
     names::{MAX_LABEL_LEN, with_hash},
 };
 
-/// On a job: `schedule`, or the generation of the list that owns it.
+/// On a job: `schedule`, `withdrawals`, or the generation of the list that owns it.
 const CAUSE_ANNOTATION: &str = "eraser.sh/cause";
 const SCHEDULE: &str = "schedule";
+const WITHDRAWALS: &str = "withdrawals";
+/// On a job for withdrawals: their digests, with commas between them.
+const DIGESTS_ANNOTATION: &str = "eraser.sh/withdrawn";
 
 pub fn job_for_list(list: &ImageList) -> ImageJob {
     let generation = list.metadata.generation.unwrap_or_default().to_string();
@@ -36,6 +40,22 @@ pub fn job_for_schedule(last: Option<Timestamp>, fingerprint: &str) -> ImageJob 
         MAX_LABEL_LEN,
     );
     new_job(&name, "collector", SCHEDULE.into())
+}
+
+/// A job that removes withdrawn digests. A second one would do no harm, so its name is always new.
+pub fn job_for_withdrawals(digests: &[Digest], now: Timestamp) -> ImageJob {
+    let name = with_hash("withdrawn", &now.to_string(), MAX_LABEL_LEN);
+    let mut job = new_job(&name, "manual", WITHDRAWALS.into());
+    let digests: Vec<_> = digests.iter().map(Digest::as_str).collect();
+    job.annotations_mut()
+        .insert(DIGESTS_ANNOTATION.into(), digests.join(","));
+    job
+}
+
+/// The digests that a job is to remove, if it is one for withdrawals.
+pub fn withdrawn_digests(job: &ImageJob) -> Option<Vec<Digest>> {
+    let digests = job.annotations().get(DIGESTS_ANNOTATION)?.split(',');
+    Some(digests.filter_map(|digest| digest.parse().ok()).collect())
 }
 
 fn new_job(name: &str, job_type: &str, cause: String) -> ImageJob {

@@ -29,6 +29,7 @@ use super::{
     pod,
     results::{self, is_finished},
     template::{Template, Templates},
+    withdrawn,
 };
 
 /// A job that is applied together with its PodTemplate may come first.
@@ -78,6 +79,8 @@ impl JobReconciler {
         }
 
         let status = &pass.status;
+        // This comes first, since a finished job may be deleted at once.
+        withdrawn::report(&self.process, &self.templates.withdrawals, &job, status).await?;
         let api = Api::all(self.process.client.clone());
         if let Some(written) =
             write::status(&self.process, &api, &*job, job.status.as_ref(), status).await?

@@ -1,7 +1,8 @@
 //! `kuik-node-eraser controller`: its parts, and which change asks for which pass.
 //!
-//! A [`list`] or the [`schedule`] creates a job, and marks it with its [`cause`]. Passes over the
-//! [`job`] then [`launch`] a pod on each node, and keep the [`results`] of how each has ended.
+//! A [`list`], the [`schedule`] or what is [`withdrawn`] creates a job, and marks it with its
+//! [`cause`]. Passes over the [`job`] then [`launch`] a pod on each node, and keep the [`results`] of
+//! how each has ended.
 
 mod cause;
 mod config;
@@ -20,6 +21,7 @@ mod results;
 mod room;
 mod schedule;
 mod template;
+mod withdrawn;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -35,6 +37,7 @@ use controller_kit::{
 use image_usage::pods::Pod;
 use kube::{Api, runtime::watcher};
 use registry_access::RegistryFlags;
+use withdrawals::Withdrawals;
 
 use self::{
     config_file::ConfigFile,
@@ -48,6 +51,7 @@ use self::{
     results::is_finished,
     schedule::Scheduler,
     template::{Images, Templates},
+    withdrawn::WithdrawalJobs,
 };
 
 /// Results are gathered for this long, which bounds the rate of status writes.
@@ -85,6 +89,7 @@ pub struct Eraser {
     lists: ListReconciler,
     jobs: JobReconciler,
     scheduler: Scheduler,
+    withdrawal_jobs: WithdrawalJobs,
     list_queue: Queue<Key>,
     job_queue: Queue<Key>,
     schedule_queue: Queue<&'static str>,
@@ -97,6 +102,7 @@ impl Eraser {
         let jobs = Cache::default();
         let nodes = Cache::indexed(|node: &Node| vec![node.id()]);
         let job_queue = Queue::default();
+        let withdrawals = Withdrawals::default();
         let gate = process.health.gate("jobs");
         gate.open();
         let templates = Templates {
@@ -107,6 +113,7 @@ impl Eraser {
                 trivy: flags.trivy_image.clone(),
             },
             lists: lists.clone(),
+            withdrawals: withdrawals.clone(),
             last_copies: LastCopies {
                 client: process.client.clone(),
                 registry: flags.registries.client_with_metrics(&process.metrics)?,
@@ -125,6 +132,7 @@ impl Eraser {
                 config: config.clone(),
                 jobs: jobs.clone(),
             },
+            withdrawal_jobs: WithdrawalJobs::new(process.clone(), withdrawals, jobs.clone()),
             jobs: JobReconciler {
                 process: process.clone(),
                 config,
@@ -202,6 +210,7 @@ impl Eraser {
         let process = &self.process;
         self.lists.lists.watch(process, Some);
         self.jobs.jobs.watch(process, Some);
+        self.jobs.templates.withdrawals.watch(process);
         self.jobs.nodes.watch(process, |node| Some(Node::new(node)));
         let ours = Api::namespaced(process.client.clone(), &process.namespace);
         let labelled = watcher::Config::default().labels(crate::task::JOB_LABEL);
@@ -229,6 +238,7 @@ impl Controller for Eraser {
         self.jobs.jobs.synced().await;
         self.jobs.nodes.synced().await;
         self.jobs.pods.synced().await;
+        self.jobs.templates.withdrawals.declared.synced().await;
     }
 
     async fn lead(self: &Arc<Self>) {
@@ -269,7 +279,9 @@ impl Controller for Eraser {
                 async move { this.scheduler.reconcile().await }
             },
         );
-        tokio::join!(lists, jobs, schedule);
+        let withdrawals = self.withdrawal_jobs.lead();
+        let withdrawals = self.process.shutdown.run_until_cancelled(withdrawals);
+        tokio::join!(lists, jobs, schedule, withdrawals);
     }
 }
 

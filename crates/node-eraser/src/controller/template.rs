@@ -1,6 +1,6 @@
 //! A job's PodTemplate, which holds its task.
 //!
-//! For a job of a list or of the schedule, it is made when the job starts, so a later edit cannot
+//! For a job of our own, it is made when the job starts, so a later edit cannot
 //! change what the remaining nodes do. Anyone else who creates a job brings a PodTemplate of the
 //! same name.
 
@@ -17,6 +17,7 @@ use kuik_core::{
     transfer::CACHE_NAME,
 };
 use serde_json::{Map, Value, json};
+use withdrawals::Withdrawals;
 
 use super::{
     cause,
@@ -40,6 +41,7 @@ pub struct Templates {
     pub process: Process,
     pub images: Images,
     pub lists: Cache<ImageList>,
+    pub withdrawals: Withdrawals,
     pub last_copies: LastCopies,
     /// This is closed while a job waits for a permission, without which it might remove too much.
     pub gate: Gate,
@@ -101,7 +103,7 @@ impl Templates {
         }
     }
 
-    /// What the job is to do, unless it is neither the schedule's nor a list's.
+    /// What the job is to do, unless someone else has created it.
     async fn task(&self, job: &ImageJob, config: &Config) -> kube::Result<Option<Task>> {
         let manager = &config.manager;
         let mut task = Task {
@@ -109,6 +111,12 @@ impl Templates {
             keep_newest: manager.keep_newest,
             ..Task::default()
         };
+        if let Some(mut digests) = cause::withdrawn_digests(job) {
+            digests.retain(|digest| self.withdrawals.of_digest(digest).is_some());
+            task.images = digests.iter().map(ToString::to_string).collect();
+            task.withdrawn = true;
+            return Ok(Some(task));
+        }
         let mut keep_last_copy = manager.keep_last_copy;
         if cause::is_scheduled(job) {
             task.images = vec!["*".into()];

@@ -42,6 +42,8 @@ pub struct Container {
     pub image: Option<ImageSpec>,
     #[prost(string, tag = "5")]
     pub image_ref: String,
+    #[prost(int32, tag = "6")]
+    pub state: i32,
     #[prost(string, tag = "10")]
     pub image_id: String,
 }

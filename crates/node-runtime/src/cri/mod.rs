@@ -121,10 +121,26 @@ impl Runtime {
 
     /// Every name by which a container, running or not, refers to its image.
     pub async fn container_images(&mut self) -> Result<Vec<String>, Error> {
+        self.images_of_containers(|_| true).await
+    }
+
+    /// Like [`Self::container_images`], without the containers that have exited.
+    pub async fn running_images(&mut self) -> Result<Vec<String>, Error> {
+        const CONTAINER_EXITED: i32 = 2;
+        self.images_of_containers(|state| state != CONTAINER_EXITED)
+            .await
+    }
+
+    async fn images_of_containers(
+        &mut self,
+        is_counted: fn(i32) -> bool,
+    ) -> Result<Vec<String>, Error> {
         let path = "/runtime.v1.RuntimeService/ListContainers";
         let reply = self.call::<ListContainersResponse>(path, Empty {}).await;
         let mut names = Vec::new();
-        for container in reply.map_err(failed_to("list containers"))?.containers {
+        let mut containers = reply.map_err(failed_to("list containers"))?.containers;
+        containers.retain(|container| is_counted(container.state));
+        for container in containers {
             let as_requested = container.image.unwrap_or_default().image;
             names.extend([as_requested, container.image_ref, container.image_id]);
         }

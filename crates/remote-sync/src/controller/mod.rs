@@ -97,6 +97,7 @@ impl RemoteSync {
             flags.permissions.clone(),
         ));
         let preflight = Arc::new(Preflight::new(process.clone(), registry.clone()));
+        preflight.withdrawals.watch(&process);
         let copies = Copies::new(&process);
         let resources = dependencies::cache();
         let inventories = Subject::cache();
@@ -205,7 +206,12 @@ impl RemoteSync {
 
 impl Controller for RemoteSync {
     async fn synced(&self) {
-        tokio::join!(self.resources.synced(), self.inventories.synced());
+        let withdrawals = &self.resolver.preflight.withdrawals.declared;
+        tokio::join!(
+            self.resources.synced(),
+            self.inventories.synced(),
+            withdrawals.synced()
+        );
     }
 
     async fn lead(self: &Arc<Self>) {

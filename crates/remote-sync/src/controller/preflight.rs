@@ -1,7 +1,8 @@
 //! The pre-flight, which runs before a package is applied.
 //!
-//! It checks that the package's images exist. If the target runs the image cache, it also has them
-//! cached there first, so that the rollout does not depend on their registries.
+//! It checks that the package's images exist, and that none is withdrawn. If the target runs the image
+//! cache, it also has them cached there first, so that the rollout does not depend on their
+//! registries.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -13,16 +14,18 @@ use image_usage::resources::Rules;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
-    ImageRef,
+    Digest, ImageRef,
     api::{
         cache::Request,
         pull_ahead::PullAhead,
         sync::{ClusterRef, SyncSpec},
     },
+    failure::Failure,
     text::some_of,
 };
 use oci_registry::Finding;
 use registry_access::pull_secrets::{self, PullIdentity};
+use withdrawals::{WITHDRAWN, Withdrawals};
 
 use super::target_state::TargetState;
 use crate::{
@@ -30,6 +33,8 @@ use crate::{
     inputs::with_secret_problems,
     package::Images,
 };
+
+pub const MISSING_IMAGE: &str = "MissingImage";
 
 const LOOKUPS_AT_ONCE: usize = 8;
 /// An answer is reused for this long, so that the targets of one wave share it.
@@ -48,8 +53,9 @@ const SECONDS_PER_HOUR: i64 = 3600;
 pub struct Preflight {
     process: Process,
     registry: oci_registry::Client,
-    /// Whether each image was found, or what was said if not.
-    lookups: Memo<Lookup, Result<(), NotShown>>,
+    /// What each image stands for, or what was said if it was not found.
+    lookups: Memo<Lookup, Result<Digest, NotShown>>,
+    pub withdrawals: Withdrawals,
 }
 
 /// Why a registry has not shown an image. Each variant holds the image and the registry's words.
@@ -98,6 +104,7 @@ impl Preflight {
             process,
             registry,
             lookups: Memo::new(LOOKUP_REUSE),
+            withdrawals: Withdrawals::default(),
         }
     }
 
@@ -110,12 +117,13 @@ impl Preflight {
         rules.all_valid().map_err(|error| error.to_string())
     }
 
-    /// Fails with what the registries said of each image that they did not show.
-    pub async fn check_exist(
+    /// Fails with each image that is withdrawn, or else with what the registries said of each that
+    /// they did not show.
+    pub async fn check_images(
         &self,
         identity: &Arc<PullIdentity>,
         images: &Images,
-    ) -> Result<(), String> {
+    ) -> Result<(), Failure> {
         let lookups: Vec<_> = images
             .keys()
             .map(|image| Lookup {
@@ -128,35 +136,42 @@ impl Preflight {
             .buffered(LOOKUPS_AT_ONCE)
             .collect()
             .await;
+        let mut withdrawn = Vec::new();
         let mut absent = Vec::new();
         let mut unknown = Vec::new();
-        for answer in answers {
+        for (image, answer) in images.keys().zip(answers) {
+            let digest = image.digest().or(answer.as_ref().ok());
+            if let Some(withdrawal) = digest.and_then(|digest| self.withdrawals.of_digest(digest)) {
+                withdrawn.push(format!("({image}: {withdrawal})"));
+            }
             match answer {
-                Ok(()) => {}
+                Ok(_) => {}
                 Err(NotShown::Absent(why)) => absent.push(why),
                 Err(NotShown::Unknown(why)) => unknown.push(why),
             }
         }
 
-        if !absent.is_empty() {
-            let absent = some_of(absent, 3);
-            return Err(format!("it names images that cannot be found: {absent}"));
-        }
-        if !unknown.is_empty() {
-            let unknown = some_of(unknown, 3);
-            return Err(format!("it names images that cannot be checked: {unknown}"));
+        for (reason, which, images) in [
+            (WITHDRAWN, "are withdrawn", withdrawn),
+            (MISSING_IMAGE, "cannot be found", absent),
+            (MISSING_IMAGE, "cannot be checked", unknown),
+        ] {
+            if !images.is_empty() {
+                let message = format!("it names images that {which}: {}", some_of(images, 3));
+                return Err(Failure::retrying(reason, message));
+            }
         }
         Ok(())
     }
 
-    async fn look_up(&self, lookup: Lookup) -> Result<(), NotShown> {
+    async fn look_up(&self, lookup: Lookup) -> Result<Digest, NotShown> {
         let ask = |_last| Box::pin(self.ask_registry(&lookup));
         self.lookups
             .get(lookup.clone(), |_| LOOKUP_REUSE, ask)
             .await
     }
 
-    async fn ask_registry(&self, lookup: &Lookup) -> Result<(), NotShown> {
+    async fn ask_registry(&self, lookup: &Lookup) -> Result<Digest, NotShown> {
         let Lookup { image, identity } = lookup;
         let found = pull_secrets::credentials(&self.process.client, identity, image.repo()).await;
         let remote = self
@@ -168,7 +183,7 @@ impl Preflight {
         };
         let answer = remote.digest(&image.reference()).await;
         match answer.map_err(|error| found.interpret(error)).into() {
-            Finding::Present(_) => Ok(()),
+            Finding::Present(digest) => Ok(digest),
             Finding::Absent(error) => Err(NotShown::Absent(explain(error))),
             Finding::Unknown(error) => Err(NotShown::Unknown(explain(error))),
         }
@@ -183,8 +198,8 @@ impl Preflight {
         cluster: &Cluster,
         mut images: Images,
     ) -> anyhow::Result<Option<TargetState>> {
-        if let Err(why) = self.check_exist(&checks.identity, &images).await {
-            let message = format!("the package is not applied: {why}");
+        if let Err(failure) = self.check_images(&checks.identity, &images).await {
+            let message = format!("the package is not applied: {}", failure.message);
             return Ok(Some(TargetState::Partial(message)));
         }
         if images.is_empty() || !cluster.runs_image_cache().await? {

@@ -22,7 +22,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 use super::{
     copies::Copies,
     dependencies::Resources,
-    preflight::{self, Preflight},
+    preflight::{self, MISSING_IMAGE, Preflight},
     resolution::{Resolution, Resolutions, SpecVersion, Timing},
     work::Work,
 };
@@ -181,8 +181,8 @@ impl Resolver {
         }
     }
 
-    /// Refuses a new package whose images do not exist. Once its rollout has begun, each target's
-    /// own pre-flight takes over.
+    /// Refuses a new package whose images do not exist or are withdrawn. Once its rollout has begun,
+    /// each target's own pre-flight takes over.
     async fn check_images(
         &self,
         key: &Key,
@@ -202,7 +202,7 @@ impl Resolver {
             )
         };
         let rules = self.preflight.rules().await;
-        let rules = rules.map_err(|why| Failure::retrying("MissingImage", not_applied(why)))?;
+        let rules = rules.map_err(|why| Failure::retrying(MISSING_IMAGE, not_applied(why)))?;
         let mut seen = HashSet::new();
         let mut images = Images::new();
         for release in releases.by_target.values() {
@@ -213,8 +213,8 @@ impl Resolver {
                 );
             }
         }
-        let checked = self.preflight.check_exist(&checks.identity, &images).await;
-        checked.map_err(|why| Failure::retrying("MissingImage", not_applied(why)))
+        let checked = self.preflight.check_images(&checks.identity, &images).await;
+        checked.map_err(|failure| Failure::retrying(failure.reason, not_applied(failure.message)))
     }
 
     /// The releases of the package that the status reports, from its stored copy. There may be none.

@@ -23,7 +23,8 @@ use crate::{
     tags::Tags,
 };
 
-/// How many tags are looked up under `requirePlatforms` and `verify` before the pass gives up.
+/// How many tags are looked up, for `requirePlatforms`, `verify` or withdrawals, before the pass gives
+/// up.
 pub const MAX_PROBES: usize = 20;
 
 pub fn repository_key(policy: &ImagePolicy) -> Key {
@@ -90,6 +91,8 @@ pub struct Shortlist<'a> {
     /// The tags that may be chosen, the best first.
     pub tags: Vec<&'a str>,
     pub dropped: Dropped,
+    /// Those of the best that have turned out to be withdrawn.
+    pub withdrawn: Vec<&'a str>,
     pub first_seen: BTreeMap<String, Time>,
     /// When the next tag comes of age.
     pub changes_at: Option<Timestamp>,
@@ -104,11 +107,12 @@ pub fn shortlist<'a>(
     tags: &'a Tags,
     current: Option<&str>,
     known: &BTreeMap<String, Time>,
+    has_withdrawals: bool,
     now: Timestamp,
 ) -> Shortlist<'a> {
     let keep = if policy.minimum_age.is_some() {
         TRACKED
-    } else if policy.inspects_images() {
+    } else if policy.inspects_images() || has_withdrawals {
         MAX_PROBES
     } else {
         1
@@ -120,6 +124,7 @@ pub fn shortlist<'a>(
         return Shortlist {
             tags: ranked,
             dropped,
+            withdrawn: Vec::new(),
             first_seen: BTreeMap::new(),
             changes_at: None,
             held_back: None,
@@ -151,6 +156,7 @@ pub fn shortlist<'a>(
     Shortlist {
         held_back,
         tags: ages.eligible,
+        withdrawn: Vec::new(),
         dropped,
         first_seen: ages.first_seen,
         changes_at: ages.waiting.iter().map(|(_, at)| *at).min(),
@@ -159,6 +165,12 @@ pub fn shortlist<'a>(
 
 pub fn describe_held_back(HeldBack { tag, until }: &HeldBack) -> String {
     format!("minimumAge holds {tag} back until {}", until.0)
+}
+
+/// Takes the choice off the status, so that nothing rolls it out.
+pub fn retract(status: &mut ImagePolicyStatus) {
+    status.latest_ref = None;
+    status.latest_image = None;
 }
 
 /// Puts a choice on the status, and gives the message for it.

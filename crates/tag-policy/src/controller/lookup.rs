@@ -15,6 +15,7 @@ use oci_registry::{
 };
 use registry_access::trust;
 use tokio::{sync::OnceCell, time::timeout};
+use withdrawals::Withdrawals;
 
 use super::{
     access::Connector,
@@ -32,6 +33,7 @@ pub struct Lookup<'a> {
     pub settings: &'a Settings,
     /// The choice that stands now.
     pub current: Option<&'a Chosen>,
+    pub withdrawals: &'a Withdrawals,
 }
 
 /// The repository, for as long as it is this policy's turn at the registry.
@@ -111,12 +113,16 @@ impl Lookup<'_> {
                 None => {
                     let session = session.get_or_try_init(|| self.open()).await?;
                     let judged = Box::pin(self.judge(&session.remote, tag, requirements)).await;
-                    // To go on would choose an older tag for no better reason than an outage.
-                    judged.map_err(|error| cannot_look_up(tag, error))?
+                    judged.or_else(|error| self.verdict_in_outage(tag, requirements, error))?
                 }
             };
             match verdict {
-                Verdict::Dropped(step) => shortlist.dropped.add(step, tag),
+                Verdict::Dropped(step) => {
+                    shortlist.dropped.add(step, tag);
+                    if step == Step::Withdrawn {
+                        shortlist.withdrawn.push(tag);
+                    }
+                }
                 Verdict::Qualifies(digest) => {
                     return Ok(Some(Chosen {
                         name: self.repository.spec.image.clone(),
@@ -134,9 +140,36 @@ impl Lookup<'_> {
             return None;
         }
         if self.policy.spec.digest_reflection_policy == DigestReflection::Never {
-            return Some(Verdict::Qualifies(None));
+            return self
+                .withdrawals
+                .is_empty()
+                .then_some(Verdict::Qualifies(None));
         }
         Some(Verdict::Qualifies(Some(self.kept_digest(tag)?)))
+    }
+
+    /// To pass a tag over would choose an older one for no better reason than an outage, unless a
+    /// withdrawal names it. A choice that is asked about only for the sake of others stands.
+    fn verdict_in_outage(
+        &self,
+        tag: &str,
+        requirements: &Requirements,
+        error: Error,
+    ) -> Result<Verdict, Failure> {
+        let is_named = self.withdrawals.declared.values().iter().any(|withdrawal| {
+            let name = withdrawal.object.spec.name();
+            name.is_some_and(|name| *name.repo() == self.settings.repo && name.tag() == Some(tag))
+        });
+        if is_named {
+            return Ok(Verdict::Dropped(Step::Withdrawn));
+        }
+        let needs_no_answer = requirements.platforms.is_empty()
+            && requirements.keys.is_none()
+            && self.policy.spec.digest_reflection_policy == DigestReflection::Never;
+        if needs_no_answer && self.current.is_some_and(|current| current.tag == tag) {
+            return Ok(Verdict::Qualifies(None));
+        }
+        Err(cannot_look_up(tag, error))
     }
 
     async fn judge(
@@ -163,6 +196,9 @@ impl Lookup<'_> {
             Some(digest) => digest,
             None => remote.digest(&reference).await?,
         };
+        if self.withdrawals.of_digest(&digest).is_some() {
+            return Ok(Verdict::Dropped(Step::Withdrawn));
+        }
 
         // It is the digest that will be announced which must be signed, wherever the tag is now.
         if let Some(keys) = &requirements.keys {

@@ -22,7 +22,7 @@ mod scan;
 mod scope;
 mod settings;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
     Controller, KeyedSemaphore, Process,
@@ -32,6 +32,7 @@ use controller_kit::{
 use k8s_openapi::api::core::v1::Namespace;
 use kube::core::PartialObjectMeta;
 use kuik_core::api::flux::Caching;
+use withdrawals::Withdrawals;
 
 pub use self::flags::Flags;
 use self::{
@@ -45,6 +46,8 @@ use self::{
 const PASSES_AT_ONCE: usize = usize::MAX;
 /// Scans have this many permits at each registry, and so have the look-ups of policies.
 const AT_ONCE_PER_REGISTRY: usize = 16;
+/// Withdrawals from Git come together, and each pass after one asks a registry.
+const GATHER_WITHDRAWALS: Duration = Duration::from_millis(500);
 
 pub struct TagPolicy {
     process: Process,
@@ -106,6 +109,7 @@ impl TagPolicy {
             history,
             connector,
             cache: CacheLink::new(process.clone()),
+            withdrawals: Withdrawals::default(),
             notifier,
             failed_lookups: Default::default(),
         };
@@ -139,6 +143,13 @@ impl TagPolicy {
         self.choosing.policies.on_change(move |key, old, new| {
             if is_edited(old, new) {
                 queue.push(key.clone());
+            }
+        });
+
+        let this = self.clone();
+        self.choosing.withdrawals.on_change(move || {
+            for policy in this.choosing.policies.keys() {
+                this.policy_queue.push_after(policy, GATHER_WITHDRAWALS);
             }
         });
 
@@ -181,6 +192,7 @@ impl TagPolicy {
         self.choosing.namespace_labels.watch(&self.process, labels);
         self.choosing.scope.watch(&self.choosing.policies);
         self.choosing.cache.watch();
+        self.choosing.withdrawals.watch_if_allowed(&self.process);
         self.choosing.scope.watch(&self.scanning.repositories);
     }
 
@@ -198,6 +210,7 @@ impl Controller for TagPolicy {
         self.choosing.policies.synced().await;
         self.choosing.namespace_labels.synced().await;
         self.choosing.cache.requested.synced().await;
+        self.choosing.withdrawals.declared.synced().await;
     }
 
     async fn lead(self: &Arc<Self>) {

@@ -17,8 +17,10 @@ use kuik_core::{
     api::flux::{Caching, Chosen, ImagePolicy, ImagePolicyStatus, ImageRepository},
     duration,
     failure::{Failure, Remedy},
+    text::some_of,
 };
 use parking_lot::Mutex;
+use withdrawals::Withdrawals;
 
 use super::{
     access::Connector,
@@ -53,6 +55,7 @@ pub struct PolicyReconciler {
     pub connector: Arc<Connector>,
     pub per_registry: KeyedSemaphore<String>,
     pub cache: CacheLink,
+    pub withdrawals: Withdrawals,
     pub notifier: Arc<Notifier>,
     pub durations: Durations,
     /// How often in a row each policy's requests to its registry have failed.
@@ -148,6 +151,7 @@ impl Evaluation<'_> {
     /// Gives the Ready message, or `None` if the status should stay as it is until there are tags.
     async fn evaluate(&mut self) -> Result<Option<String>, Failure> {
         self.status.held_back = None;
+        self.retract_if_digest_is_withdrawn();
         let mut policy = Policy::new(&self.object.spec)
             .map_err(|why| Failure::stalled("InvalidPolicy", why.to_string()))?;
         let digest_interval = self.digest_interval()?;
@@ -166,6 +170,7 @@ impl Evaluation<'_> {
             repository: &repository,
             settings: &settings,
             current: current.as_ref(),
+            withdrawals: &self.reconciler.withdrawals,
         };
         Box::pin(self.date_tags(&mut policy, &tags, &lookup)).await?;
         let mut shortlist = self.shortlist(&mut policy, &tags, current.as_ref());
@@ -174,11 +179,20 @@ impl Evaluation<'_> {
         }
 
         let picked = Box::pin(lookup.pick(&mut shortlist, &policy.platforms)).await;
+        // Whatever else comes of the pass, a choice that is known to be withdrawn does not stand.
+        let is_withdrawn = |chosen: &Chosen| shortlist.withdrawn.contains(&chosen.tag.as_str());
+        if current.as_ref().is_some_and(is_withdrawn) {
+            choose::retract(&mut self.status);
+        }
         let picked = self.retry_if_failed(picked)?;
         self.reconciler.failed_lookups.lock().remove(self.key);
-        // A release can gain its last platform, or a signature, with no change to the list of tags.
+        // A release can gain its last platform or a signature, and a tag can move to withdrawn
+        // content or away from it, with no change to the list of tags.
         let may_change = |step| shortlist.dropped.count(step) > 0;
-        if may_change(Step::LacksPlatform) || may_change(Step::Unsigned) {
+        if may_change(Step::LacksPlatform)
+            || may_change(Step::Unsigned)
+            || !self.reconciler.withdrawals.is_empty()
+        {
             self.come_back_within(settings.interval);
         }
         let held_back = self
@@ -195,9 +209,26 @@ impl Evaluation<'_> {
         let cache_note = Box::pin(self.have_cached(&repository, &chosen)).await?;
         let mut sentences = vec![choose::record(&mut self.status, chosen)];
         sentences.extend(held_back);
+        if !shortlist.withdrawn.is_empty() {
+            sentences.push(format!("withdrawn: {}", some_of(&shortlist.withdrawn, 3)));
+        }
         sentences.extend(policy.warning());
         sentences.extend(cache_note);
         Ok(Some(sentences.join("; ")))
+    }
+
+    /// This needs neither the tags nor the registry.
+    fn retract_if_digest_is_withdrawn(&mut self) {
+        let chosen = self.status.latest_ref.as_ref();
+        let digest = chosen.and_then(|chosen| chosen.digest.as_ref()?.parse().ok());
+        if digest.is_some_and(|digest| self.reconciler.withdrawals.of_digest(&digest).is_some()) {
+            choose::retract(&mut self.status);
+        }
+    }
+
+    fn is_retracted(&self) -> bool {
+        let old = self.object.status.as_ref();
+        old.is_some_and(|old| old.latest_ref.is_some()) && self.status.latest_ref.is_none()
     }
 
     fn retry_if_failed<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
@@ -287,6 +318,10 @@ impl Evaluation<'_> {
         }
 
         match choose::without_tags(self.object, repository, record.as_ref()) {
+            WithoutTags::Wait if self.is_retracted() => Err(not_ready(
+                &key,
+                "has not been scanned, and the last choice is withdrawn",
+            )),
             WithoutTags::Wait => Ok(None),
             WithoutTags::ScanNow => {
                 self.reconciler.history.bring_forward(repository);
@@ -316,8 +351,10 @@ impl Evaluation<'_> {
     ) -> Shortlist<'t> {
         let now = Timestamp::now();
         let current_tag = current.map(|current| current.tag.as_str());
+        let known = &self.status.first_seen;
+        let has_withdrawals = !self.reconciler.withdrawals.is_empty();
         let mut shortlist =
-            choose::shortlist(policy, tags, current_tag, &self.status.first_seen, now);
+            choose::shortlist(policy, tags, current_tag, known, has_withdrawals, now);
         self.status.first_seen = std::mem::take(&mut shortlist.first_seen);
         self.status.held_back = shortlist.held_back.take();
         if let Some(time) = shortlist.changes_at

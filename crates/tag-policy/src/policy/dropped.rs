@@ -15,11 +15,12 @@ pub enum Step {
     TooYoung,
     LacksPlatform,
     Unsigned,
+    Withdrawn,
 }
 
 impl Step {
     /// In the order of their declaration, which is that of the ranking.
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Pattern,
         Self::NotSemver,
         Self::Prerelease,
@@ -29,6 +30,7 @@ impl Step {
         Self::TooYoung,
         Self::LacksPlatform,
         Self::Unsigned,
+        Self::Withdrawn,
     ];
 
     /// What the tags that it drops are, to follow their count.
@@ -45,6 +47,7 @@ impl Step {
             Self::TooYoung => "younger than minimumAge",
             Self::LacksPlatform => "without one of requirePlatforms",
             Self::Unsigned => "not signed by a trusted key",
+            Self::Withdrawn => "withdrawn",
         }
     }
 }

@@ -6,10 +6,12 @@ mod damage;
 mod doctor;
 mod faults;
 mod good_day;
+mod held_tags;
 mod last_copies;
 mod lifecycle;
 mod mirror;
 mod names;
+mod namespaces;
 mod outages;
 mod peers;
 mod private;
@@ -22,6 +24,7 @@ mod routing;
 mod signatures;
 mod upkeep;
 mod upstream_checks;
+mod withdrawals;
 
 use anyhow::{Context, Result, ensure};
 use kuik_tests::{
@@ -31,7 +34,7 @@ use kuik_tests::{
     eventually,
     front::Front,
     image::Image,
-    objects::{pod, pull_secret, retained},
+    objects::{pod, pull_secret, retained, with},
     sandbox,
 };
 use serde_json::Value;
@@ -43,6 +46,10 @@ struct World {
     front: Front,
     #[deref]
     local: Local,
+}
+
+fn pod_in(namespace: &str, name: &str, node: &str, image: &str) -> Value {
+    with(pod(name, node, &[image]), "/metadata/namespace", namespace)
 }
 
 impl World {
@@ -113,6 +120,15 @@ impl World {
             .await?;
         self.api.phase("CachedImage", &name, "Ready").await?;
         Ok(name)
+    }
+
+    /// Creates a pod, waits until it runs, and gives the digest that it runs.
+    async fn digest_run_by(&self, pod: Value) -> Result<String> {
+        let created = self.api.create(pod).await?["metadata"].take();
+        let name = format!("{}/{}", text(&created["namespace"]), text(&created["name"]));
+        let running = self.api.phase("Pod", &name, "Running").await?;
+        let image_id = text(&running["status"]["containerStatuses"][0]["imageID"]);
+        Ok(image_id.rsplit('@').next().unwrap_or_default().into())
     }
 
     /// Gives the Secret `name` a password for the front, whether or not it exists.

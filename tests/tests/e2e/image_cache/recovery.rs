@@ -22,7 +22,7 @@ use crate::assert_mentions;
 impl World {
     /// Destroys the cluster, and prepares a cache with the shipped flags in a new one. A store in a
     /// directory stays.
-    async fn lose_cluster(&mut self) -> Result<()> {
+    pub(super) async fn lose_cluster(&mut self) -> Result<()> {
         self.cache.kill();
         self.local.replace_cluster().await?;
         let insecure = format!("--insecure-registries={}", self.front.host);
@@ -33,7 +33,7 @@ impl World {
         Ok(())
     }
 
-    async fn launch_on(&mut self, bucket: Option<&Bucket>) -> Result<()> {
+    pub(super) async fn launch_on(&mut self, bucket: Option<&Bucket>) -> Result<()> {
         let command = &mut self.cache.controller.command;
         command.envs(bucket.into_iter().flat_map(Bucket::env));
         command.arg("--collect-interval=1s");

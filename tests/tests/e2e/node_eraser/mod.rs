@@ -5,6 +5,7 @@ mod images;
 mod jobs;
 mod reports;
 mod scanning;
+mod withdrawals;
 
 use std::sync::Arc;
 

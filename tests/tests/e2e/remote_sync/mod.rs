@@ -9,6 +9,7 @@ mod rollouts;
 mod sources;
 mod targets;
 mod values;
+mod withdrawals;
 
 use anyhow::Result;
 use kuik_tests::{

@@ -7,6 +7,7 @@ mod identities;
 mod inspecting;
 mod outages;
 mod scanning;
+mod withdrawals;
 
 use anyhow::Result;
 use kuik_tests::{Local, controller::Controller, front::Front, image::Image, objects::object};

@@ -240,6 +240,21 @@ rules:
   - list
   - watch
   - patch
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals/status
+  verbs:
+  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -352,6 +367,13 @@ rules:
   - cachedimages
   verbs:
   - list
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -368,6 +390,14 @@ rules:
   - cachedimages
   - repositories
   - imagepeers
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals
   verbs:
   - get
   - list

@@ -60,6 +60,10 @@ spec:
           spec:
             description: One image that the cache keeps.
             properties:
+              acceptedDigest:
+                description: A digest that a held tag may move to at once. `kubectl kuik cache accept` sets this.
+                nullable: true
+                type: string
               expiresAt:
                 description: |-
                   When this object is deleted. Set when the last pod stops using the image, and cleared when
@@ -180,7 +184,7 @@ spec:
                   Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
                   refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
                   once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
-                  overdue image.
+                  overdue image. TagHeld says whether every pod gets the known digest of a held tag.
                 items:
                   properties:
                     lastTransitionTime:
@@ -361,6 +365,25 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              tagHold:
+                description: This is present for a tag that is held when it moves. New pods are then pinned to `digest`.
+                nullable: true
+                properties:
+                  firstSeen:
+                    description: Since when the cache has seen the tag stand for that.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  newDigest:
+                    description: What the tag stands for upstream, and pods do not get.
+                    nullable: true
+                    type: string
+                  until:
+                    description: When it has the minimum age, if there is one.
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
               unconfirmed:
                 description: |-
                   Whether only a node has said what the tag means. A pod then gets this copy only after its own
@@ -587,6 +610,169 @@ metadata:
   labels:
     app.kubernetes.io/name: kuik-image-cache
     app.kubernetes.io/part-of: kuik
+  name: imagewithdrawals.kuik.dev
+spec:
+  group: kuik.dev
+  names:
+    kind: ImageWithdrawal
+    plural: imagewithdrawals
+    singular: imagewithdrawal
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.image
+      name: Image
+      type: string
+    - jsonPath: .status.pods.count
+      name: Pods
+      type: integer
+    - jsonPath: .status.nodes.count
+      name: Nodes
+      type: integer
+    - jsonPath: .status.mirrors.count
+      name: Mirrors
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.reason
+      name: Reason
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Content that kuik does not keep, serve or choose, under any name. Deleting this lifts it.
+        properties:
+          spec:
+            description: What is withdrawn, and why.
+            properties:
+              image:
+                description: |-
+                  A digest, alone or after a name, as in `nginx:1.27@sha256:…`. The digest is withdrawn under
+                  every name.
+                maxLength: 600
+                type: string
+              reason:
+                description: Why. It is quoted wherever the image is refused, also to the pods that want it.
+                maxLength: 500
+                minLength: 1
+                type: string
+            required:
+            - image
+            - reason
+            type: object
+            x-kubernetes-validations:
+            - message: image must be a digest, or a name that ends in @ and a digest; kubectl kuik withdraw IMAGE --dry-run -o yaml resolves a tag
+              rule: self.image.matches(r'^([a-zA-Z0-9\[][\]a-zA-Z0-9._:/-]*@)?sha(256:[0-9a-f]{64}|512:[0-9a-f]{128})$')
+            - message: image cannot be changed; create another withdrawal
+              rule: self.image == oldSelf.image
+          status:
+            description: Where the content still is. Each controller that is installed writes its own part.
+            nullable: true
+            properties:
+              conditions:
+                description: |-
+                  InUse, and one for each controller that removes it: RemovedFromCache, RemovedFromMirrors and
+                  RemovedFromNodes.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              manifests:
+                description: |-
+                  The manifests of its platforms, if it is an index that the image cache had. They are
+                  withdrawn with it.
+                items:
+                  type: string
+                type: array
+              mirrors:
+                description: The image failover's copies of it.
+                nullable: true
+                properties:
+                  count:
+                    default: 0
+                    description: How many there are.
+                    format: uint
+                    minimum: 0
+                    type: integer
+                  names:
+                    description: The first 50, by name.
+                    items:
+                      type: string
+                    type: array
+                type: object
+              nodes:
+                description: The nodes that run it, or list it among their images. A kubelet lists only its 50 largest.
+                nullable: true
+                properties:
+                  count:
+                    default: 0
+                    description: How many there are.
+                    format: uint
+                    minimum: 0
+                    type: integer
+                  names:
+                    description: The first 50, by name.
+                    items:
+                      type: string
+                    type: array
+                type: object
+              pods:
+                description: The pods that run it.
+                nullable: true
+                properties:
+                  count:
+                    default: 0
+                    description: How many there are.
+                    format: uint
+                    minimum: 0
+                    type: integer
+                  names:
+                    description: The first 50, by name.
+                    items:
+                      type: string
+                    type: array
+                type: object
+            type: object
+        title: ImageWithdrawal
+        type: object
+        x-kubernetes-validations:
+        - message: spec is required
+          rule: has(self.spec)
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    app.kubernetes.io/name: kuik-image-cache
+    app.kubernetes.io/part-of: kuik
   name: repositories.kuik.enix.io
 spec:
   group: kuik.enix.io
@@ -622,6 +808,22 @@ spec:
           spec:
             description: Settings for the cached images of one repository.
             properties:
+              holdMovedTags:
+                description: |-
+                  Keeps pods on the known digest of a tag that moves, until the new one is released. This takes
+                  the place of the cache's `--hold-moved-tags`.
+                nullable: true
+                properties:
+                  minimumAge:
+                    description: How long the tag must have stood for it, such as `72h`, from when the cache first saw that.
+                    nullable: true
+                    type: string
+                  publicKeys:
+                    description: Up to 16 keys as in `cosign.pub`, of which one must have signed it.
+                    items:
+                      type: string
+                    type: array
+                type: object
               name:
                 description: The repository, such as `docker.io/library/nginx`.
                 type: string

@@ -50,6 +50,13 @@ rules:
   verbs:
   - list
   - watch
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

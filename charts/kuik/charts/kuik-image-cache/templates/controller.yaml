@@ -32,6 +32,23 @@ args:
   {{- with $values.backgroundBandwidth }}
   - {{ print "--background-bandwidth=" . | quote }}
   {{- end }}
+  {{- with $values.namespaceLimit }}
+  - {{ print "--namespace-limit=" . | quote }}
+  {{- end }}
+  {{- with $values.holdMovedTags }}
+  {{- if and (or .minimumAge .publicKeys) (not .repositories) }}
+  {{- fail "holdMovedTags.repositories is empty, so no tag would be held: name some, or use .* for all" }}
+  {{- end }}
+  {{- range .repositories }}
+  - {{ print "--hold-moved-tags=" . | quote }}
+  {{- end }}
+  {{- with .minimumAge }}
+  - {{ print "--hold-minimum-age=" . | quote }}
+  {{- end }}
+  {{- range .publicKeys }}
+  - {{ print "--hold-public-key=" . | quote }}
+  {{- end }}
+  {{- end }}
   {{- range $flag, $isOn := dict "serve-refused-logins" $values.serveRefusedLogins "peers" $values.peers "ignore-pull-policy-always" $values.ignorePullPolicyAlways "protect-kube-system" $values.protectKubeSystem }}
   {{- if $isOn }}
   - --{{ $flag }}

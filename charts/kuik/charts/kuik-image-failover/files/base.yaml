@@ -161,6 +161,19 @@ rules:
   - events
   verbs:
   - create
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals/status
+  verbs:
+  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

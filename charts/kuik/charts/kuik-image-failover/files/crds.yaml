@@ -174,6 +174,10 @@ spec:
                       description: 'For a signature or an attestation: the digest of its image.'
                       nullable: true
                       type: string
+                    cutFrom:
+                      description: The index that it was made from, if it has only some of its platforms.
+                      nullable: true
+                      type: string
                     digest:
                       description: What was written.
                       nullable: true
@@ -514,6 +518,10 @@ spec:
                   properties:
                     attachedTo:
                       description: 'For a signature or an attestation: the digest of its image.'
+                      nullable: true
+                      type: string
+                    cutFrom:
+                      description: The index that it was made from, if it has only some of its platforms.
                       nullable: true
                       type: string
                     digest:

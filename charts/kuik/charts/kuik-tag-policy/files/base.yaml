@@ -80,6 +80,13 @@ rules:
   - events
   verbs:
   - create
+- apiGroups:
+  - kuik.dev
+  resources:
+  - imagewithdrawals
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -4,6 +4,7 @@ mod attach;
 mod from_equivalents;
 mod from_nodes;
 mod refetch;
+mod root;
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,12 +14,13 @@ use kuik_core::{
     Digest, Repo,
     record::{Record, Visibility},
 };
-use oci_registry::{Finding, Manifest, RegistryHealth, Remote};
+use oci_registry::{Finding, RegistryHealth, Remote};
+use withdrawals::{Withdrawals, refuse_withdrawn};
 
 use super::{
-    FillError, Filler, Priority, Progress, attached,
+    FillError, Filler, Progress, attached,
     jobs::{JobControl, Resolution},
-    manifests::{Manifests, QuotaUse},
+    manifests::Manifests,
     order::Order,
     resolve::{Resolved, resolve},
 };
@@ -65,6 +67,7 @@ impl<'a> Fill<'a> {
 
     /// Brings all of the image's content into the store. This may be cancelled at any point.
     pub async fn fetch(&mut self) -> Result<Fetched, FillError> {
+        refuse_withdrawn(self.withdrawals().of_name(&self.order.image))?;
         let upstream = self.upstream(self.order.image.repo()).await;
         self.store.catch_up_on(&self.order.image).await?;
         if self.order.checks_content {
@@ -178,11 +181,17 @@ impl<'a> Fill<'a> {
 
         let source = Manifests::new(self.store, &self.order.image, remote.clone());
         let quota_lock = self.lock_quota(remote.repo()).await;
+        let quota_before = remote.quota();
         let root = self.root(&source).await?;
         if expected.is_some_and(|expected| *expected != root.digest) {
             return Err(FillError::OtherContent(root.digest));
         }
         let mut resolved = resolve(&source, root, self.order, stored_record).await?;
+        if let (Some(before), Some(after)) = (quota_before, remote.quota()) {
+            let registry = remote.repo().registry();
+            let shares = &self.filler.quota_shares;
+            shares.note(registry, &self.order.namespaces, before, after);
+        }
         drop(quota_lock);
         resolved.record.visibility = upstream.visibility(&resolved.record, stored_record).await?;
 
@@ -243,6 +252,10 @@ impl<'a> Fill<'a> {
         }
     }
 
+    fn withdrawals(&self) -> &Withdrawals {
+        &self.filler.planner.demand.withdrawals
+    }
+
     fn health_of(&self, repo: &Repo) -> RegistryHealth {
         self.filler.credentials.registry.health(repo.registry())
     }
@@ -251,26 +264,6 @@ impl<'a> Fill<'a> {
         let health = self.health_of(repo);
         let lock = self.filler.background.lock_quota(repo.registry(), &health);
         self.control.unless_urgent(lock).await?
-    }
-
-    /// Asks what the image is, and notes the answer if it is that of the image's own repository.
-    async fn root(&mut self, source: &Manifests<'_>) -> Result<Manifest, FillError> {
-        let has_quota = self.health_of(source.remote.repo()).quota.is_some();
-        let quota_use = if self.control.priority() == Priority::Routine && has_quota {
-            QuotaUse::LeaveReserve
-        } else {
-            QuotaUse::All
-        };
-        let root = source.root(quota_use).await;
-
-        if source.remote.repo() == self.order.image.repo() {
-            self.finding = match &root {
-                Ok(root) => Some(Finding::Present(root.digest.clone())),
-                Err(FillError::Upstream { cause, .. }) => Some(Err(cause.clone()).into()),
-                Err(_) => None,
-            };
-        }
-        root
     }
 
     /// Reserves room for an image, keeps it from collection, and stores its manifests. `remote` is

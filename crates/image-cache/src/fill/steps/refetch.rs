@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use kuik_core::{Reference, record::Record};
 use oci_registry::Remote;
+use withdrawals::refuse_withdrawn;
 
 use super::Fill;
 use crate::{fill::FillError, store::PinnedImage};
@@ -22,6 +23,7 @@ impl Fill<'_> {
         let Some(pinned) = salvageable else {
             return Ok(());
         };
+        refuse_withdrawn(self.withdrawals().of_record(&pinned))?;
 
         let lease = self.store.lease(pinned.clone()).await?;
         for (digest, described) in &pinned.manifests {

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use super::{
     expiry::{self, Expiry},
     observed::{Observed, has_lapsed},
-    status, upstream,
+    status, tag_hold, upstream,
 };
 
 /// How soon an overdue image is looked at again, as while a pod for it is being admitted.
@@ -88,11 +88,14 @@ pub fn decide(observed: &Observed, now: Timestamp) -> Plan {
     let check_at = last_check_at.into_iter().chain(routine_check_at).min();
     let requests = observed.object.spec.requests.values();
     let lapses = requests.filter_map(|request| Some(request.until.as_ref()?.0));
+    let tag_hold = status.tag_hold.as_ref();
+    let held_until = tag_hold.and_then(|hold| Some(hold.until.as_ref()?.0));
     let mut waits: Vec<Duration> = lapses
         .chain(fill_at)
         .chain(check_at)
         .chain(expires_at)
         .chain(kept_until)
+        .chain(held_until)
         .filter(|time| *time > now)
         .map(|time| now.duration_until(time).unsigned_abs())
         .collect();
@@ -120,7 +123,10 @@ fn next_fill(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
     if observed.forced_since.is_some() && !is_force_answered(observed) {
         return Some(now);
     }
-    if is_back_upstream(observed) || runs_unknown_content(observed) {
+    if is_back_upstream(observed)
+        || runs_unknown_content(observed)
+        || tag_hold::needs_fill(observed)
+    {
         return Some(now);
     }
 

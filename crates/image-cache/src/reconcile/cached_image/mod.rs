@@ -3,8 +3,10 @@
 mod decide;
 mod deletion;
 mod expiry;
+mod limit_notices;
 mod observed;
 mod status;
+mod tag_hold;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -18,13 +20,16 @@ use kuik_core::{ImageRef, expiring::ExpiringMap};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use self::{decide::Plan, observed::Observed, writer::Writer};
+use self::{
+    decide::Plan, limit_notices::LimitNotices, observed::Observed, tag_hold::ObservedHold,
+    writer::Writer,
+};
 use super::{
     Parts, STORE_DEADLINE, Timing, adopt, private_image::Audiences, upstream_check::UpstreamChecks,
 };
 use crate::{
     demand::{CachedImageEntry, Demand, RepositoryEntry, Use},
-    fill::{Filler, Priority},
+    fill::{FillError, Filler, Priority},
     holds::{HoldState, Holds, Release},
     peers::cache::pull_ahead::PullAheads,
     store::Store,
@@ -50,6 +55,7 @@ pub struct CachedImages {
     timing: Timing,
     forced: FirstSeen,
     overdue: FirstSeen,
+    limit_notices: LimitNotices,
     /// The UIDs of the objects that have just had an owner which did not exist.
     recent_orphans: Mutex<ExpiringMap<Option<String>, ()>>,
 }
@@ -92,6 +98,7 @@ impl CachedImages {
             timing,
             forced: FirstSeen::default(),
             overdue: FirstSeen::default(),
+            limit_notices: LimitNotices::new(parts.process.clone(), parts.demand.clone()),
             recent_orphans: Mutex::default(),
         }
     }
@@ -152,6 +159,16 @@ impl CachedImages {
         let wake_after = plan.wake_after;
         self.execute(writer, plan).await?;
 
+        let last_error = self
+            .filler
+            .jobs
+            .status(image)
+            .last
+            .and_then(|last| last.error);
+        if let Some(FillError::NamespaceLimit(excesses)) = last_error {
+            Box::pin(self.limit_notices.tell(image, &excesses)).await?;
+        }
+
         let is_recorded =
             hold.is_some() && self.sync_hold(image).await == Some(HoldState::Recorded);
         let retry = (!is_recorded).then_some(HOLD_RETRY);
@@ -208,12 +225,15 @@ impl CachedImages {
         // The fill is read before the store. One that ends in between then shows as running, and
         // triggers another pass.
         let fills = self.filler.jobs.status(image);
-        let stored = self
-            .store
-            .image(image)
-            .filter(|stored| self.store.is_intact(stored));
-        let inputs_changed = fills.last.as_ref().is_some_and(|last| {
-            last.error.is_some() && last.inputs != self.filler.planner.order(image).inputs()
+        let withdrawals = &self.demand.withdrawals;
+        let stored = self.store.image(image);
+        let stored = stored.filter(|stored| {
+            self.store.is_intact(stored) && withdrawals.of_record(stored).is_none()
+        });
+        let inputs_changed = fills.last.as_ref().is_some_and(|last| match &last.error {
+            Some(FillError::Withdrawn(refused)) => withdrawals.of_digest(&refused.digest).is_none(),
+            Some(_) => last.inputs != self.filler.planner.order(image).inputs(),
+            None => false,
         });
         let key = Use::Image(image.clone());
         let templates = self.demand.templates.find(&key);
@@ -240,6 +260,12 @@ impl CachedImages {
             update_interval: intervals.min(),
             stored: stored.as_ref().map(|stored| stored.record()),
             access: self.audiences.get(image),
+            withdrawal: self.demand.withdrawal_of(image),
+            tag_hold: ObservedHold::of(
+                &self.demand,
+                image,
+                stored.as_ref().map(|stored| stored.record()),
+            ),
             backend_error: self.store.backend_error(),
             platforms: self.demand.platforms(),
             stage: fills.stage,

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,7 +16,9 @@ use kuik_core::{
     },
     record::Record,
 };
+use withdrawals::Withdrawal;
 
+use super::tag_hold::ObservedHold;
 use crate::{
     fill::{Outcome, Stage},
     reconcile::{Timing, upstream_check::Observation},
@@ -35,10 +38,14 @@ pub struct Observed<'a> {
     /// Its Repository, unless that is being deleted.
     pub owner: Option<&'a Repository>,
     pub update_interval: Option<Duration>,
-    /// The stored copy, unless some of its content is lost.
+    /// The stored copy, unless it is withdrawn or some of its content is lost.
     pub stored: Option<&'a Record>,
     /// Which pods a private image is served to, once this process has worked that out.
     pub access: Option<Access>,
+    /// The withdrawal of what its name was last known to stand for.
+    pub withdrawal: Option<Arc<Withdrawal>>,
+    /// This is present for a tag that is held when it moves.
+    pub tag_hold: Option<ObservedHold>,
     /// Why the store can serve nothing.
     pub backend_error: Option<String>,
     pub platforms: Vec<Platform>,

@@ -8,8 +8,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     api::{
         cache::{
-            Access, CachedImage, CachedImageStatus, PodReference, UP_TO_DATE, UsedBy, phase,
-            upstream_state,
+            Access, CachedImage, CachedImageStatus, PodReference, TAG_HELD, UP_TO_DATE, UsedBy,
+            phase, upstream_state,
         },
         pull_ahead::{PULLED_AHEAD, PullAheadState},
     },
@@ -17,8 +17,9 @@ use kuik_core::{
     record::{Record, Visibility},
     text::{shorten, some_of},
 };
+use withdrawals::WITHDRAWN;
 
-use super::{expiry, observed::Observed, upstream};
+use super::{expiry, observed::Observed, tag_hold, upstream};
 use crate::fill::{FillError, Outcome, Stage};
 
 const MAX_LISTED_PODS: usize = 50;
@@ -79,6 +80,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         status.last_sync = Some(Time(last.finished));
     }
     upstream::describe(&mut status, observed);
+    tag_hold::describe(&mut status, observed, now);
     let failure = current_failure(observed, &old);
     status.up_to_date = failure.is_none()
         && status.is_cached
@@ -106,6 +108,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         conditions = conditions.progressing(phase, "asking upstream for the image");
     }
     status.phase = Some(phase.into());
+    conditions = tag_hold::with_condition(conditions, observed, &status);
 
     status.pull_ahead = observed.pull_ahead.clone();
     if let Some(worst) = status
@@ -221,6 +224,15 @@ fn current_failure(observed: &Observed, old: &CachedImageStatus) -> Option<Failu
             message: format!("the store cannot be read: {why}"),
         });
     }
+    // That is the cause also while its registry is down.
+    if let Some(withdrawal) = &observed.withdrawal
+        && observed.stored.is_none()
+    {
+        return Some(Failure {
+            reason: WITHDRAWN.into(),
+            message: withdrawal.to_string(),
+        });
+    }
     if let Some(last) = &observed.outcome {
         let error = last.error.as_ref()?;
         return Some(Failure {
@@ -309,6 +321,7 @@ pub fn events(object: &CachedImage, new: &CachedImageStatus) -> Vec<Event> {
         events.push(Event::normal("Cached", message));
     }
     if let Some(failed) = failure(new)
+        && failed.reason != TAG_HELD
         && failure(&old).is_none_or(|earlier| earlier.reason != failed.reason)
     {
         let kept = if new.is_cached {
@@ -322,6 +335,7 @@ pub fn events(object: &CachedImage, new: &CachedImageStatus) -> Vec<Event> {
         ));
     }
     events.extend(upstream::events(&image, &old, new));
+    events.extend(tag_hold::event(&image, &old, new));
     events.extend(expiry::event(&image, &old, new));
     events
 }

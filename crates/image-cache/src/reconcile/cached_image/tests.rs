@@ -99,6 +99,8 @@ impl World {
             workloads: Vec::new(),
             backend_error: None,
             access: None,
+            withdrawal: None,
+            tag_hold: None,
             just_admitted: false,
             owner: None,
             update_interval: None,

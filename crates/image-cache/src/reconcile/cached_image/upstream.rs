@@ -102,7 +102,14 @@ pub fn next_check(
     observed: &Observed,
     now: Timestamp,
 ) -> Option<Timestamp> {
-    let mut interval = observed.timing.check_interval?;
+    let of_hold = observed
+        .tag_hold
+        .as_ref()
+        .map(|hold| hold.policy.check_interval());
+    let mut interval = of_hold
+        .into_iter()
+        .chain(observed.timing.check_interval)
+        .min()?;
     if !status.is_cached || observed.stage.is_some() {
         return None;
     }

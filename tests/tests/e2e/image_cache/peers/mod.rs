@@ -5,6 +5,7 @@ mod nodes;
 mod outage;
 mod pull_ahead;
 mod rollout;
+mod withdrawals;
 
 use anyhow::Result;
 use kuik_core::api::peer::ZONE_LABEL;
@@ -12,12 +13,11 @@ use kuik_tests::{
     api::text,
     controller::Controller,
     image::{Image, host_arch, noise},
-    objects::{pod, with},
     peers::until_offered,
 };
 use serde_json::{Value, json};
 
-use super::World;
+use super::{World, pod_in};
 
 const PASSWORD: &str = "sesame";
 const BYTES: &str = "kuik_image_cache_proxy_bytes_total";
@@ -26,10 +26,6 @@ const FAULTS: &str = "kuik_image_cache_peer_faults_total";
 /// An image whose one layer has several pieces.
 fn large_image(seed: &str) -> Image {
     Image::with_layers(vec![noise(seed, 9 << 20)])
-}
-
-fn pod_in(namespace: &str, name: &str, node: &str, image: &str) -> Value {
-    with(pod(name, node, &[image]), "/metadata/namespace", namespace)
 }
 
 impl World {
@@ -59,15 +55,6 @@ impl World {
         self.api.patch("Node", node, labels).await?;
         let is_there = |peer: &Value| peer["metadata"]["labels"][ZONE_LABEL] == zone;
         self.api.until("ImagePeer", node, is_there).await.map(drop)
-    }
-
-    /// Creates a pod, waits until it runs, and gives the digest that it runs.
-    async fn digest_run_by(&self, pod: Value) -> Result<String> {
-        let created = self.api.create(pod).await?["metadata"].take();
-        let name = format!("{}/{}", text(&created["namespace"]), text(&created["name"]));
-        let running = self.api.phase("Pod", &name, "Running").await?;
-        let image_id = text(&running["status"]["containerStatuses"][0]["imageID"]);
-        Ok(image_id.rsplit('@').next().unwrap_or_default().into())
     }
 
     /// Runs a pod on a node, until its image is cached and that node offers it.

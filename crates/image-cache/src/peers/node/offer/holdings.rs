@@ -15,6 +15,7 @@ use kuik_core::{
 };
 use node_runtime::containerd::content_file;
 use parking_lot::{Mutex, RwLock};
+use withdrawals::Withdrawals;
 
 use crate::peers::protocol::Sharing;
 
@@ -24,6 +25,8 @@ const FRESH_FOR: Duration = Duration::from_secs(600);
 pub struct Holdings {
     /// containerd's content store.
     pub directory: PathBuf,
+    /// What these cover is offered to nobody.
+    pub withdrawals: Withdrawals,
     /// This is absent until the runtime has been asked once.
     inventory: RwLock<Option<Arc<Inventory>>>,
     /// The layers of a rollout. Their image may not be whole yet, nor its CachedImage ready.
@@ -57,6 +60,7 @@ impl Holdings {
     pub fn new(directory: PathBuf) -> Self {
         Self {
             directory,
+            withdrawals: Withdrawals::default(),
             inventory: RwLock::default(),
             fresh: Mutex::default(),
         }
@@ -85,6 +89,11 @@ impl Holdings {
         fresh.insert((repo, digest), sharing, Instant::now(), FRESH_FOR);
     }
 
+    /// Nothing tells which image such a layer is of, so a withdrawal ends the sharing of them all.
+    pub fn forget_fresh(&self) {
+        *self.fresh.lock() = ExpiringMap::default();
+    }
+
     /// Whom a layer may be passed on to, if it has just been pulled.
     pub fn sharing_of(&self, repo: &Repo, digest: &Digest) -> Option<Sharing> {
         let key = (repo.clone(), digest.clone());
@@ -96,9 +105,15 @@ impl Holdings {
         let inventory = self.inventory().unwrap_or_default();
         let images = inventory.by_repo.get(repo).into_iter().flatten();
         images
-            .filter(|image| image.content.contains(digest))
+            .filter(|image| image.content.contains(digest) && !self.is_withdrawn(image))
             .map(|image| image.root.clone())
             .collect()
+    }
+
+    fn is_withdrawn(&self, image: &HeldImage) -> bool {
+        let mut content = image.content.iter();
+        self.withdrawals.of_digest(&image.root).is_some()
+            || content.any(|digest| self.withdrawals.of_child(digest).is_some())
     }
 
     pub fn digest_of_tag(&self, image: &ImageRef) -> Option<Digest> {

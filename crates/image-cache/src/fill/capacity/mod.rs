@@ -1,9 +1,12 @@
-//! Keeps the store within `--store-limit`, and warns before it is full.
+//! Keeps the store within `--store-limit` and each namespace within its own, and warns before the
+//! store is full.
 //!
 //! This carries evictions out. [`StoreUsage`] knows how full the store is, and which images must go.
 //!
 //! Room is made for an image once all of it has come, so that a fill which fails has evicted nothing.
 //! Until then its downloads lie beside the limit.
+
+mod namespaces;
 
 use std::{collections::HashSet, io, sync::Arc};
 
@@ -12,6 +15,7 @@ use controller_kit::{Process, events::Event, explain};
 use kube::Resource;
 use kuik_core::{ImageRef, api::cache::upstream_state};
 use tokio::sync::Mutex;
+use withdrawals::refuse_withdrawn;
 
 use super::{
     FillError,
@@ -110,18 +114,18 @@ impl Capacity {
     }
 
     async fn admit(&self, newcomer: &IndexedImage) -> Result<(), FillError> {
+        refuse_withdrawn(self.demand.withdrawals.of_record(newcomer))?;
         let _making_room = self.warning.lock().await;
         newcomer.reserve_room();
         self.store.index.mark_as_changed(&newcomer.image);
-        let Some(limit) = self.limit else {
-            return Ok(());
-        };
-        self.drop_leftovers_over(limit, Some(&newcomer.image))
-            .await?;
-        if self.usage.totals().protected > limit {
-            return Err(FillError::OverLimit(ByteSize(limit)));
+        if let Some(limit) = self.limit {
+            self.drop_leftovers_over(limit, Some(&newcomer.image))
+                .await?;
+            if self.usage.totals().protected > limit {
+                return Err(FillError::OverLimit(ByteSize(limit)));
+            }
         }
-        Ok(())
+        self.check_namespaces(newcomer)
     }
 
     async fn is_volume_too_small(&self, limit: u64) -> io::Result<bool> {
@@ -147,6 +151,7 @@ impl Capacity {
     /// Makes room for an image whose content is all there, and has its name serve it.
     pub async fn commit(&self, lease: &GcLease) -> Result<(), FillError> {
         let image = &lease.pinned.image;
+        refuse_withdrawn(self.demand.withdrawals.of_record(&lease.pinned))?;
         self.enforce_limit(Some(image)).await?;
         if self.store.commit(lease).await?.is_some() {
             self.counters.count_deletion(image, Reason::Replaced);

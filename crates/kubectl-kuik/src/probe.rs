@@ -16,10 +16,10 @@ use oci_registry::{Credential, Error, Retry};
 use registry_access::pull_secrets::{self, Found, PullIdentity};
 use tokio::time::timeout;
 
-use crate::{cluster::Cluster, flags::AuditFlags, output};
+use crate::{cluster::Cluster, flags::ProbeFlags, output};
 
 const QUESTIONS_AT_ONCE: usize = 32;
-/// Within one audit, nothing is asked twice.
+/// Within one command, nothing is asked twice.
 const FOREVER: Duration = Duration::MAX;
 
 /// Whether a pod with this identity could pull this image.
@@ -43,7 +43,7 @@ pub type Answers = HashMap<Question, Result<ImageContent, Error>>;
 
 pub async fn ask_all(
     cluster: &Cluster,
-    flags: &AuditFlags,
+    flags: &ProbeFlags,
     questions: BTreeSet<Question>,
 ) -> anyhow::Result<Answers> {
     let prober = Prober {
@@ -85,7 +85,7 @@ async fn read_platforms(
 
 /// A client that retries once, and that lets a loopback registry speak plain HTTP, as runtimes do.
 fn registry_client(
-    flags: &AuditFlags,
+    flags: &ProbeFlags,
     questions: &BTreeSet<Question>,
 ) -> anyhow::Result<oci_registry::Client> {
     let mut config = flags.registries.config()?;
