@@ -101,6 +101,7 @@ pub fn build_inputs() -> Result<()> {
         "kuik-tag-policy",
         "next",
         &binary,
+        Profile::E2e,
     )?;
 
     // An isolated task sees nothing of the checkout but the target directory.

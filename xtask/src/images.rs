@@ -19,8 +19,6 @@ use crate::{
     controller::Controller,
 };
 
-const MAX_COMPRESSED_BYTES: usize = 15_000_000;
-
 pub struct Built {
     pub name: String,
     pub layout: PathBuf,
@@ -60,7 +58,7 @@ pub fn build(
         let name = controller.binary();
         let binary = fs::read(profile.directory().join(&name))?;
         let layout = directory.join(&name);
-        let digest = write_layout(&layout, &name, tag, &binary)?;
+        let digest = write_layout(&layout, &name, tag, &binary, profile)?;
         built.push(Built {
             name,
             layout,
@@ -68,6 +66,15 @@ pub fn build(
         });
     }
     Ok(built)
+}
+
+/// The limit of an image that we ship is 15 MB. Without link-time optimization, the same code is
+/// two fifths larger.
+fn max_megabytes(profile: Profile) -> usize {
+    match profile {
+        Profile::Release => 15,
+        Profile::E2e => 20,
+    }
 }
 
 fn push(image: &Built, registry: &str, tag: &str) -> Result<()> {
@@ -128,14 +135,21 @@ fn file_system(name: &str, binary: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// Replaces `layout` with an OCI layout of one image, and gives that image's digest.
-pub fn write_layout(layout: &Path, name: &str, tag: &str, binary: &[u8]) -> Result<Digest> {
+pub fn write_layout(
+    layout: &Path,
+    name: &str,
+    tag: &str,
+    binary: &[u8],
+    profile: Profile,
+) -> Result<Digest> {
     let archive = file_system(name, binary)?;
     let mut gzip = GzEncoder::new(Vec::new(), Compression::default());
     gzip.write_all(&archive)?;
     let layer = gzip.finish()?;
+    let limit = max_megabytes(profile);
     ensure!(
-        layer.len() <= MAX_COMPRESSED_BYTES,
-        "{name} is {} bytes compressed, over the limit of 15 MB",
+        layer.len() <= limit * 1_000_000,
+        "{name} is {} bytes compressed, over the limit of {limit} MB",
         layer.len()
     );
 
@@ -248,7 +262,13 @@ mod tests {
                 .output()?;
             assert!(String::from_utf8(version.stdout)?.starts_with(&image.name));
             assert_eq!(
-                write_layout(&sandbox.path("again"), &image.name, "test", &binary)?,
+                write_layout(
+                    &sandbox.path("again"),
+                    &image.name,
+                    "test",
+                    &binary,
+                    Profile::E2e
+                )?,
                 image.digest
             );
         }

@@ -50,7 +50,7 @@ pub fn build() -> Result<()> {
         let layout = version.layout(controller.name());
         let layout = real::inputs().join("images").join(layout);
         let binary = fs::read(binaries.join(&name))?;
-        images::write_layout(&layout, &name, version.tag(), &binary)?;
+        images::write_layout(&layout, &name, version.tag(), &binary, Profile::E2e)?;
     }
     Ok(())
 }

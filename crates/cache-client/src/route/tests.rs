@@ -744,3 +744,17 @@ fn under_cri_o_a_short_name_is_left_alone_and_is_not_called_covered() {
     let excluded = Obstacle::Excluded(Exclusion::ShortName);
     assert_eq!(on_cri_o.survives_outage(), Err(excluded));
 }
+
+#[test]
+fn a_failure_is_told_without_the_pull_secrets_of_other_namespaces() {
+    let message = "it answered 401; Secret blog/login does not exist; Secret shop/own is malformed: \
+                   no auths; ServiceAccount blog/deploy does not exist";
+    let image = ImageFacts {
+        failure: Some(("Unauthorized".into(), message.into())),
+        ..image_facts(Kind::ByNodeLogin)
+    };
+    assert_eq!(
+        image.failure_for("shop").unwrap(),
+        "it answered 401; Secret shop/own is malformed: no auths"
+    );
+}
