@@ -24,7 +24,12 @@ pub async fn remove_everywhere<M: Machines>(
     let nodes = real.nodes();
     let content = Image::runnable(&real.busybox, "withdrawn");
     let image = real.push("withdrawn/app:1", &content).await?;
-    let at_zero = workload("Deployment", "withdrawn", pod_spec(&[&image]));
+    let (on_same_base, _) = real.push_runnable("withdrawn/other:1").await?;
+    let at_zero = workload(
+        "Deployment",
+        "withdrawn",
+        pod_spec(&[&image, &on_same_base]),
+    );
     api.create(with(at_zero, "/spec/replicas", 0)).await?;
     for node in &nodes {
         api.create(pod(node, node, &[&image])).await?;
@@ -33,6 +38,7 @@ pub async fn remove_everywhere<M: Machines>(
         api.phase("Pod", node, "Running").await?;
     }
     api.until_cached(&image).await?;
+    api.until_cached(&on_same_base).await?;
     mirror::fill(real, "withdrawn").await?;
     let layers: Vec<_> = content.layers.iter().map(Digest::of).collect();
     let places = async || places_of(real, &content.digest, &layers[1]).await;
