@@ -25,6 +25,7 @@ use controller_kit::{
     watch::{Cache, Key, list_if_installed},
 };
 use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
+pub use kuik_core::api::withdrawal::WITHDRAWN;
 use kuik_core::{
     Digest, ImageRef,
     api::{
@@ -38,9 +39,6 @@ use oci_registry::{Content, Manifest};
 use tokio::sync::watch;
 
 pub use self::status::set_condition;
-
-/// The reason of each condition that tells of a withdrawn image.
-pub const WITHDRAWN: &str = "Withdrawn";
 
 /// An ImageWithdrawal with its digests parsed. Its `Display` is a clause for people.
 #[derive(Debug)]

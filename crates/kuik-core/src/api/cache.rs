@@ -14,6 +14,7 @@ use super::{
     conditions_schema, definition_of, is_default,
     peer::ImagePeer,
     pull_ahead::{PullAhead, PullAheadStatus},
+    withdrawal::WITHDRAWN,
 };
 use crate::{
     Digest, ImageRef,
@@ -193,12 +194,16 @@ impl CachedImage {
         conditions::find(&self.status.as_ref()?.conditions, READY)
     }
 
-    /// Whether its registry has never shown the image, and nothing wants it any more. That is what
-    /// a mistyped name leaves behind, and it needs nobody's attention.
+    /// Whether it is not cached, and that needs nobody's attention. A mistyped name leaves an image
+    /// behind that its registry has never shown, and an old ReplicaSet names one that is withdrawn.
     pub fn is_abandoned(&self) -> bool {
         let Some(status) = self.own_status() else {
             return false;
         };
+        if self.failure_reason() == Some(WITHDRAWN) {
+            let has_pods = status.used_by.as_ref().is_some_and(|users| users.count > 0);
+            return !has_pods && !self.spec.is_retained();
+        }
         // Some registries refuse a request for what they do not have.
         let is_absent = conditions::find_false(&status.conditions, conditions::READY)
             .is_some_and(|ready| matches!(ready.reason.as_str(), "NotFound" | "Unauthorized"));

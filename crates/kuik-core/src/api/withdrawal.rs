@@ -13,6 +13,8 @@ use super::{
 };
 use crate::{Digest, ImageRef, conditions::Condition};
 
+/// The reason of each condition that tells of a withdrawn image.
+pub const WITHDRAWN: &str = "Withdrawn";
 /// The condition that is true while a pod runs the content.
 pub const IN_USE: &str = "InUse";
 /// The image cache's condition, which is true once its store does not have the content.
@@ -45,7 +47,7 @@ pub fn definition() -> Definition {
             rule(
                 &format!("self.image.matches(r'{IMAGE_PATTERN}')"),
                 "image must be a digest, or a name that ends in @ and a digest; kubectl kuik withdraw \
-                 IMAGE --dry-run -o yaml resolves a tag",
+                 IMAGE --reason TEXT --dry-run -o yaml resolves a tag",
             ),
             rule(
                 "self.image == oldSelf.image",

@@ -4,13 +4,14 @@ use anyhow::Result;
 use kuik_tests::{
     Mode,
     api::{condition, text},
-    cache::object_name,
+    cache::{object_name, point_webhook_at},
     consistently,
     cosign::{self, Format},
     eventually,
+    front::Auth,
     image::{Image, host_arch},
     node::Client,
-    objects::{pod, pulled_always, with},
+    objects::{pod, pulled_always, with, with_secret},
 };
 use serde_json::{Value, json};
 
@@ -270,6 +271,31 @@ async fn a_pod_that_could_get_around_the_hold_is_named() -> Result<()> {
     assert_mentions(
         message_of(world.until_hold(&image, "NotPinned").await?),
         &["default/kept"],
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pinned_pod_starts_although_the_hijacker_has_deleted_the_known_digest() -> Result<()> {
+    let mut world = World::prepare_as_shipped().await?;
+    Mode::OnFailure.set_up_nodes(&world)?;
+    world.cache.controller.command.arg("--hold-moved-tags=.*");
+    world.launch().await?;
+    let router = world.cache.add_router(&world.local).await?;
+    point_webhook_at(&world.api, &router.host).await?;
+    world.front.require(Auth::Basic("sesame"));
+    world.set_password("login", "sesame").await?;
+    let known = Image::multi_platform("known");
+    let image = world.publish("app:1", &known).await?;
+    let pod_on = |node: &str| with_secret(pod(node, node, &[&image]), "login");
+    world.run_pod(pod_on("node-a")).await?;
+    world.until_pinned(&image, &known).await?;
+
+    world.upstream.delete("app", &known).await?;
+    world.publish("app:1", &Image::new("hijacked")).await?;
+    assert_eq!(
+        world.digest_run_by(pod_on("node-b")).await?,
+        known.digest.as_str()
     );
     Ok(())
 }

@@ -81,6 +81,11 @@ async fn it_goes_under_every_name_while_its_pod_and_a_shared_layer_stay() -> Res
     }
     let problems = api.kuik(&["status"]).await?;
     assert_mentions(&problems.stdout, &[&name, "default/web"]);
+    // What only a workload without pods names would otherwise keep `status` red for good.
+    assert!(
+        !problems.stdout.contains(&object_name(&alias)),
+        "{problems:?}"
+    );
 
     // The registry still has it, and a workload brings its object back.
     let layer = Digest::of(&platform.layers[1]);

@@ -662,7 +662,7 @@ spec:
             - reason
             type: object
             x-kubernetes-validations:
-            - message: image must be a digest, or a name that ends in @ and a digest; kubectl kuik withdraw IMAGE --dry-run -o yaml resolves a tag
+            - message: image must be a digest, or a name that ends in @ and a digest; kubectl kuik withdraw IMAGE --reason TEXT --dry-run -o yaml resolves a tag
               rule: self.image.matches(r'^([a-zA-Z0-9\[][\]a-zA-Z0-9._:/-]*@)?sha(256:[0-9a-f]{64}|512:[0-9a-f]{128})$')
             - message: image cannot be changed; create another withdrawal
               rule: self.image == oldSelf.image
