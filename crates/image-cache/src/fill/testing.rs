@@ -25,6 +25,7 @@ pub struct Fixture {
     pub store: Arc<Store>,
     pub credentials: Arc<Credentials>,
     pub capacity: Arc<Capacity>,
+    pub holds: Arc<Holds>,
     pub filler: Arc<Filler>,
     pub counters: Counters,
     /// The sample's name upstream.
@@ -84,7 +85,7 @@ impl Fixture {
             process.clone(),
             demand.clone(),
             store.clone(),
-            holds,
+            holds.clone(),
             counters.clone(),
             limit,
         );
@@ -110,6 +111,7 @@ impl Fixture {
             store,
             credentials,
             capacity,
+            holds,
             filler,
             counters,
             image: format!("{}/app:1", upstream.host).parse().unwrap(),

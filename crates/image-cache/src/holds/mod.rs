@@ -35,6 +35,7 @@ use kuik_core::{ImageRef, api::cache::CachedImage, record::Record};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::OnceCell;
+use tracing::Instrument;
 
 use self::hold::{Hold, Restoration};
 pub use self::{
@@ -123,8 +124,21 @@ impl Holds {
 
     /// Restores what the CachedImages of an image lack, or else records them in the store. While
     /// they have not changed, this costs no request.
-    pub async fn sync(&self, image: &ImageRef) -> anyhow::Result<HoldState> {
-        let _lock = self.locks.acquire(image.clone()).await;
+    ///
+    /// A caller may stop waiting. The work then goes on under the image's lock, since the store could
+    /// otherwise carry out an abandoned write after a later deletion.
+    pub async fn sync(self: &Arc<Self>, image: &ImageRef) -> anyhow::Result<HoldState> {
+        let lock = self.locks.acquire(image.clone()).await;
+        let this = self.clone();
+        let image = image.clone();
+        let syncing = async move {
+            let _lock = lock;
+            this.sync_locked(&image).await
+        };
+        tokio::spawn(syncing.in_current_span()).await?
+    }
+
+    async fn sync_locked(&self, image: &ImageRef) -> anyhow::Result<HoldState> {
         let entries = self.demand.cached_images_of(image);
         let objects: Vec<_> = entries.iter().map(|entry| &entry.object).collect();
         let fingerprint = fingerprint(&objects);
@@ -245,4 +259,31 @@ fn fingerprint(objects: &[&CachedImage]) -> u64 {
         (&metadata.labels, &metadata.annotations, last_used).hash(&mut hasher);
     }
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use kuik_core::api::cache::CACHED_IMAGE_FINALIZER;
+
+    use super::*;
+    use crate::{demand::testing::add_object, fill::testing::Fixture};
+
+    #[tokio::test]
+    async fn a_sync_that_its_pass_has_given_up_on_ends_before_a_release_begins() {
+        let Fixture {
+            demand,
+            holds,
+            image,
+            ..
+        } = &Fixture::new().await;
+        let spec = serde_json::from_value(json!({"sourceImage": image})).unwrap();
+        let mut object = CachedImage::new("app", spec);
+        object.metadata.finalizers = Some(vec![CACHED_IMAGE_FINALIZER.into()]);
+        add_object(demand, object);
+
+        assert!(holds.sync(image).now_or_never().is_none());
+        let _lock = holds.locks.acquire(image.clone()).await;
+        assert!(holds.read(image).await.unwrap().objects.contains_key("app"));
+    }
 }
