@@ -68,6 +68,7 @@ image-cache:
   - {key: holdMovedTags.publicKeys, default: [], about: "Keys as in cosign.pub, whose signature releases that content at once."}
   - {key: namespaceLimit, default: "", about: "The most that one namespace's images may take, such as 20Gi. By default nine tenths of what the others leave."}
   - {key: peers, default: false, about: Whether nodes serve each other. It gives each proxy containerd's socket.}
+  - {key: autoPullAhead, default: false, about: "Whether a workload's new images are pulled onto its nodes while it rolls. It needs peers."}
   - {key: store.size, default: 50Gi, pattern: "^[1-9][0-9]{0,5}(Gi|Ti)$", about: "The size of the volume, in Gi or Ti."}
   - {key: store.limit, default: "", about: "The most that images may take. By default nine tenths of store.size, and on S3 no limit."}
   - {key: store.storageClass, default: "", about: By default that of the cluster.}

@@ -106,10 +106,13 @@ impl Image {
     /// An image that a real node can run until it is stopped. Each seed gives another, and all
     /// share one large layer.
     pub fn runnable(busybox: &[u8], seed: &str) -> Self {
-        let layers = vec![
-            archive(&[("busybox", busybox)], 0o755),
-            archive(&[("seed", seed.as_bytes())], 0o644),
-        ];
+        let layer = archive(&[("seed", seed.as_bytes())], 0o644);
+        Self::runnable_with(busybox, vec![layer])
+    }
+
+    /// The same with these layers from [`archive`] above the shared one.
+    pub fn runnable_with(busybox: &[u8], mut layers: Vec<Bytes>) -> Self {
+        layers.insert(0, archive(&[("busybox", busybox)], 0o755));
         let idle = [
             "/busybox",
             "sh",

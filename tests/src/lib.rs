@@ -17,6 +17,7 @@ pub mod front;
 pub mod helm;
 pub mod image;
 mod kinds;
+pub mod link;
 mod local;
 pub mod manual;
 mod mode;

@@ -32,8 +32,8 @@ impl Registry {
     }
 
     /// Starts one that is a pull-through cache of another.
-    pub async fn pull_through(sandbox: &Arc<Sandbox>, upstream: &Self) -> Result<Self> {
-        let proxy = json!({"remoteurl": format!("http://{}", upstream.host)});
+    pub async fn pull_through(sandbox: &Arc<Sandbox>, upstream_host: &str) -> Result<Self> {
+        let proxy = json!({"remoteurl": format!("http://{upstream_host}")});
         Self::with_settings(sandbox, json!({"proxy": proxy})).await
     }
 

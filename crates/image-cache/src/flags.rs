@@ -112,6 +112,10 @@ pub struct ControllerFlags {
     /// pull ahead. The proxies need --containerd-socket
     #[arg(long)]
     pub peers: bool,
+    /// Pull a workload's new images onto the nodes that run its pods, and those of DaemonSets onto
+    /// new nodes
+    #[arg(long, requires = "peers")]
+    pub auto_pull_ahead: bool,
     /// With --peers, how old a node without a ready proxy may get before its start-up taint is
     /// lifted anyway
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = at_least_a_second)]
@@ -260,6 +264,10 @@ pub struct ProxyFlags {
     /// Where a layer from another node is kept while it is checked
     #[arg(long, value_name = "DIR", default_value = "/var/cache/kuik")]
     pub scratch_dir: PathBuf,
+    /// How much of containerd's disk must stay free after a pull that --auto-pull-ahead has ordered.
+    /// The kubelet collects images below 15
+    #[arg(long, value_name = "PERCENT", default_value_t = 20, value_parser = clap::value_parser!(u8).range(..=100))]
+    pub pull_ahead_free_percent: u8,
     /// How long after this proxy's start its node's start-up taint is lifted, even if pulls through
     /// it do not work
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = at_least_a_second)]

@@ -9,3 +9,6 @@ pub const MISS: &str = "miss";
 
 /// Names the registry that the request was taken to mean.
 pub const REGISTRY: &str = "kuik-registry";
+
+/// Is on a manifest that anyone may have by its digest, without a word from its registry.
+pub const PUBLIC: &str = "kuik-public";

@@ -1,9 +1,11 @@
-//! Goes on with a blob from a second response, when the store could not take the first.
+//! Reads a blob from some byte on: from its registry, or from a response that has all of it.
 
-use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use bytes::Bytes;
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use kuik_core::Digest;
+use oci_registry::Remote;
 use oci_serve::file::blocking;
 
 /// A chunk of a blob, cut where the part ends that the reader does not need.
@@ -12,6 +14,24 @@ struct Cut {
     offset: u64,
     skipped: Bytes,
     wanted: Bytes,
+}
+
+/// A range of a blob of `size` bytes. Only the whole can be checked against the digest here, so a
+/// part is left to the runtime that puts it together.
+pub async fn from_registry(
+    remote: &Remote,
+    digest: &Digest,
+    size: u64,
+    range: Range<u64>,
+) -> Result<BoxStream<'static, io::Result<Bytes>>, oci_registry::Error> {
+    let chunks = if range == (0..size) {
+        let blob = remote.blob(digest, Some(size)).await?;
+        blob.into_stream().boxed()
+    } else {
+        let part = remote.blob_bytes(digest, size, range).await?;
+        part.into_stream().boxed()
+    };
+    Ok(chunks.map_err(io::Error::other).boxed())
 }
 
 /// The bytes of `blob` from `start` on.

@@ -9,6 +9,7 @@ pub mod images;
 pub mod in_use;
 pub mod nodes;
 pub mod owners;
+pub mod placement;
 pub mod pods;
 pub mod resources;
 pub mod workloads;

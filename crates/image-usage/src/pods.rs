@@ -18,6 +18,8 @@ use kuik_core::{
 use registry_access::pull_secrets::PullIdentity;
 use serde::{Deserialize, Deserializer};
 
+use crate::placement::NodeConstraints;
+
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 const VIRTUAL_NODE_LABELS: [(&str, &str); 2] = [
     ("eks.amazonaws.com/compute-type", "fargate"),
@@ -289,6 +291,16 @@ impl PodSpec {
         }
         self.image_volumes
             .retain(|volume| !is_unwanted(&volume.reference));
+    }
+
+    /// What it asks of its node.
+    pub fn node_constraints(&self) -> NodeConstraints {
+        NodeConstraints {
+            node_name: self.node_name.clone(),
+            node_selector: self.node_selector.clone(),
+            required_affinity: self.affinity.node_affinity.required.clone(),
+            tolerations: self.tolerations.clone(),
+        }
     }
 
     /// Whether it can run only on Windows nodes.

@@ -10,6 +10,8 @@
 
 use std::{collections::BTreeMap, str::FromStr};
 
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+
 use crate::{names, text::shorten};
 
 const MAX_SELECTOR_LEN: usize = 8192;
@@ -59,6 +61,27 @@ impl FromStr for Selector {
         }
         Ok(Self { requirements })
     }
+}
+
+/// Whether labels meet one of the `matchExpressions` of a node selector. One that is invalid is met
+/// by none.
+pub fn meets_expression(
+    labels: &BTreeMap<String, String>,
+    expression: &NodeSelectorRequirement,
+) -> bool {
+    let values = expression.values.clone().unwrap_or_default();
+    let bound = values.first().and_then(|value| value.parse().ok());
+    let operator = match (expression.operator.as_str(), bound) {
+        ("Exists", _) => Operator::Exists,
+        ("DoesNotExist", _) => Operator::DoesNotExist,
+        ("In", _) => Operator::In(values),
+        ("NotIn", _) => Operator::NotIn(values),
+        ("Gt", Some(bound)) => Operator::GreaterThan(bound),
+        ("Lt", Some(bound)) => Operator::LessThan(bound),
+        _ => return false,
+    };
+    Requirement::new(&expression.key, operator)
+        .is_some_and(|requirement| requirement.holds_for(labels))
 }
 
 /// Splits at each comma that is not inside the parentheses of a set.

@@ -45,6 +45,9 @@ pub enum RequestKind {
     ManifestHead,
     /// A layer or a configuration.
     Blob,
+    /// A part of a layer, on a further connection that only speeds its download up. It is counted,
+    /// and shows nothing of the registry's health.
+    ParallelRange,
     /// Tags or referrers.
     List,
     /// An upload, a mount, a new manifest or a deletion.
@@ -75,6 +78,7 @@ impl RequestKind {
             Self::ManifestGet => "manifest_get",
             Self::ManifestHead => "manifest_head",
             Self::Blob => "blob",
+            Self::ParallelRange => "parallel_range",
             Self::List => "list",
             Self::Write => "write",
         }
@@ -196,7 +200,7 @@ impl Penalty {
 impl Attempt<'_> {
     fn pause_key(self) -> (Credential, Traffic) {
         let traffic = match self.kind {
-            RequestKind::Blob => Traffic::Blobs,
+            RequestKind::Blob | RequestKind::ParallelRange => Traffic::Blobs,
             _ => Traffic::Other,
         };
         (self.credential.clone(), traffic)
@@ -238,6 +242,9 @@ impl HealthTracker {
         self.with(attempt.repo, now, |registry| {
             let result = result_of(outcome);
             registry.count(attempt.kind, result);
+            if attempt.kind == RequestKind::ParallelRange {
+                return;
+            }
             registry.last_request = Some(now);
             registry.failures_in_a_row = match result {
                 RequestResult::Failed => registry.failures_in_a_row.saturating_add(1),
@@ -257,6 +264,9 @@ impl HealthTracker {
     pub fn record_stall(&self, repo: &Repo, kind: RequestKind, now: Instant) {
         self.with(repo, now, |registry| {
             registry.count(kind, RequestResult::Failed);
+            if kind == RequestKind::ParallelRange {
+                return;
+            }
             registry.last_request = Some(now);
             registry.failures_in_a_row = registry.failures_in_a_row.max(FAILURES_IN_A_ROW);
         });

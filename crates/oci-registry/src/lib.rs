@@ -55,7 +55,7 @@ mod tls;
 mod transport;
 mod upload;
 
-pub use blob::Blob;
+pub use blob::{Blob, BlobBytes, ensure_digest};
 pub use client::{Client, Config};
 pub use credentials::Credential;
 pub use error::{ConfigError, Error};

@@ -30,6 +30,8 @@ pub struct Reply {
     body: Body,
     /// This is dropped once the reply has been sent, or given up.
     guard: Option<Box<dyn Send>>,
+    /// See [`Self::counted`].
+    count: Option<Box<dyn Fn(u64) + Send>>,
 }
 
 /// Where the bytes of a reply are.
@@ -76,6 +78,23 @@ impl Delivery {
 impl Body {
     /// The body for a `HEAD`.
     pub const EMPTY: Self = Self::Bytes(Bytes::new());
+
+    /// Its bytes, for a caller that wants to look at them.
+    pub fn into_stream(self) -> BoxStream<'static, io::Result<Bytes>> {
+        match self {
+            Self::Bytes(bytes) => stream::iter([Ok(bytes)]).boxed(),
+            Self::File(file, range) => file::stream(file, range).boxed(),
+            Self::Growing(file, pieces) => {
+                let read = move |piece| match piece {
+                    Piece::Written(range) => file::stream(file.clone(), range).boxed(),
+                    Piece::Unwritten(bytes) => stream::iter([Ok(bytes)]).boxed(),
+                };
+                pieces.map_ok(read).try_flatten().boxed()
+            }
+            Self::Stream(chunks) => chunks,
+            Self::Relayed(body) => body.into_stream().boxed(),
+        }
+    }
 }
 
 impl Reply {
@@ -151,21 +170,34 @@ impl Reply {
         self
     }
 
+    /// Tells `count` of the bytes of its body.
+    ///
+    /// A whole body is counted now. A part is counted by what is sent of it, since containerd asks
+    /// for all the rest of a layer when it wants one chunk, and then hangs up.
+    pub fn counted(mut self, count: impl Fn(u64) + Send + 'static) -> Self {
+        if self.status == StatusCode::PARTIAL_CONTENT {
+            self.count = Some(Box::new(count));
+        } else {
+            count(self.length.unwrap_or(0));
+        }
+        self
+    }
+
     /// Its body, for a caller that wants to look at the bytes.
     pub fn into_stream(self) -> BoxStream<'static, io::Result<Bytes>> {
-        match self.body {
-            Body::Bytes(bytes) => stream::iter([Ok(bytes)]).boxed(),
-            Body::File(file, range) => file::stream(file, range).boxed(),
-            Body::Growing(file, pieces) => {
-                let read = move |piece| match piece {
-                    Piece::Written(range) => file::stream(file.clone(), range).boxed(),
-                    Piece::Unwritten(bytes) => stream::iter([Ok(bytes)]).boxed(),
-                };
-                pieces.map_ok(read).try_flatten().boxed()
+        let chunks = self.body.into_stream();
+        match self.count {
+            Some(count) => {
+                let count = move |chunk: &Bytes| count(chunk.len() as u64);
+                chunks.inspect_ok(count).boxed()
             }
-            Body::Stream(chunks) => chunks,
-            Body::Relayed(body) => body.into_stream().boxed(),
+            None => chunks,
         }
+    }
+
+    /// Takes its body out. What it is [holding](Self::holding) stays with it.
+    pub fn take_body(&mut self) -> Body {
+        std::mem::replace(&mut self.body, Body::EMPTY)
     }
 
     /// Its whole body, unless that is longer than `limit`.
@@ -188,6 +220,7 @@ impl Reply {
             length,
             body,
             guard: None,
+            count: None,
         }
     }
 
@@ -220,6 +253,7 @@ impl Reply {
             length: Some(head.content_length),
             body: Body::Relayed(Box::new(body)),
             guard: None,
+            count: None,
         }
     }
 
@@ -247,11 +281,18 @@ impl Reply {
         head + "\r\n"
     }
 
-    pub(crate) async fn send(self, wire: &mut Wire, delivery: Delivery) -> io::Result<()> {
+    pub(crate) async fn send(mut self, wire: &mut Wire, delivery: Delivery) -> io::Result<()> {
         let head = self.head(delivery);
-        let _guard = self.guard;
-        let head = head.as_bytes();
-        match self.body {
+        let before_body = wire.sent_bytes() + head.len() as u64;
+        let outcome = self.write(wire, head.as_bytes(), delivery).await;
+        if let Some(count) = &self.count {
+            count(wire.sent_bytes().saturating_sub(before_body));
+        }
+        outcome
+    }
+
+    async fn write(&mut self, wire: &mut Wire, head: &[u8], delivery: Delivery) -> io::Result<()> {
+        match self.take_body() {
             // This comes first even for a `HEAD`, so that the other connection is used again.
             Body::Relayed(body) => Box::pin(body.relay(wire, head)).await,
             _ if delivery.is_head || self.length == Some(0) => wire.write(head).await,

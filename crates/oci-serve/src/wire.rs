@@ -54,6 +54,7 @@ pub struct Wire {
     stream: Either<TcpStream, Box<TlsStream<BufReader<TcpStream>>>>,
     /// What has been received and not yet used.
     buffer: BytesMut,
+    sent_bytes: u64,
 }
 
 impl From<TcpStream> for Wire {
@@ -61,6 +62,7 @@ impl From<TcpStream> for Wire {
         Self {
             stream: Either::Left(stream),
             buffer: BytesMut::new(),
+            sent_bytes: 0,
         }
     }
 }
@@ -87,7 +89,12 @@ impl Wire {
         Self {
             stream: Either::Right(Box::new(stream)),
             buffer: BytesMut::new(),
+            sent_bytes: 0,
         }
+    }
+
+    pub(crate) fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
     }
 
     pub(crate) fn is_secure(&self) -> bool {
@@ -148,7 +155,8 @@ impl Wire {
 
     pub(crate) async fn write(&mut self, mut bytes: impl Buf) -> io::Result<()> {
         while bytes.has_remaining() {
-            make_progress(STALL_TIMEOUT, self.stream.write_buf(&mut bytes)).await?;
+            let sent = make_progress(STALL_TIMEOUT, self.stream.write_buf(&mut bytes)).await?;
+            self.sent_bytes += sent as u64;
         }
         if self.is_secure() {
             tokio::time::timeout(STALL_TIMEOUT, self.stream.flush()).await??;
@@ -164,6 +172,7 @@ impl Wire {
             let sent =
                 make_progress(STALL_TIMEOUT, socket.async_io(Interest::WRITABLE, send)).await?;
             head = &head[sent..];
+            self.sent_bytes += sent as u64;
         }
         self.write(head).await
     }
@@ -173,7 +182,7 @@ impl Wire {
         file: &Arc<File>,
         range: Range<u64>,
     ) -> io::Result<()> {
-        let Some(socket) = self.plain_socket() else {
+        let Either::Left(socket) = &self.stream else {
             let mut chunks = pin!(file::stream(file.clone(), range));
             while let Some(chunk) = chunks.try_next().await? {
                 self.write(chunk).await?;
@@ -195,7 +204,8 @@ impl Wire {
                         length,
                     )?)
                 };
-                make_progress(STALL_TIMEOUT, socket.async_io(Interest::WRITABLE, send)).await?;
+                let sending = socket.async_io(Interest::WRITABLE, send);
+                self.sent_bytes += make_progress(STALL_TIMEOUT, sending).await? as u64;
             }
         }
         Ok(())
@@ -253,9 +263,9 @@ impl PendingBody {
         client.write(Buf::chain(head, came_with_head)).await?;
 
         let remaining = self.length - buffered;
-        match (server.plain_socket(), client.plain_socket()) {
-            (Some(from), Some(to)) if remaining > COPY_BYTES => {
-                splice_all(from, to, remaining).await?
+        match (server.plain_socket(), &client.stream) {
+            (Some(from), Either::Left(to)) if remaining > COPY_BYTES => {
+                splice_all(from, to, remaining, &mut client.sent_bytes).await?
             }
             _ => copy_all(server, client, remaining).await?,
         }
@@ -312,7 +322,12 @@ async fn copy_all(from: &mut Wire, to: &mut Wire, mut remaining: u64) -> io::Res
 }
 
 /// Moves bytes from one socket to another through a pipe, so that they never enter this process.
-async fn splice_all(from: &TcpStream, to: &TcpStream, mut remaining: u64) -> io::Result<()> {
+async fn splice_all(
+    from: &TcpStream,
+    to: &TcpStream,
+    mut remaining: u64,
+    sent_bytes: &mut u64,
+) -> io::Result<()> {
     let (outlet, inlet) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     // A user's pipes have a quota. Past that this fails, and a pipe of the usual size still works.
     let _ = rustix::pipe::fcntl_setpipe_size(&inlet, PIPE_BYTES);
@@ -342,7 +357,9 @@ async fn splice_all(from: &TcpStream, to: &TcpStream, mut remaining: u64) -> io:
                     SpliceFlags::NONBLOCK,
                 )?)
             };
-            in_pipe -= make_progress(STALL_TIMEOUT, to.async_io(Interest::WRITABLE, empty)).await?;
+            let sent = make_progress(STALL_TIMEOUT, to.async_io(Interest::WRITABLE, empty)).await?;
+            in_pipe -= sent;
+            *sent_bytes += sent as u64;
         }
     }
     Ok(())

@@ -72,6 +72,8 @@ pub enum Fault {
     Hold(CancellationToken),
     /// Send the body a byte at a time, with this pause after each.
     Drip(Duration),
+    /// Send the body at about this many bytes a second.
+    Slow(usize),
     /// Change the body's last byte.
     Corrupt,
     /// Leave a header out of both the request and the reply.
@@ -320,6 +322,17 @@ fn damage(mut body: Bytes, fault: Fault) -> Body {
             io::Result::Ok(vec![byte])
         });
         return Body::from_stream(drops);
+    }
+    if let Fault::Slow(rate) = fault {
+        let chunks: Vec<_> = body
+            .chunks(rate / 100)
+            .map(|chunk| body.slice_ref(chunk))
+            .collect();
+        let chunks = stream::iter(chunks).then(async |chunk| {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            io::Result::Ok(chunk)
+        });
+        return Body::from_stream(chunks);
     }
     let rest = body.split_off(body.len() / 2);
     let rest = async move {

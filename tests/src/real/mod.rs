@@ -34,6 +34,7 @@ use crate::{
     differential::registry::ScriptedRegistry,
     eventually,
     image::Image,
+    link::Link,
     registry::Registry,
     sandbox::Sandbox,
     situations::{Breakable, Hosts, Outage, PrivateRegistries},
@@ -41,6 +42,8 @@ use crate::{
 
 /// Emulated nodes are slow, and a machine that runs them may be too.
 const DEADLINE: Duration = Duration::from_secs(1200);
+/// The bytes a second of one connection of [`Real::link`]. Emulated nodes can keep up with eight.
+pub const LINK_RATE: u64 = 300_000;
 /// The tag of kuik's images.
 pub const TAG: &str = "e2e";
 
@@ -125,6 +128,10 @@ pub struct Real<M> {
     system_host: String,
     system: Registry,
     upstream: Registry,
+    /// A slow way to `upstream`.
+    pub link: Link,
+    /// How the cluster knows that.
+    link_host: String,
     private: PrivateRegistries,
     busybox: Bytes,
 }
@@ -143,9 +150,12 @@ impl<M: Machines> Real<M> {
             by_node_login: machines.expose(&private.by_node_login.host)?,
             scripted: machines.expose(&private.scripted.front.host)?,
         };
+        let link = Link::to(sandbox, &upstream.host, LINK_RATE)?;
         let real = Self {
             nodes: machines.nodes().into(),
             system_host: machines.expose(&system.host)?,
+            link_host: machines.expose(&link.host)?,
+            link,
             busybox: fs::read(inputs().join("busybox"))?.into(),
             machines,
             hosts,
@@ -191,13 +201,14 @@ impl<M: Machines> Real<M> {
         Ok(clauses.join(", and "))
     }
 
-    fn registry_hosts(&self) -> [&str; 5] {
+    fn registry_hosts(&self) -> [&str; 6] {
         [
             &self.system_host,
             &self.hosts.public,
             &self.hosts.by_secret,
             &self.hosts.by_node_login,
             &self.hosts.scripted,
+            &self.link_host,
         ]
     }
 
@@ -212,6 +223,13 @@ impl<M: Machines> Real<M> {
         script += &format!("echo '{login}' >/var/lib/kubelet/config.json\n");
         // A kubelet that has pulled already remembers for minutes that it had no login.
         script + "if [ -d /run/systemd/system ]; then systemctl restart kubelet; fi\n"
+    }
+
+    /// Pushes an image that runs and has these layers, and gives its name behind [`Self::link`].
+    pub async fn push_behind_link(&self, name: &str, layers: Vec<Bytes>) -> Result<String> {
+        let content = Image::runnable_with(&self.busybox, layers);
+        self.upstream.push(name, &content).await?;
+        Ok(format!("{}/{name}", self.link_host))
     }
 
     /// Pushes the image of one controller to the system registry, and gives the name that pods know

@@ -213,6 +213,10 @@ async fn a_value_that_cannot_work_is_refused_with_its_name() -> Result<()> {
         (in_registry(json!({"global": {"preset": "EKS"}})), "preset"),
         (in_registry(on_gke), "has no mirror"),
         (
+            in_registry(json!({"imageCache": {"autoPullAhead": true}})),
+            "needs peers",
+        ),
+        (
             in_registry(json!({"imageCache": {"holdMovedTags": {"minimumAge": "1h"}}})),
             "holdMovedTags.repositories",
         ),
@@ -239,6 +243,8 @@ fn unusual_values() -> Value {
         "mirror": true,
         "serveRefusedLogins": true,
         "backgroundBandwidth": "20Mi",
+        "peers": true,
+        "autoPullAhead": true,
         "namespaceLimit": "20Gi",
         "holdMovedTags": {"repositories": ["shop/.*"], "minimumAge": "72h", "publicKeys": [PUBLIC_KEY]},
         "store": {"size": "1Ti", "storageClass": "fast"},

@@ -36,6 +36,9 @@ namespaceLimit: ""
 # Whether nodes serve each other. It gives each proxy containerd's socket.
 peers: false
 
+# Whether a workload's new images are pulled onto its nodes while it rolls. It needs peers.
+autoPullAhead: false
+
 store:
   # The size of the volume, in Gi or Ti.
   size: "50Gi"

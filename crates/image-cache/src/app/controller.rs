@@ -258,6 +258,7 @@ impl Shared {
             filler: self.filler.clone(),
             holds: self.holds.clone(),
             directory: self.directory.clone(),
+            auto_pull_ahead: flags.auto_pull_ahead,
         };
         let check_interval = flags.upstream_check_interval;
         let timing = reconcile::Timing {

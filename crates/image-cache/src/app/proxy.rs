@@ -18,7 +18,9 @@ use withdrawals::Withdrawals;
 use super::proxy_peers::{self, BaseSources};
 use crate::{
     flags::ProxyFlags,
-    proxy::{CacheDial, Counted, Origins, Requests, UpstreamSource, Withholding, mirror},
+    proxy::{
+        CacheDial, Counted, Origins, RecentManifests, Requests, UpstreamSource, Withholding, mirror,
+    },
 };
 
 pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
@@ -70,7 +72,7 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
         serve(&process, Server::new(sources, address), port, &requests)?;
     } else {
         let source = Chain {
-            first: base.cache,
+            first: RecentManifests::new(base.cache),
             next: base.upstream,
         };
         let sources = Withholding {

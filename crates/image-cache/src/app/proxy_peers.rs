@@ -15,15 +15,15 @@ use crate::{
     flags::ProxyFlags,
     peers::{
         node::{
-            Catalog, LocalNode,
-            fetch::{Fetcher, FromPeers, PeerHealth, ScheduledSource},
+            Catalog, Headroom, LocalNode,
+            fetch::{Fetcher, FromPeers, PeerHealth, ScheduledSource, Spooled},
             offer::{AuthorizedContent, Holdings, NodeContent, Reporter, Scanner},
             pull_ahead::Puller,
             startup,
         },
         tls::NodeIdentity,
     },
-    proxy::{CacheDial, Counted, Origins, UpstreamSource},
+    proxy::{CacheDial, Counted, Origins, RecentManifests, UpstreamSource},
 };
 
 /// What a proxy has with or without peers.
@@ -90,7 +90,13 @@ pub fn start(
     };
     process.spawn("scans of the runtime", scanner.run());
     process.spawn("the ImagePeer", reporter.run());
-    let puller = Puller::new(local.clone(), base.proxy);
+    let headroom = Headroom {
+        local: local.clone(),
+        pods: pods.clone(),
+        content_dir: flags.containerd_content_dir.clone(),
+        least_free_percent: flags.pull_ahead_free_percent,
+    };
+    let puller = Puller::new(local.clone(), base.proxy, headroom);
     process.spawn("pulling ahead", puller.run());
     let lifting = startup::keep_taint_lifted(
         process.clone(),
@@ -108,10 +114,16 @@ pub fn start(
         origins: base.origins,
         scratch: flags.scratch_dir.clone(),
     });
-    Ok(Chain {
-        first: ScheduledSource::new(fetcher.clone(), holdings, base.dial, base.cache),
+    let cache = RecentManifests::new(base.cache);
+    let sources = Chain {
+        first: ScheduledSource::new(fetcher.clone(), holdings, base.dial, cache),
         next: FromPeers::new(fetcher, catalog, base.upstream, flags.tag_timeout.duration),
-    })
+    };
+    Ok(Spooled::new(
+        sources,
+        process.clone(),
+        flags.scratch_dir.clone(),
+    ))
 }
 
 /// A port that is taken must not cost the node its proxy, so the error is only reported.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use image_usage::{
     in_use::{Indexed, TemplateCache},
+    placement::NodeConstraints,
     workloads,
 };
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -18,6 +19,8 @@ pub struct Template {
     /// Such as `CronJob shop/report`.
     pub name: Box<str>,
     pub usage: Arc<Usage>,
+    /// Which nodes get a pod, if it is a DaemonSet.
+    pub daemon_nodes: Option<Box<NodeConstraints>>,
 }
 
 impl Template {
@@ -29,6 +32,8 @@ impl Template {
         Some(Self {
             name: format!("{} {namespace}/{name}", template.kind).into(),
             usage: Arc::new(usage),
+            daemon_nodes: (template.kind == "DaemonSet")
+                .then(|| template.pod.spec.node_constraints().into()),
         })
     }
 

@@ -1,6 +1,6 @@
 //! What is kept of each pod: the images that it uses, and whose credentials pull them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use cache_client::route::{Moves, Scope};
 use controller_kit::watch::Cache;
@@ -14,6 +14,9 @@ use kuik_core::{Digest, ImageRef, Repo};
 use registry_access::pull_secrets::PullIdentity;
 
 use super::{PodMetadata, Rules, Selected};
+
+/// A pod that has not started after this long is taken to wait for something else than its image.
+const LONGEST_PULL: Duration = Duration::from_secs(600);
 
 pub type Pods = Cache<Usage, Use>;
 
@@ -40,8 +43,10 @@ pub struct UsedImage {
     pub has_started: bool,
     /// The digest that such a container runs, if the image is named by a tag.
     pub running_digest: Option<Digest>,
-    /// Whether its node seems to be pulling it, under its own name and for the first time.
+    /// Whether its node seems to be pulling it for the first time.
     pub is_being_pulled: bool,
+    /// Whether its node asks the proxy for it, by its name or as a mirror.
+    asks_proxy: bool,
     pub place: Place,
     pub pull_policy: PullPolicy,
     /// This is absent for the usual scope, [`Scope::Routed`].
@@ -51,6 +56,11 @@ pub struct UsedImage {
 }
 
 impl UsedImage {
+    /// Whether a registry that hangs would hold its pod up.
+    pub fn is_being_pulled_by_own_name(&self) -> bool {
+        self.is_being_pulled && !self.is_proxied
+    }
+
     pub fn scope(&self) -> Scope {
         let narrower = self.narrower_scope.as_deref();
         narrower.cloned().unwrap_or(Scope::Routed)
@@ -66,8 +76,10 @@ pub enum Use {
     Repo(Repo),
     /// A repository that is pulled under its rewritten name.
     Proxied(Repo),
-    /// The pods whose node seems to be pulling an image for them.
+    /// The pods whose node seems to be pulling an image for them under its own name.
     Pulling,
+    /// The pods whose node seems to be pulling this image, and asks the cache for it.
+    PullingFromCache(ImageRef),
     /// The pods for which a failed pull is reported.
     Failing,
     /// Those of them that use this image.
@@ -135,6 +147,7 @@ impl Usage {
         is_repo_in_demand: impl Fn(&ImageRef) -> bool,
     ) -> Option<Self> {
         Self::from_selected(
+            rules,
             namespace,
             pod,
             &rules.select(namespace, pod, is_repo_in_demand),
@@ -158,7 +171,12 @@ impl Usage {
     }
 
     /// Gives `None` for a pod that has ended, or that has no cached image.
-    pub fn from_selected(namespace: &str, pod: &Pod, containers: &[Selected]) -> Option<Self> {
+    pub fn from_selected(
+        rules: &Rules,
+        namespace: &str,
+        pod: &Pod,
+        containers: &[Selected],
+    ) -> Option<Self> {
         if !pod.is_live() || containers.is_empty() {
             return None;
         }
@@ -174,7 +192,8 @@ impl Usage {
                 rescued_at: container.and_then(|name| moves.rescued_at(name, &selected.written)),
                 has_started,
                 running_digest: status.and_then(|status| status.digest()),
-                is_being_pulled: !selected.is_proxied && is_being_pulled(pod, selected.slot),
+                is_being_pulled: is_being_pulled(pod, selected.slot),
+                asks_proxy: selected.is_proxied || rules.settings.has_mirror(),
                 place: selected.slot.place,
                 pull_policy: selected.slot.pull_policy,
                 narrower_scope: (selected.scope != Scope::Routed)
@@ -191,6 +210,15 @@ impl Usage {
         })
     }
 
+    pub fn names(&self, image: &ImageRef) -> bool {
+        self.images.iter().any(|used| used.image == *image)
+    }
+
+    /// Whether it is a pod that is young enough to be still in its first pull.
+    pub fn is_new(&self) -> bool {
+        self.metadata.created > Some(Timestamp::now() - LONGEST_PULL)
+    }
+
     /// Every use that it is found by.
     pub fn keys(&self) -> Vec<Use> {
         let mut keys = Vec::new();
@@ -201,8 +229,11 @@ impl Usage {
             if used.is_proxied {
                 keys.push(Use::Proxied(image.repo().clone()));
             }
-            if used.is_being_pulled {
+            if used.is_being_pulled_by_own_name() {
                 keys.push(Use::Pulling);
+            }
+            if used.is_being_pulled && used.asks_proxy {
+                keys.push(Use::PullingFromCache(image.clone()));
             }
             if used.rescued_at.is_some() {
                 keys.push(Use::RescuedFrom(image.repo().registry().into()));

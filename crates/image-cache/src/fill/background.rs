@@ -1,9 +1,12 @@
 //! Keeps the fills that no node waits for to the quota and the bandwidth that pods leave.
+//!
+//! A pod that is about to pull an image from the cache gains from its fill. So that fill gives way
+//! only to the downloads that nodes have asked for already.
 
 use std::{sync::Arc, time::Duration};
 
 use controller_kit::{KeyedSemaphore, Permit};
-use jiff::Timestamp;
+use kuik_core::ImageRef;
 use oci_registry::{RegistryHealth, RequestKind, RequestResult};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -14,8 +17,6 @@ use crate::demand::{Demand, Use};
 /// time. A cluster in which some pod is always starting would otherwise never be cached.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const RUN_BETWEEN_PAUSES: Duration = Duration::from_secs(10);
-/// A pod that has not started after this long is taken to wait for something else than its image.
-const LONGEST_PULL: Duration = Duration::from_secs(600);
 /// A download for a node counts as using the link for this long after each of its chunks.
 const URGENT_CHUNK_MEMORY: Duration = Duration::from_millis(500);
 /// How long fills wait for the first of them to learn whether a registry has a quota.
@@ -71,21 +72,35 @@ impl Background {
         self.link.lock().urgent_chunk_at = Some(Instant::now());
     }
 
-    /// Whether background downloads are to leave the link to pods now.
-    pub(super) fn must_pause(&self) -> bool {
-        let is_pod_pulling = self.is_pod_pulling();
-        self.link.lock().must_pause(is_pod_pulling, Instant::now())
+    /// Whether the background downloads of an image are to leave the link to pods now.
+    pub(super) fn must_pause(&self, image: &ImageRef) -> bool {
+        let now = Instant::now();
+        if self.is_expected(image) && !self.link.lock().is_node_served(now) {
+            return false;
+        }
+        let is_pod_pulling = self.has_new_pod(&Use::Pulling);
+        self.link.lock().must_pause(is_pod_pulling, now)
     }
 
-    fn is_pod_pulling(&self) -> bool {
-        let oldest = Timestamp::now() - LONGEST_PULL;
-        let pods = self.demand.pods.find(&Use::Pulling);
-        pods.iter().any(|pod| pod.metadata.created > Some(oldest))
+    /// Whether they would take nothing from a pod by using more connections, and would gain by it.
+    pub(super) fn has_link_to_spare(&self, image: &ImageRef) -> bool {
+        let is_link_free = self.bytes_per_second == 0 && !self.has_new_pod(&Use::Pulling);
+        (is_link_free || self.is_expected(image))
+            && !self.link.lock().is_node_served(Instant::now())
+    }
+
+    /// Whether a node is about to ask the cache for the image.
+    fn is_expected(&self, image: &ImageRef) -> bool {
+        self.has_new_pod(&Use::PullingFromCache(image.clone()))
+    }
+
+    fn has_new_pod(&self, key: &Use) -> bool {
+        self.demand.pods.find(key).iter().any(|pod| pod.is_new())
     }
 
     /// Waits for as long as these bytes take under the limit, which all background downloads share.
-    pub(super) async fn keep_to_limit(&self, bytes: u64) {
-        if self.bytes_per_second == 0 {
+    pub(super) async fn keep_to_limit(&self, image: &ImageRef, bytes: u64) {
+        if self.bytes_per_second == 0 || self.is_expected(image) {
             return;
         }
         let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
@@ -95,11 +110,13 @@ impl Background {
 }
 
 impl Link {
+    fn is_node_served(&self, now: Instant) -> bool {
+        self.urgent_chunk_at
+            .is_some_and(|time| now < time + URGENT_CHUNK_MEMORY)
+    }
+
     fn must_pause(&mut self, is_pod_pulling: bool, now: Instant) -> bool {
-        let is_node_served = self
-            .urgent_chunk_at
-            .is_some_and(|time| now < time + URGENT_CHUNK_MEMORY);
-        if !is_pod_pulling && !is_node_served {
+        if !is_pod_pulling && !self.is_node_served(now) {
             self.busy_since = None;
             return false;
         }
@@ -152,9 +169,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn all_downloads_share_one_limit() {
         let background = Background::new(crate::demand::testing::demand(Default::default()), 1000);
+        let image = "app:1".parse().unwrap();
         let download = async || {
             for _ in 0..10 {
-                background.keep_to_limit(100).await;
+                background.keep_to_limit(&image, 100).await;
             }
         };
         let started = Instant::now();

@@ -22,6 +22,8 @@ pub const MAX_AVOIDED: usize = 16;
 pub const TICKET_TYPE: &str = "application/vnd.kuik.ticket+json";
 pub const MAX_TICKET_BYTES: usize = 256 << 10;
 
+/// A smaller blob is sent sooner than it is arranged for.
+pub const LEAST_SHARED_BYTES: u64 = 1 << 20;
 const LEAST_PIECE_BYTES: u64 = 4 << 20;
 const MAX_PIECES: u64 = 1024;
 

@@ -12,7 +12,12 @@ fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
 }
 
 pub fn is_on(node: &Node) -> bool {
-    taints(node).any(|taint| taint.key == STARTUP_TAINT)
+    has(node, STARTUP_TAINT)
+}
+
+/// Whether a node has a taint with this key.
+pub fn has(node: &Node, key: &str) -> bool {
+    taints(node).any(|taint| taint.key == key)
 }
 
 /// Fails if the node has changed since it was read, so that no other taint is lost.

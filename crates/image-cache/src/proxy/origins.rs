@@ -35,8 +35,7 @@ impl Origins {
     }
 }
 
-/// A source whose blobs are counted. Each counts whole as its reply begins, since the kernel may
-/// send the rest alone.
+/// A source whose blobs are counted.
 pub struct Counted<S> {
     pub source: S,
     pub bytes: Counter,
@@ -49,10 +48,13 @@ impl<S: Source> Source for Counted<S> {
 
     async fn blob(&self, pull: &Pull, digest: &Digest) -> Answer {
         let reply = self.source.blob(pull, digest).await?;
-        if !pull.is_head() {
-            self.bytes.inc_by(reply.length().unwrap_or(0));
+        if pull.is_head() {
+            return Ok(reply);
         }
-        Ok(reply)
+        let bytes = self.bytes.clone();
+        Ok(reply.counted(move |count| {
+            bytes.inc_by(count);
+        }))
     }
 
     fn referrers(

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{
     demand::{Namespaces, Pods, Rules, Usage, Use, pick_repo},
-    headers,
+    headers, resume,
 };
 
 const API_DEADLINE: Duration = Duration::from_secs(5);
@@ -174,6 +174,13 @@ impl Source for UpstreamSource {
         let remote = self.remote_for(pull).await?;
         let reply = if pull.is_head() {
             Reply::blob(digest, remote.blob_size(digest).await?, Body::EMPTY)
+        } else if pull.has_range()
+            && let Some(size) = remote.blob_size(digest).await?
+        {
+            // containerd takes whatever answers a later chunk of a layer for that chunk.
+            let part = pull.part(size)?;
+            let chunks = resume::from_registry(&remote, digest, size, part.range(size)).await?;
+            Reply::blob_part(digest, size, &part, Body::Stream(chunks))
         } else {
             // The first chunk is awaited here, so that an empty or a short wrong body gets a
             // status.

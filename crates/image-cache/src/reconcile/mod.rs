@@ -32,7 +32,10 @@ use crate::{
     demand::{Demand, Use},
     fill::Filler,
     holds::{Clusters, Holds},
-    peers::cache::{Directory, pull_ahead::PullAheads},
+    peers::cache::{
+        Directory,
+        pull_ahead::{Forecast, PullAheads},
+    },
     store::Store,
 };
 
@@ -54,6 +57,7 @@ pub struct Parts {
     pub holds: Arc<Holds>,
     /// This is absent without `--peers`.
     pub directory: Option<Directory>,
+    pub auto_pull_ahead: bool,
 }
 
 /// The flags that say when something is due for a CachedImage.
@@ -91,7 +95,14 @@ impl Reconciler {
             process: parts.process.clone(),
             demand: parts.demand.clone(),
             directory: parts.directory.clone(),
+            forecast: parts
+                .auto_pull_ahead
+                .then(|| Forecast::listen(&parts.demand)),
+            has_needs: Arc::default(),
         });
+        if parts.auto_pull_ahead {
+            triggers.listen_to_rollouts(pull_aheads.has_needs.clone());
+        }
         Arc::new(Self {
             adoptions: Adoptions {
                 process: parts.process.clone(),

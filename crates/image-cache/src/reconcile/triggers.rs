@@ -1,6 +1,12 @@
 //! Which change asks for which pass.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use controller_kit::{Process, queue::Queue, watch::Key};
 use kuik_core::{ImageRef, record::Visibility};
@@ -134,6 +140,28 @@ impl Triggers {
         });
     }
 
+    /// Also follows what decides which images are pulled ahead unasked. Pods and CachedImages
+    /// matter only while the last pass `has_needs`.
+    pub fn listen_to_rollouts(&self, has_needs: Arc<AtomicBool>) {
+        let queue = self.queue.clone();
+        self.demand
+            .templates
+            .on_change(move |_, _| queue.push_after(Work::PullAhead, SHORT_DELAY));
+        let queue = self.queue.clone();
+        let review = move |delay| {
+            if has_needs.load(Relaxed) {
+                queue.push_after(Work::PullAhead, delay);
+            }
+        };
+        let review_for_pod = review.clone();
+        self.demand
+            .pods
+            .on_change(move |_, _, _| review_for_pod(STATUS_DELAY));
+        self.demand
+            .cached_images
+            .on_change(move |_, _, _| review(SHORT_DELAY));
+    }
+
     /// The work that a new leader starts with. What the pods call for is queued on the way.
     pub fn everything(&self) -> Vec<Work> {
         let demand = &self.demand;
@@ -253,7 +281,7 @@ impl Triggers {
             if has_begun_to_fail {
                 self.check_logins(&used.image, Recheck::AllLogins);
             }
-            if used.is_being_pulled {
+            if used.is_being_pulled_by_own_name() {
                 let work = Work::CheckIfAwaited(used.image.clone());
                 self.queue.push_after(work, SUSPICIOUS_WAIT);
             }

@@ -100,7 +100,8 @@ impl UpstreamChecks {
             .pods
             .find(&Use::Image(image.clone()));
         let mut uses = pods.iter().flat_map(|pod| &pod.images);
-        let is_awaited = uses.any(|used| used.image == *image && used.is_being_pulled);
+        let is_awaited =
+            uses.any(|used| used.image == *image && used.is_being_pulled_by_own_name());
         if is_awaited && self.store.image(image).is_some() {
             self.request(image);
         }

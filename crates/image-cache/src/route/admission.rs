@@ -101,7 +101,8 @@ async fn review(router: &Router, stage: Stage, body: Bytes) -> Result<Response, 
     }
 
     if !admission.dry_run
-        && let Some(usage) = Usage::from_selected(namespace, pod, &mutation.arriving)
+        && let Some(usage) =
+            Usage::from_selected(&observer.rules(), namespace, pod, &mutation.arriving)
     {
         observer.admitted.remember(&usage);
     }

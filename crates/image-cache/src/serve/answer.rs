@@ -16,6 +16,7 @@ use super::{PullApi, logins::Subject};
 use crate::{
     credentials::Login,
     fill::{FillError, Origin, Priority},
+    headers,
     peers::cache::scheduler::ScheduleRequest,
     store::{Content, IndexedImage, Role},
 };
@@ -58,7 +59,10 @@ impl Exchange<'_> {
                     && let Some(owner) = &owner
                     && let Some(reply) = self.authorized_manifest(owner, digest).await?
                 {
-                    return Ok(reply);
+                    return Ok(match owner.visibility {
+                        Visibility::Public => reply.with_header(headers::PUBLIC, "true"),
+                        _ => reply,
+                    });
                 }
                 owner
             }
@@ -314,16 +318,12 @@ impl Exchange<'_> {
         };
         // The fill has yet to start some of the other layers, which the node will ask for next.
         filler.jobs.raise_priority(&image.image, Priority::Urgent);
-        let mut download = filler
+        let download = filler
             .downloads
             .join_or_start(image, &remote, digest, Priority::Urgent)
             .await?;
         let origin = download.origin;
-        let range = part.range(size);
-        if range.end < size {
-            // Only the end of a blob can be held back until it is verified, so this part waits.
-            download.finished().await?;
-        } else if let Some(body) = download.follow(range.start).await? {
+        if let Some(body) = download.follow(part.range(size)).await? {
             if origin == Origin::Started {
                 self.upstream_use = UpstreamUse::Own;
             }

@@ -210,14 +210,16 @@ impl PullApi {
         } else if reply.is_ok() {
             self.counters.hits.inc();
         }
-        if let Ok(reply) = &reply
-            && exchange.upstream_use != UpstreamUse::Own
-            && !exchange.pull.is_head()
-        {
-            self.counters
-                .saved_bytes
-                .inc_by(reply.length().unwrap_or(0));
-        }
+        let saves_bytes = exchange.upstream_use != UpstreamUse::Own && !exchange.pull.is_head();
+        let reply = match reply {
+            Ok(reply) if saves_bytes => {
+                let saved_bytes = self.counters.saved_bytes.clone();
+                Ok(reply.counted(move |count| {
+                    saved_bytes.inc_by(count);
+                }))
+            }
+            other => other,
+        };
 
         let outcome = if is_hit { headers::HIT } else { headers::MISS };
         let registry = exchange.repo.registry();

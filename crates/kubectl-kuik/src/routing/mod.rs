@@ -263,7 +263,8 @@ impl Routing {
 
     /// The Linux nodes that a pod may get, by its node selector and its tolerations.
     pub fn nodes_for(&self, pod: &Pod) -> Vec<&str> {
-        let nodes = self.nodes.iter().filter(|node| node.may_run(pod));
+        let constraints = pod.spec.node_constraints();
+        let nodes = self.nodes.iter().filter(|node| node.meets(&constraints));
         nodes.map(|node| node.name.as_str()).collect()
     }
 

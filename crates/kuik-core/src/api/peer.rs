@@ -92,6 +92,13 @@ pub struct PullOrder {
     /// under which any pod could run it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private: bool,
+    /// Whether nobody has asked for it. The node then pulls it only while it has room for it, and
+    /// no pod of its own is pulling.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub automatic: bool,
+    /// The bytes that it takes in the cache.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size: i64,
     /// When it became this node's turn.
     pub since: Time,
 }

@@ -22,11 +22,14 @@ mod replicas;
 mod resuming;
 mod routing;
 mod signatures;
+mod speed;
 mod upkeep;
 mod upstream_checks;
 mod withdrawals;
 
 use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt};
+use kuik_core::Digest;
 use kuik_tests::{
     Local,
     api::{items, text},
@@ -209,6 +212,33 @@ impl World {
             )
             .await?;
         self.sandbox.run("crane", &["digest", &name]).await
+    }
+
+    /// Gets a layer from a node's proxy as containerd does with `concurrent_layer_fetch_buffer`. It
+    /// asks for all the rest from the start of each chunk, reads the chunk, and hangs up.
+    async fn get_in_chunks(&self, node: &str, image: &str, layer: &[u8]) -> Result<Vec<u8>> {
+        const CHUNK: usize = 1 << 20;
+
+        let path = format!("blobs/{}", Digest::of(layer));
+        let url = self.cache.url_on(&self.local, node, image, &path)?;
+        let chunk_at = async |start: usize| {
+            let request = sandbox::http().get(&url);
+            let mut reply = request
+                .header("range", format!("bytes={start}-"))
+                .send()
+                .await?;
+            ensure!(reply.status() == 206, "{start} got {}", reply.status());
+            let mut chunk = Vec::new();
+            while chunk.len() < CHUNK
+                && let Some(bytes) = reply.chunk().await?
+            {
+                chunk.extend(bytes);
+            }
+            chunk.truncate(CHUNK);
+            Ok(chunk)
+        };
+        let starts = futures::stream::iter((0..layer.len()).step_by(CHUNK));
+        starts.map(chunk_at).buffered(3).try_concat().await
     }
 
     /// Requests `/v2/<repository>/<rest>` from the proxy.

@@ -481,6 +481,11 @@ spec:
                 additionalProperties:
                   description: One image that a node is to have.
                   properties:
+                    automatic:
+                      description: |-
+                        Whether nobody has asked for it. The node then pulls it only while it has room for it, and
+                        no pod of its own is pulling.
+                      type: boolean
                     digest:
                       description: The content that the cache serves under that name.
                       type: string
@@ -493,6 +498,10 @@ spec:
                       description: When it became this node's turn.
                       format: date-time
                       type: string
+                    size:
+                      description: The bytes that it takes in the cache.
+                      format: int64
+                      type: integer
                     unconfirmed:
                       description: Whether only a node has said what the tag means. The image then gets only the proxy's name.
                       type: boolean

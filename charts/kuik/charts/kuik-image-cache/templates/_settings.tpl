@@ -32,6 +32,9 @@ openshift: {lacksMirror: true, lacksPeers: true}
 {{- if and $preset.lacksPeers .Values.peers }}
 {{- fail (printf "the preset %s has no containerd, which peers need" $name) }}
 {{- end }}
+{{- if and .Values.autoPullAhead (not .Values.peers) }}
+{{- fail "autoPullAhead needs peers" }}
+{{- end }}
 {{- toYaml $preset }}
 {{- end }}
 

@@ -49,7 +49,7 @@ args:
   - {{ print "--hold-public-key=" . | quote }}
   {{- end }}
   {{- end }}
-  {{- range $flag, $isOn := dict "serve-refused-logins" $values.serveRefusedLogins "peers" $values.peers "ignore-pull-policy-always" $values.ignorePullPolicyAlways "protect-kube-system" $values.protectKubeSystem }}
+  {{- range $flag, $isOn := dict "serve-refused-logins" $values.serveRefusedLogins "peers" $values.peers "auto-pull-ahead" $values.autoPullAhead "ignore-pull-policy-always" $values.ignorePullPolicyAlways "protect-kube-system" $values.protectKubeSystem }}
   {{- if $isOn }}
   - --{{ $flag }}
   {{- end }}

@@ -8,7 +8,7 @@ mod root;
 
 use std::{sync::Arc, time::Duration};
 
-use controller_kit::Permit;
+use controller_kit::{KeyedSemaphore, Permit};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
 use kuik_core::{
     Digest, Repo,
@@ -29,7 +29,11 @@ use crate::{
     store::{GcLease, PinnedImage, Role, Store},
 };
 
-const BLOBS_AT_ONCE: usize = 4;
+const MANIFESTS_AT_ONCE: usize = 4;
+/// A fill downloads this many blobs at once whatever the other fills do.
+const OWN_CONNECTIONS: usize = 4;
+/// It downloads this many if a node waits for it, or if its registry has connections to spare.
+const MOST_BLOBS_AT_ONCE: usize = 16;
 /// How long a registry may stay silent when there is another to turn to, or only about attachments.
 const SHORT_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -39,6 +43,7 @@ pub struct Fill<'a> {
     store: &'a Store,
     order: &'a Order,
     control: &'a JobControl,
+    connections: KeyedSemaphore<()>,
     /// A lease for every record that it has begun to store.
     leases: Vec<GcLease>,
     /// What the image's own repository has said of the image.
@@ -60,6 +65,7 @@ impl<'a> Fill<'a> {
             store: &filler.store,
             order,
             control,
+            connections: KeyedSemaphore::new(OWN_CONNECTIONS),
             leases: Vec::new(),
             finding: None,
         }
@@ -292,7 +298,7 @@ impl<'a> Fill<'a> {
         let put = |(digest, bytes)| async move { store.put(&digest, bytes).await };
         futures::stream::iter(resolved.manifests)
             .map(Ok)
-            .try_for_each_concurrent(BLOBS_AT_ONCE, put)
+            .try_for_each_concurrent(MANIFESTS_AT_ONCE, put)
             .await?;
         Ok(pinned)
     }
@@ -319,13 +325,24 @@ impl<'a> Fill<'a> {
         let digests: Vec<Digest> = pinned.blobs.keys().cloned().collect();
         let downloads = &self.filler.downloads;
         let ensure = move |digest| async move {
+            let connection = self.connection_to(remote.repo().registry());
+            let _connection = self.control.unless_urgent(connection).await;
             let priority = self.control.priority();
             downloads.ensure(pinned, remote, &digest, priority).await
         };
         futures::stream::iter(digests)
             .map(ensure)
-            .buffer_unordered(BLOBS_AT_ONCE)
+            .buffer_unordered(MOST_BLOBS_AT_ONCE)
             .boxed()
+    }
+
+    /// Waits for one of the fill's own connections, or for a spare one.
+    async fn connection_to(&self, registry: &str) -> Permit {
+        tokio::select! {
+            biased;
+            own = self.connections.acquire(()) => own,
+            spare = self.filler.downloads.spare.for_blob(registry) => spare,
+        }
     }
 
     /// This is done before the image shows as Ready, since an outage may come right after. A

@@ -13,9 +13,10 @@ use controller_kit::{
 };
 use image_usage::nodes::platform_of;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
-use kube::core::PartialObjectMeta;
+use k8s_openapi::api::core::v1::{NodeSpec, Taint};
+use kube::{Resource, core::ObjectMeta};
 use kuik_core::{Digest, ImageRef, Repo, api::peer::NameHash};
+use serde::Deserialize;
 
 /// Clones share the caches, which stay empty unless [`Self::watch`] is called.
 #[derive(Clone)]
@@ -31,17 +32,28 @@ pub struct Directory {
 #[derive(PartialEq)]
 pub struct NodeEntry {
     pub labels: Labels,
+    pub taints: Vec<Taint>,
     pub created: Timestamp,
 }
 
+/// A Node without its status, which is most of it.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = k8s_openapi::api::core::v1::Node)]
+struct Node {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: NodeSpec,
+}
+
 impl NodeEntry {
-    fn of(node: PartialObjectMeta<Node>) -> Option<Self> {
+    fn of(node: Node) -> Option<Self> {
         let labels = node.metadata.labels?;
         if platform_of(&labels)?.os() != "linux" {
             return None;
         }
         Some(Self {
             labels,
+            taints: node.spec.taints.unwrap_or_default(),
             created: node.metadata.creation_timestamp?.0,
         })
     }

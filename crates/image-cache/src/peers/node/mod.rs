@@ -11,6 +11,7 @@
 
 mod catalog;
 pub mod fetch;
+mod headroom;
 mod local;
 pub mod offer;
 pub mod pull_ahead;
@@ -18,4 +19,4 @@ pub mod startup;
 #[cfg(test)]
 mod tests;
 
-pub use self::{catalog::Catalog, local::LocalNode};
+pub use self::{catalog::Catalog, headroom::Headroom, local::LocalNode};

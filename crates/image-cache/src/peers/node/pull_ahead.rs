@@ -8,6 +8,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -26,7 +27,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::LocalNode;
+use super::{Headroom, LocalNode};
 
 /// How soon an image is missed that the kubelet has collected.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -37,6 +38,9 @@ const MAX_ERROR_LEN: usize = 400;
 pub struct Puller {
     local: Arc<LocalNode>,
     proxy: Proxy,
+    headroom: Headroom,
+    /// Tells that the orders have changed, or whether a pod pulls.
+    changed: Arc<Notify>,
     /// The pulls that were made for each image and digest.
     attempts: HashMap<(String, String), Attempts>,
 }
@@ -50,18 +54,20 @@ struct Attempts {
 }
 
 impl Puller {
-    pub fn new(local: Arc<LocalNode>, proxy: Proxy) -> Self {
+    pub fn new(local: Arc<LocalNode>, proxy: Proxy, headroom: Headroom) -> Self {
         Self {
             local,
             proxy,
+            headroom,
+            changed: Arc::default(),
             attempts: HashMap::new(),
         }
     }
 
     /// Never returns.
     pub async fn run(mut self) {
-        let orders_changed = Arc::new(Notify::new());
-        let notifier = orders_changed.clone();
+        self.headroom.notify_of_pulls(self.changed.clone());
+        let notifier = self.changed.clone();
         self.local.peers.on_change(move |_, old, new| {
             if old.map(|old| &old.spec) != new.map(|new| &new.spec) {
                 notifier.notify_one();
@@ -69,14 +75,21 @@ impl Puller {
         });
         self.local.peers.synced().await;
         loop {
+            let peer = self.local.peer();
             self.pass().await;
+            // A pull may have taken the notice of a change for itself.
+            if self.local.peer().as_ref().map(|peer| &peer.spec)
+                != peer.as_ref().map(|peer| &peer.spec)
+            {
+                continue;
+            }
             let now = Instant::now();
             let retries = self.attempts.values().map(|attempts| attempts.next_at);
             let wake_at = retries
                 .filter(|time| *time > now)
                 .fold(now + RECHECK, Instant::min);
             // Either a change or the time begins the next pass.
-            let _ = timeout_at(wake_at, orders_changed.notified()).await;
+            let _ = timeout_at(wake_at, self.changed.notified()).await;
         }
     }
 
@@ -96,7 +109,9 @@ impl Puller {
         let mut results = known.or(reported).unwrap_or_default();
         results.retain(|image, _| orders.contains_key(image));
         self.report(&results);
-        for (image, order) in orders {
+        let mut in_turn: Vec<_> = orders.iter().collect();
+        in_turn.sort_by_key(|(_, order)| order.automatic);
+        for (image, order) in in_turn {
             let outcome = self.execute(image, order).await;
             let in_words = |error| shorten(&format!("{error:#}"), MAX_ERROR_LEN).into();
             let result = PullResult {
@@ -171,7 +186,14 @@ impl Puller {
             );
             count = attempts.count.saturating_add(1);
         }
-        let outcome = Runtime::pull(&self.local.socket, name).await;
+        let pull = Runtime::pull(&self.local.socket, name);
+        let outcome = if order.automatic {
+            let size = order.size.try_into().unwrap_or(0);
+            self.headroom.check(size).await?;
+            self.unless_overtaken(image, pull).await?
+        } else {
+            pull.await
+        };
         let attempts = Attempts {
             count,
             next_at: Instant::now() + backoff(count, FIRST_RETRY, LONGEST_RETRY),
@@ -179,6 +201,25 @@ impl Puller {
         };
         self.attempts.insert(key, attempts);
         Ok(outcome?)
+    }
+
+    /// Ends an automatic pull when a pod begins one, or when its order is gone.
+    async fn unless_overtaken<T>(
+        &self,
+        image: &str,
+        pull: impl Future<Output = T>,
+    ) -> anyhow::Result<T> {
+        let mut pull = pin!(pull);
+        loop {
+            tokio::select! {
+                outcome = &mut pull => return Ok(outcome),
+                () = self.changed.notified() => {}
+            }
+            self.headroom.ensure_no_pod_pulls()?;
+            let peer = self.local.peer();
+            let is_ordered = peer.is_some_and(|peer| peer.spec.pulls.contains_key(image));
+            ensure!(is_ordered, "it is no longer wanted");
+        }
     }
 }
 

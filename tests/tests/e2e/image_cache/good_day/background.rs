@@ -155,9 +155,9 @@ async fn background_downloads_stop_while_a_pod_pulls_and_go_on_from_there() -> R
 
 #[tokio::test]
 async fn the_other_layers_of_an_image_that_a_node_pulls_do_not_give_way_to_it() -> Result<()> {
-    // A fill starts four downloads. At this rate, the other eight would outlast the test.
+    // A fill starts 16 downloads. At this rate, they and the others would outlast the test.
     let world = World::start(&["--background-bandwidth=256Ki"]).await?;
-    let mut layers: Vec<_> = (0..12).map(|n| noise(&n.to_string(), 4 << 20)).collect();
+    let mut layers: Vec<_> = (0..24).map(|n| noise(&n.to_string(), 2 << 20)).collect();
     layers.sort_by_cached_key(|layer| Digest::of(&layer[..]));
     let content = Image::with_layers(layers);
     let image = world.publish("app:1", &content).await?;

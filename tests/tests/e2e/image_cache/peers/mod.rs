@@ -1,5 +1,6 @@
 //! Nodes as a source of images: the component `peers`.
 
+mod auto_pull_ahead;
 mod filling;
 mod nodes;
 mod outage;
@@ -48,6 +49,15 @@ impl World {
     fn proxy_of(&mut self, node: &str) -> &mut Controller {
         let position = self.nodes.names().iter().position(|name| name == node);
         &mut self.cache.proxies[position.expect("there is such a node")]
+    }
+
+    fn tags_on(&self, node: &str) -> Result<Vec<String>> {
+        let node = self.nodes.get(node)?;
+        let images = &node.runtime.state().images;
+        Ok(images
+            .values()
+            .flat_map(|image| image.repo_tags.clone())
+            .collect())
     }
 
     async fn put_in_zone(&self, node: &str, zone: &str) -> Result<()> {

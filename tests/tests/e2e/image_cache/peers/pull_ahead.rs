@@ -21,15 +21,6 @@ impl World {
         self.api.patch("Node", node, labels).await.map(drop)
     }
 
-    fn tags_on(&self, node: &str) -> Result<Vec<String>> {
-        let node = self.nodes.get(node)?;
-        let images = &node.runtime.state().images;
-        Ok(images
-            .values()
-            .flat_map(|image| image.repo_tags.clone())
-            .collect())
-    }
-
     async fn until_pulled_ahead(&self, image: &str, message: &str) -> Result<Value> {
         let says =
             |object: &Value| text(&condition(object, "PulledAhead")["message"]).contains(message);

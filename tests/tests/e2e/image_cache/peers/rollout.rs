@@ -4,9 +4,11 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use kuik_core::Digest;
 use kuik_tests::{
+    eventually,
     front::Auth,
     image::Image,
     objects::{pod, with_secret},
+    peers::until_offered,
     sandbox,
 };
 
@@ -92,5 +94,45 @@ async fn the_cache_feeds_three_nodes_and_those_feed_the_rest() -> Result<()> {
         size - (4 << 20),
         "the good piece is kept"
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn nodes_that_pull_in_chunks_keep_to_the_fan_out_also_while_the_cache_is_down() -> Result<()>
+{
+    let mut world = World::with_peers(&MORE_NODES, &[]).await?;
+    let nodes = world.nodes.names();
+    let content = large_image("chunks");
+    let layer = &content.layers[0];
+    let digest = Digest::of(layer);
+    let image = world.publish("app:1", &content).await?;
+    let released = world.front.hold(digest.as_str());
+    world.use_image("web", &image, "Pulling").await?;
+
+    // The layer is still arriving when the nodes begin.
+    let pull = async |world: &World, node: &str| {
+        assert!(world.get_in_chunks(node, &image, layer).await? == *layer);
+        let kept = world.sandbox.write("layer", layer)?;
+        let runtime = &world.nodes.get(node)?.runtime;
+        anyhow::Ok(std::fs::rename(kept, runtime.content_file(&digest))?)
+    };
+    let release = async {
+        let have_begun = async || Ok(world.bytes_from("cache").await? >= 3 * layer.len());
+        eventually("three nodes to begin", have_begun).await?;
+        released.cancel();
+        Ok(())
+    };
+    let pulls = try_join_all(nodes[..7].iter().map(|node| pull(&world, node)));
+    tokio::try_join!(pulls, release)?;
+    assert_eq!(world.front.seen(digest.hex()).len(), 1);
+    assert_eq!(world.bytes_from("cache").await?, 3 * layer.len());
+    assert_eq!(world.bytes_from("peers").await?, 4 * layer.len());
+
+    world.api.until_cached(&image).await?;
+    world.nodes.get("node-a")?.runtime.load(&image, &content)?;
+    until_offered(&world.api, "node-a", &image, true).await?;
+    world.cache.controller.stop().await?;
+    pull(&world, "node-h").await?;
+    assert_eq!(world.bytes_from("peers").await?, 5 * layer.len());
     Ok(())
 }

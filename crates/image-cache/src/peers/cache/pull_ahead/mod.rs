@@ -4,13 +4,17 @@
 //! on that object's status. An order stays for as long as the image is wanted there. So the proxy
 //! pulls again what the kubelet has collected, and the eraser knows what to keep.
 
+mod automatic;
 mod plan;
 #[cfg(test)]
 mod tests;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use cache_client::peers::PeerEntry;
@@ -24,6 +28,7 @@ use kuik_core::api::{
 };
 use serde_json::json;
 
+pub use self::automatic::Forecast;
 use self::plan::NodeView;
 use super::Directory;
 use crate::demand::{Demand, Use};
@@ -38,6 +43,10 @@ pub struct PullAheads {
     pub demand: Arc<Demand>,
     /// This is absent without `--peers`.
     pub directory: Option<Directory>,
+    /// This is absent without `--auto-pull-ahead`.
+    pub forecast: Option<Arc<Forecast>>,
+    /// Whether the last pass has found nodes that are about to need an image.
+    pub has_needs: Arc<AtomicBool>,
 }
 
 impl PullAheads {
@@ -73,6 +82,10 @@ impl PullAheads {
             }
         }
 
+        if let Some(forecast) = &self.forecast {
+            self.add_automatic_orders(forecast, &nodes, &mut wanted);
+        }
+
         // One node whose object cannot be written must not keep the others from their orders.
         let mut outcome = Ok(());
         for view in &nodes {
@@ -85,11 +98,38 @@ impl PullAheads {
             }
         }
         outcome?;
-        if requested.is_empty() {
+        if requested.is_empty() && !self.has_needs.load(Relaxed) {
             return Ok(Action::await_change());
         }
         // A node's pull also times out.
         Ok(Action::requeue(plan::PULL_TIMEOUT / 10))
+    }
+
+    /// An order that someone has asked for stands.
+    fn add_automatic_orders(
+        &self,
+        forecast: &Forecast,
+        nodes: &[NodeView],
+        wanted: &mut HashMap<String, Orders>,
+    ) {
+        let now = Timestamp::now();
+        let needs = forecast.needs(nodes, now);
+        self.has_needs.store(!needs.is_empty(), Relaxed);
+        for (image, names) in forecast.allowed(needs) {
+            let mut chosen: Vec<_> = nodes.iter().collect();
+            chosen.retain(|view| names.contains(view.name.as_str()));
+            let entries = self.demand.cached_images_of(&image);
+            let planned = entries
+                .first()
+                .and_then(|entry| plan::automatic_orders(&entry.object, &chosen, now));
+            let Some((name, orders)) = planned else {
+                continue;
+            };
+            for (node, order) in orders {
+                let orders = wanted.entry(node).or_default();
+                orders.entry(name.clone()).or_insert(order);
+            }
+        }
     }
 
     async fn write(

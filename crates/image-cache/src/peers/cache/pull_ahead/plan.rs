@@ -11,6 +11,7 @@ use cache_client::{peers::PeerEntry, route::ImageFacts};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
+    Reference,
     api::{
         cache::CachedImage,
         peer::PullOrder,
@@ -24,6 +25,8 @@ use crate::{demand::identity_of, peers::cache::NodeEntry};
 
 /// A node that has pulled for this long no longer makes the others wait.
 pub const PULL_TIMEOUT: Duration = Duration::from_secs(600);
+/// The cache feeds three nodes, and each of those four more.
+const AUTOMATIC_NODES_AT_ONCE: usize = 15;
 const MAX_NAMED_NODES: usize = 3;
 const MAX_ERROR_LEN: usize = 200;
 
@@ -89,6 +92,9 @@ pub fn plan(object: &CachedImage, nodes: &[NodeView], now: Timestamp) -> Plan {
                 chosen.retain(|view| selector.matches(&view.node.labels));
                 let round = Round {
                     image: &image,
+                    name: image.image.to_string(),
+                    size: size_of(object),
+                    is_automatic: false,
                     may_order: image.is_ready && is_allowed == Some(true),
                     nodes_at_once: request.nodes_at_once(),
                     now,
@@ -99,6 +105,37 @@ pub fn plan(object: &CachedImage, nodes: &[NodeView], now: Timestamp) -> Plan {
         plan.progress.insert(key.into(), progress);
     }
     plan
+}
+
+/// The orders for an image that nobody has asked for, by the node's name, and what the nodes know
+/// the image by.
+///
+/// That name is its digest. So a pod still asks the registry what its tag means and whether it may
+/// pull, and only finds the layers in place.
+pub fn automatic_orders(
+    object: &CachedImage,
+    chosen: &[&NodeView],
+    now: Timestamp,
+) -> Option<(String, HashMap<String, PullOrder>)> {
+    let image = ImageFacts::of(object)?;
+    let digest = Reference::Digest(image.served_digest.clone()?);
+    let round = Round {
+        image: &image,
+        name: image.image.repo().image(digest).to_string(),
+        size: size_of(object),
+        is_automatic: true,
+        may_order: image.is_ready && !image.is_unconfirmed,
+        nodes_at_once: AUTOMATIC_NODES_AT_ONCE,
+        now,
+    };
+    let mut orders = HashMap::new();
+    round.advance(chosen, &mut orders);
+    Some((round.name, orders))
+}
+
+fn size_of(object: &CachedImage) -> i64 {
+    let status = object.own_status();
+    status.and_then(|status| status.size).unwrap_or(0)
 }
 
 fn failed(message: String) -> PullAheadStatus {
@@ -112,6 +149,10 @@ fn failed(message: String) -> PullAheadStatus {
 /// One look at the nodes of one request.
 struct Round<'a> {
     image: &'a ImageFacts,
+    /// The key of its orders.
+    name: String,
+    size: i64,
+    is_automatic: bool,
     /// If not, the orders that stand are only kept.
     may_order: bool,
     nodes_at_once: usize,
@@ -134,14 +175,14 @@ impl Round<'_> {
         chosen: &[&NodeView],
         orders: &mut HashMap<String, PullOrder>,
     ) -> PullAheadStatus {
-        let name = self.image.image.to_string();
+        let name = &self.name;
         let digest = self.image.served_digest.as_ref().map(ToString::to_string);
         let mut tally = Tally::default();
         let mut pulling = 0;
         for view in chosen {
             let peer = view.peer.as_deref();
             // An order for earlier content stays until the node's turn, and keeps that on the node.
-            let existing = peer.and_then(|peer| peer.orders.get(&name));
+            let existing = peer.and_then(|peer| peer.orders.get(name));
             let order = orders.get(&view.name).or(existing).cloned();
             orders.extend(order.clone().map(|order| (view.name.clone(), order)));
 
@@ -149,9 +190,10 @@ impl Round<'_> {
                 Some(&order.digest) == digest.as_ref()
                     && order.unconfirmed == self.image.is_unconfirmed
                     && order.private == self.image.access.is_some()
+                    && (self.is_automatic || !order.automatic)
             };
             let order = order.filter(is_current);
-            let result = peer.and_then(|peer| peer.results.get(&name));
+            let result = peer.and_then(|peer| peer.results.get(name));
             let result = result.filter(|result| Some(&result.digest) == digest.as_ref());
             match (order, result.map(|result| &result.error)) {
                 (Some(_), Some(None)) => tally.done += 1,
@@ -179,6 +221,8 @@ impl Round<'_> {
                     digest: digest.clone(),
                     unconfirmed: self.image.is_unconfirmed,
                     private: self.image.access.is_some(),
+                    automatic: self.is_automatic,
+                    size: self.size,
                     since: Time(self.now),
                 };
                 orders.insert(node.into(), order);

@@ -34,6 +34,7 @@ impl World {
             name: format!("node-{number:02}"),
             node: Arc::new(NodeEntry {
                 labels: [("pool".into(), ["gpu", "web"][number % 2].into())].into(),
+                taints: Vec::new(),
                 created: Timestamp::UNIX_EPOCH,
             }),
             peer: Some(Arc::new(PeerEntry {

@@ -33,8 +33,6 @@ use crate::{
     store::{IndexedImage, Store},
 };
 
-/// A smaller blob is sent sooner than it is arranged for.
-const LEAST_SHARED_BYTES: u64 = 1 << 20;
 /// A blob that no node has asked about for this long is forgotten.
 const ROLLOUT_MEMORY: Duration = Duration::from_secs(120);
 /// How long a request waits for a free source, before the node is told to ask again.
@@ -88,7 +86,7 @@ impl Scheduler {
             sharing: None,
             source: BlobSource::Cache,
         };
-        if request.size >= LEAST_SHARED_BYTES {
+        if request.size >= protocol::LEAST_SHARED_BYTES {
             let rollout = self.rollout(&request)?;
             let requester = self.requester(&request);
             if step == protocol::ASK {

@@ -2,7 +2,8 @@
 //!
 //! While the cache is up, [`ScheduledSource`] asks it where to get each large layer. While it is
 //! away, [`FromPeers`] asks the API server who holds the image. Both hand the layer to a
-//! [`download`], which passes on no byte of a node's before it has been checked.
+//! [`download`], which passes on no byte of a node's before it has been checked. [`Spooled`]
+//! stands before them, and makes one request of a runtime's many ranges.
 
 mod check;
 mod download;
@@ -10,13 +11,14 @@ mod health;
 mod holders;
 mod outage;
 mod scheduled;
+mod spool;
 
 use std::{path::PathBuf, sync::Arc};
 
 use cache_client::peers::Contact;
 use controller_kit::Process;
 
-pub use self::{health::PeerHealth, outage::FromPeers, scheduled::ScheduledSource};
+pub use self::{health::PeerHealth, outage::FromPeers, scheduled::ScheduledSource, spool::Spooled};
 use super::LocalNode;
 use crate::{
     peers::{Peer, protocol::Claim, tls::ClientIdentity},

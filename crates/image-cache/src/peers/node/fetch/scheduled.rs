@@ -219,7 +219,7 @@ impl<C: Source> Source for ScheduledSource<C> {
     }
 
     async fn blob(&self, pull: &Pull, digest: &Digest) -> Answer {
-        // A range is a runtime's way to resume, which must not depend on what has just failed it.
+        // A range that comes this far is short, or its spool has just failed.
         let is_paused = Instant::now() < *self.client.paused_until.lock();
         if pull.is_head() || pull.has_range() || is_paused {
             return self.cache.blob(pull, digest).await;

@@ -5,36 +5,30 @@
 //! It stops when its last reader has left, since nothing keeps room for its blob after that. What
 //! it has brought of a large blob is kept for the next one.
 
+mod follow;
+mod pacer;
+mod parallel;
+mod ranges;
+mod spare;
+mod transfer;
+
 use std::{
     collections::{HashMap, hash_map::Entry},
     fs::File,
-    io,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
+    sync::Arc,
 };
 
-use bytes::Bytes;
 use controller_kit::{Process, metrics::Counter};
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use kuik_core::{Digest, Hasher};
+use kuik_core::Digest;
 use oci_registry::Remote;
-use oci_serve::{Body, Piece, file};
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::sleep};
+use tokio::sync::watch;
 use tracing::Instrument;
 
+pub use self::{follow::Download, spare::SpareConnections};
+use self::{pacer::Pacer, parallel::BlobSource};
 use super::{Background, FillError, Priority};
-use crate::{
-    resume,
-    store::{Incoming, IndexedImage, Store, Trust},
-};
-
-/// How often a paused download looks whether it may go on.
-const PAUSE_POLL: Duration = Duration::from_millis(50);
+use crate::store::{IndexedImage, Store, Trust};
 
 /// The downloads that are running. Clones share them.
 #[derive(Clone)]
@@ -42,6 +36,7 @@ pub struct Downloads {
     process: Process,
     store: Arc<Store>,
     background: Arc<Background>,
+    pub(super) spare: Arc<SpareConnections>,
     running: Arc<Mutex<HashMap<BlobKey, Running>>>,
     received_bytes: Counter,
 }
@@ -60,18 +55,7 @@ struct Running {
     progress: watch::Sender<DownloadProgress>,
     /// The image that the download was started for.
     started_for: Arc<IndexedImage>,
-    /// Whether a node waits for it, or for its image. Otherwise it gives way to pods.
-    is_urgent: Arc<AtomicBool>,
-}
-
-/// One caller's view of a download.
-pub struct Download {
-    progress: watch::Receiver<DownloadProgress>,
-    digest: Digest,
-    size: u64,
-    /// The caller's own way to the blob, should the store not take it.
-    remote: Remote,
-    pub origin: Origin,
+    pacer: Arc<Pacer>,
 }
 
 /// How a caller came by a download.
@@ -100,6 +84,7 @@ impl Downloads {
             process,
             store,
             background,
+            spare: Arc::default(),
             running: Arc::default(),
             received_bytes,
         }
@@ -147,7 +132,7 @@ impl Downloads {
                 // A node that asks for one layer of an image is about to ask for the others.
                 for other in all.values() {
                     if other.started_for.root == image.root {
-                        other.is_urgent.store(true, Relaxed);
+                        other.pacer.make_urgent();
                     }
                 }
             }
@@ -159,7 +144,7 @@ impl Downloads {
                 }
             };
             if priority == Priority::Urgent {
-                running.is_urgent.store(true, Relaxed);
+                running.pacer.make_urgent();
             }
             (
                 running.progress.subscribe(),
@@ -207,7 +192,7 @@ impl Downloads {
         let running = Running {
             progress: watch::Sender::new(DownloadProgress::default()),
             started_for: image.clone(),
-            is_urgent: Arc::default(),
+            pacer: Arc::new(Pacer::new(self.background.clone(), image.image.clone())),
         };
         let own = running.clone();
         let this = self.clone();
@@ -253,8 +238,18 @@ impl Downloads {
             .begin_download(&image.image, remote.repo(), digest, key.size);
         let mut file = beginning.await?;
         progress.send_modify(|progress| progress.file = Some(file.incoming.file()));
+        let source = BlobSource {
+            remote: remote.clone(),
+            digest: digest.clone(),
+            size: key.size,
+            pacer: running.pacer.clone(),
+            store: self.store.clone(),
+            spare: self.spare.clone(),
+            received_bytes: self.received_bytes.clone(),
+        };
+        let publish = |written| progress.send_modify(|progress| progress.written = written);
         let transferred = tokio::select! {
-            transferred = self.transfer(key, remote, running, &mut file.incoming) => transferred,
+            transferred = transfer::run(source, &mut file.incoming, publish) => transferred,
             () = self.remove_once_abandoned(key, progress) => Err(FillError::Cancelled),
         };
         match &transferred {
@@ -263,57 +258,6 @@ impl Downloads {
             Err(_) => self.store.discard_download(file).await,
         }
         transferred
-    }
-
-    /// Brings the bytes that `incoming` lacks, and checks the whole against the digest.
-    async fn transfer(
-        &self,
-        key: &BlobKey,
-        remote: &Remote,
-        running: &Running,
-        incoming: &mut Incoming,
-    ) -> Result<(), FillError> {
-        let BlobKey { digest, size, .. } = key;
-        let publish = |written| {
-            running
-                .progress
-                .send_modify(|progress| progress.written = written)
-        };
-        self.pause(running).await;
-        let mut blob = match incoming.length() {
-            0 => remote.blob(digest, Some(*size)).await?,
-            length => {
-                let hasher = hash_start(incoming, digest).await?;
-                let blob = remote.rest_of_blob(digest, *size, length, hasher).await?;
-                // Readers get the earlier bytes only now that upstream has shown the blob again, and
-                // the last byte only once the digest has been checked.
-                publish(length.min(size - 1));
-                blob
-            }
-        };
-        while let Some(chunk) = blob.chunk().await? {
-            let length = chunk.len() as u64;
-            incoming.write(chunk).await?;
-            self.received_bytes.inc_by(length);
-            publish(incoming.length());
-
-            if running.is_urgent.load(Relaxed) {
-                self.background.note_urgent_chunk();
-            } else if self.background.must_pause() {
-                blob.pause_for(self.pause(running)).await?;
-            } else {
-                self.background.keep_to_limit(length).await;
-            }
-        }
-        publish(*size);
-        Ok(())
-    }
-
-    /// Waits for as long as the download is to leave the link to pods.
-    async fn pause(&self, running: &Running) {
-        while !running.is_urgent.load(Relaxed) && self.background.must_pause() {
-            sleep(PAUSE_POLL).await;
-        }
     }
 
     /// Readers join under the same lock, so none can join a download that has been given up.
@@ -329,97 +273,6 @@ impl Downloads {
                 running.remove(key);
                 return;
             }
-        }
-    }
-}
-
-/// Reads what an earlier attempt has written.
-async fn hash_start(incoming: &Incoming, digest: &Digest) -> io::Result<Hasher> {
-    let mut hasher = digest.hasher();
-    let mut chunks = pin!(file::stream(incoming.file(), 0..incoming.length()));
-    while let Some(chunk) = chunks.try_next().await? {
-        hasher.update(&chunk);
-    }
-    Ok(hasher)
-}
-
-impl Download {
-    pub async fn finished(&mut self) -> Result<(), FillError> {
-        self.wait_for_more_than(u64::MAX).await?;
-        Ok(())
-    }
-
-    /// A body from `start` to the blob's end, which follows the file as it is written. It is `None`
-    /// if nothing had to be downloaded.
-    ///
-    /// A failure before the first byte is returned here, in time for a status code. The registry
-    /// client holds back the end of a blob until it is verified, so a corrupt one is always cut
-    /// short. If only the store fails, the rest comes straight from upstream.
-    pub async fn follow(mut self, start: u64) -> Result<Option<Body>, FillError> {
-        let file = match self.wait_for_more_than(start).await {
-            Ok(progress) => progress.file,
-            Err(error) if error.is_failed_write() => {
-                let whole = self.past_the_store(&error).await?;
-                return Ok(Some(Body::Stream(resume::skip(whole, start).boxed())));
-            }
-            Err(error) => return Err(error),
-        };
-        let Some(file) = file else {
-            return Ok(None);
-        };
-
-        let next = async |following: Option<(Self, u64)>| {
-            let Some((mut download, sent)) =
-                following.filter(|(download, sent)| *sent < download.size)
-            else {
-                return Ok(None);
-            };
-            match download.wait_for_more_than(sent).await {
-                Ok(DownloadProgress { written, .. }) if written > sent => {
-                    let piece = futures::stream::iter([Ok(Piece::Written(sent..written))]);
-                    Ok(Some((piece.boxed(), Some((download, written)))))
-                }
-                Ok(_) => Ok(None),
-                Err(error) if error.is_failed_write() => {
-                    let whole = download.past_the_store(&error).await?;
-                    let file = download.progress.borrow().file.clone();
-                    let file = file.ok_or(FillError::Cancelled)?;
-                    let rest = resume::after_file(whole, file, sent);
-                    Ok(Some((rest.map_ok(Piece::Unwritten).boxed(), None)))
-                }
-                Err(error) => Err(error),
-            }
-        };
-        let runs = futures::stream::try_unfold(Some((self, start)), next);
-        let pieces = runs.map_err(io::Error::other::<FillError>).try_flatten();
-        Ok(Some(Body::Growing(file, pieces.boxed())))
-    }
-
-    /// The blob by a request of this caller's own. The whole blob is read, since only that can be
-    /// checked against the digest.
-    async fn past_the_store(
-        &self,
-        cause: &FillError,
-    ) -> Result<BoxStream<'static, io::Result<Bytes>>, FillError> {
-        tracing::warn!(digest = %self.digest, "passing a blob on without storing it: {cause}");
-        let blob = self.remote.blob(&self.digest, Some(self.size)).await?;
-        Ok(blob.into_stream().map_err(io::Error::other).boxed())
-    }
-
-    /// Waits until more than `bytes` are written, or the download has ended.
-    async fn wait_for_more_than(&mut self, bytes: u64) -> Result<DownloadProgress, FillError> {
-        let has_news =
-            |progress: &DownloadProgress| progress.outcome.is_some() || progress.written > bytes;
-        let Ok(progress) = self.progress.wait_for(has_news).await else {
-            return Err(FillError::Cancelled);
-        };
-        match &progress.outcome {
-            // What was written before the store failed can still be read.
-            Some(Err(error)) if error.is_failed_write() && progress.written > bytes => {
-                Ok(progress.clone())
-            }
-            Some(Err(error)) => Err(error.clone()),
-            Some(Ok(())) | None => Ok(progress.clone()),
         }
     }
 }
