@@ -5,7 +5,9 @@ use anyhow::{Context, Result};
 use controller_kit::API_REQUESTS_AT_ONCE;
 use futures::{StreamExt, TryStreamExt, stream};
 use kuik_tests::{api::Api, objects::retained};
-use serde_json::json;
+use serde_json::{Value, json};
+
+use super::timing::seconds;
 
 const WRITE_VERBS: [&str; 5] = ["POST", "PUT", "PATCH", "APPLY", "DELETE"];
 
@@ -49,6 +51,11 @@ pub async fn report_failed_pull(api: &Api, pod: &str, image: &str) -> Result<()>
 /// The sum of the API server's series that start with `name` and whose labels `select` takes.
 pub async fn sum_of_series(api: &Api, name: &str, select: impl Fn(&str) -> bool) -> Result<f64> {
     let page = api.kubectl(&["get", "--raw=/metrics"]).await?;
+    sum_in_page(&page, name, select)
+}
+
+/// The same for any page of metrics.
+pub fn sum_in_page(page: &str, name: &str, select: impl Fn(&str) -> bool) -> Result<f64> {
     page.lines()
         .filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '))
         .filter(|(labels, _)| select(labels))
@@ -64,4 +71,17 @@ pub async fn count_writes(api: &Api, select: impl Fn(&str) -> bool) -> Result<f6
         WRITE_VERBS.into_iter().any(has_verb) && select(labels)
     };
     sum_of_series(api, "apiserver_request_total{", is_counted).await
+}
+
+/// The seconds from a pod's creation until it runs.
+pub async fn time_to_run(api: &Api, pod: Value) -> Result<f64> {
+    let name = pod["metadata"]["name"].clone();
+    let mut changes = api.watch("Pod").await?;
+    let is_running =
+        |seen: &Value| seen["metadata"]["name"] == name && seen["status"]["phase"] == "Running";
+    seconds(async {
+        api.create(pod).await?;
+        changes.until(is_running).await
+    })
+    .await
 }

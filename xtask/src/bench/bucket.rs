@@ -8,11 +8,11 @@ use super::{
     image_cache::SHIPPED_FLAGS,
     load::{Load, served_image},
     meter::Server,
-    row::Row,
+    report::Report,
     serving::{REGISTRY, start_peer},
 };
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let bucket = Bucket::start(&local.sandbox).await?;
     let mut cache = ImageCache::prepare(local, local.sandbox.port()?, &[]).await?;
     cache
@@ -32,7 +32,6 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     );
     let peer_server = Server::of(peer.id()?);
 
-    let mut rows = Vec::new();
     for (load, ratio) in [
         (Load::manifests(64), 25.0),
         (Load::SMALL_BLOBS, 1.0),
@@ -47,7 +46,7 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
             ),
         ];
         let [ours, theirs] = load.measure(&local.sandbox, sides).await?;
-        rows.push(load.row(("proxy, S3", ours), (REGISTRY, theirs), ratio));
+        report.push(load.row(("proxy, S3", ours), (REGISTRY, theirs), ratio));
     }
-    Ok(rows)
+    Ok(())
 }

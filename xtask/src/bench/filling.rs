@@ -228,7 +228,7 @@ async fn stampede(
     our_server: &Server,
     front: &Front,
 ) -> Result<Vec<Row>> {
-    let pull_through = Registry::pull_through(&local.sandbox, &local.upstream).await?;
+    let pull_through = Registry::pull_through(&local.sandbox, &local.upstream.host).await?;
     let mut run = 0;
     let prepare = async |_| {
         run += 1;

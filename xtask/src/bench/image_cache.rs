@@ -9,33 +9,35 @@ use kuik_tests::{
     image::{Image, noise},
 };
 
-use super::{api_server::retain, filling, registry_load, row::Row, serving, timing::race};
+use super::{
+    api_server::retain, filling, load::crane_pull, registry_load, report::Report, row::Row,
+    serving, timing::race,
+};
 
 /// The flags of the kustomize base, and the one that sends every pull to the cache.
 pub const SHIPPED_FLAGS: [&str; 2] = ["--store-limit=45Gi", REWRITE_ALWAYS];
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let front = Front::new(&local.sandbox, &local.upstream)?;
     let insecure = format!("--insecure-registries={}", front.host);
     let mut cache = ImageCache::start(local, &[&insecure], &SHIPPED_FLAGS).await?;
 
     // The peers of the fills start empty, so these come while the cache is empty too.
-    let filling_rows = filling::run(local, &mut cache, &front).await?;
+    report.extend(filling::run(local, &mut cache, &front).await?);
     cache.controller.start().await?;
-    let mut rows = serving::run(local, &mut cache, &front).await?;
-    rows.extend(filling_rows);
-    rows.push(warm_pull(local, &cache).await?);
+    serving::run(local, &mut cache, &front, report).await?;
+    report.push(warm_pull(local, &cache).await?);
 
     cache_new_image(local, "huge", vec![noise("huge", 2 << 30)]).await?;
     let peak = cache.controller.process()?.peak_mib()?;
-    rows.push(Row::limit(
+    report.push(Row::limit(
         "cache: peak memory through the fill of a 2 GiB layer",
         peak,
         "MiB",
         64.0,
     ));
-    rows.extend(registry_load::run(local, &cache, &front).await?);
-    Ok(rows)
+    report.extend(registry_load::run(local, &cache, &front).await?);
+    Ok(())
 }
 
 /// Pushes an image and has it cached. Gives its name upstream.
@@ -55,14 +57,7 @@ async fn warm_pull(local: &Local, cache: &ImageCache) -> Result<Row> {
     // It goes through the proxy, as a node's pull does. With the cache itself crane would speak
     // TLS, which it cannot with the peer.
     let proxied = cache.proxied(&image);
-    let pull = async |image: &str| {
-        // The layout is in memory, so that the disk is not what is measured. It is no tarball,
-        // because crane 0.21 hangs on one of more than four layers.
-        let layout = tempfile::tempdir_in("/dev/shm")?;
-        let path = layout.path().to_string_lossy();
-        let args = ["pull", "--insecure", "--format=oci", image, &path];
-        local.sandbox.run("crane", &args).await
-    };
+    let pull = async |image: &str| crane_pull(&local.sandbox, image).await;
     let times = race(async || pull(&proxied).await, async || pull(&image).await).await?;
     let name = "proxy: warm crane pull of 500 MB, beside docker-registry";
     Ok(Row::at_least(name, times.rate_of(500.0), "MB/s", 1.0))

@@ -1,4 +1,4 @@
-//! Loads a server with wrk.
+//! Loads a server with wrk, or with crane.
 
 use std::fmt;
 
@@ -138,4 +138,14 @@ impl Load {
         let size: ByteSize = size.parse().map_err(Error::msg)?;
         Ok(size.as_u64() as f64 / 1e6)
     }
+}
+
+/// Pulls a whole image, and checks its digests as a runtime does.
+pub async fn crane_pull(sandbox: &Sandbox, image: &str) -> Result<()> {
+    // The layout is in memory, so that the disk is not what is measured. It is no tarball, because
+    // crane 0.21 hangs on one of more than four layers.
+    let layout = tempfile::tempdir_in("/dev/shm")?;
+    let path = layout.path().to_string_lossy();
+    let args = ["pull", "--insecure", "--format=oci", image, &path];
+    sandbox.run("crane", &args).await.map(drop)
 }

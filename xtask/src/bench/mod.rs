@@ -1,12 +1,13 @@
 //! `cargo xtask bench`: each figure beside a peer's from the same run, or beside a fixed limit.
 //!
-//! Each group starts a cluster of its own, runs the release binaries, and gives [`Row`]s.
+//! Each group starts a cluster of its own, runs the release binaries, and adds rows to the [`Report`].
 
 mod admission;
 mod api_server;
 mod bucket;
 mod capacity;
 mod filling;
+mod fleet;
 mod image_cache;
 mod image_failover;
 mod load;
@@ -18,18 +19,21 @@ pub mod real_node;
 mod registry_load;
 mod remote_sync;
 mod repair;
+mod report;
 mod row;
 mod scale;
 mod serving;
+mod start;
 mod tag_policy;
 mod timing;
 mod withdrawals;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use kuik_tests::Local;
 
-use self::row::Row;
+pub use self::report::Format;
+use self::{report::Report, row::Row};
 use crate::{
     cargo::{self, Profile},
     tools,
@@ -37,6 +41,8 @@ use crate::{
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Group {
+    /// Pulls from a registry behind a slow link
+    Start,
     ImageCache,
     /// The cache with its store on S3
     Bucket,
@@ -44,7 +50,7 @@ pub enum Group {
     Capacity,
     /// Nodes that serve each other
     Peers,
-    /// containerd's pulls on an emulated node
+    /// The starts of pods, and containerd's pulls, on emulated nodes
     RealNode,
     Repair,
     /// Pulls beside 1,000 withdrawals
@@ -58,12 +64,6 @@ pub enum Group {
     Scale,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Format {
-    Table,
-    JsonLines,
-}
-
 /// Runs one group, or else all. Fails at the end if a target was missed.
 pub async fn run(chosen: Option<Group>, format: Format) -> Result<()> {
     tools::ensure()?;
@@ -71,7 +71,8 @@ pub async fn run(chosen: Option<Group>, format: Format) -> Result<()> {
     let mut build = Profile::Release.build();
     // Each binary takes minutes to link, and these groups run only one.
     if let Some(
-        Group::ImageCache
+        Group::Start
+        | Group::ImageCache
         | Group::Bucket
         | Group::Capacity
         | Group::Peers
@@ -96,47 +97,53 @@ pub async fn run(chosen: Option<Group>, format: Format) -> Result<()> {
         Some(group) => vec![group],
         None => Group::value_variants().to_vec(),
     };
-    if format == Format::Table {
-        println!("{}", Row::header());
-    }
-    let mut misses = 0;
+    let mut report = Report::begin(format);
     for group in groups {
-        for row in measure(group).await? {
-            misses += usize::from(!row.is_met());
-            match format {
-                Format::Table => println!("{row}"),
-                Format::JsonLines => println!("{}", serde_json::to_string(&row)?),
-            }
-        }
+        measure(group, &mut report).await?;
     }
-    ensure!(misses == 0, "{misses} of the figures missed their targets");
-    Ok(())
+    report.end()
 }
 
-async fn measure(group: Group) -> Result<Vec<Row>> {
+async fn measure(group: Group, report: &mut Report) -> Result<()> {
     match group {
-        Group::ImageCache => on_own_cluster(image_cache::run).await,
-        Group::Bucket => on_own_cluster(bucket::run).await,
+        Group::Start => start::run(report).await,
+        Group::ImageCache => {
+            on_own_cluster(async |local| image_cache::run(local, report).await).await
+        }
+        Group::Bucket => on_own_cluster(async |local| bucket::run(local, report).await).await,
+        Group::Peers => on_own_cluster(async |local| peers::run(local, report).await).await,
+        Group::TagPolicy => {
+            on_own_cluster(async |local| tag_policy::run(local, report).await).await
+        }
+        // The rows of these come from one measurement, or compare two.
         Group::Capacity => {
             let small = on_own_cluster(async |local| capacity::run(local, 100).await).await?;
             let large = on_own_cluster(async |local| capacity::run(local, 10_000).await).await?;
-            Ok(capacity::compare(&small, &large))
+            report.extend(capacity::compare(&small, &large));
+            Ok(())
         }
-        Group::Peers => on_own_cluster(peers::run).await,
-        Group::RealNode => real_node::run(),
-        Group::Repair => on_own_cluster(repair::run).await,
-        Group::Withdrawals => withdrawals::run().await,
-        Group::TagPolicy => on_own_cluster(tag_policy::run).await,
-        Group::ImageFailover => on_own_cluster(image_failover::run).await,
-        Group::Mirror => on_own_cluster(mirror::run).await,
-        Group::NodeEraser => on_own_cluster(node_eraser::run).await,
-        Group::RemoteSync => on_own_cluster(remote_sync::run).await,
         Group::Scale => {
             let small = scale::run(1000).await?;
             let large = scale::run(10_000).await?;
-            Ok(scale::compare(small, large))
+            report.extend(scale::compare(small, large));
+            Ok(())
         }
+        Group::RealNode => real_node::run().map(|rows| report.extend(rows)),
+        Group::Withdrawals => withdrawals::run().await.map(|rows| report.extend(rows)),
+        Group::Repair => report_on_own_cluster(repair::run, report).await,
+        Group::ImageFailover => report_on_own_cluster(image_failover::run, report).await,
+        Group::Mirror => report_on_own_cluster(mirror::run, report).await,
+        Group::NodeEraser => report_on_own_cluster(node_eraser::run, report).await,
+        Group::RemoteSync => report_on_own_cluster(remote_sync::run, report).await,
     }
+}
+
+async fn report_on_own_cluster(
+    work: impl AsyncFnOnce(&Local) -> Result<Vec<Row>>,
+    report: &mut Report,
+) -> Result<()> {
+    report.extend(on_own_cluster(work).await?);
+    Ok(())
 }
 
 /// The cluster's logs are printed only if `work` fails.

@@ -1,30 +1,29 @@
 //! The peers' group: real proxies over simulated content stores.
 
-use std::{fs, time::Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use futures::future::try_join_all;
 use kuik_core::{Digest, api::peer::ZONE_LABEL};
 use kuik_tests::{
     Local,
     cache::ImageCache,
-    front::Front,
     image::{Image, host_arch, noise},
     node,
-    objects::{object, pod, with},
+    objects::{object, with},
     peers::until_offered,
-    sandbox::{self, Signal},
+    sandbox::Signal,
 };
 use serde_json::json;
 
 use super::{
     api_server::{for_each, retain},
-    image_cache::SHIPPED_FLAGS,
+    fleet::{Rollout, get, start_fleet},
+    load::crane_pull,
+    report::Report,
     row::Row,
     timing::{Pair, RUNS, median, race, seconds},
 };
 
-const NODES: usize = 50;
 const IMAGE_BYTES: usize = 200_000_000;
 const IMAGES_ON_A_NODE: usize = 1000;
 const NODES_IN_THE_CLUSTER: usize = 1000;
@@ -37,47 +36,30 @@ struct Bench<'a> {
     nodes: Vec<String>,
     image: String,
     content: Image,
-    /// The layer as a file, which each node that has pulled it gets a link to.
-    layer_file: String,
 }
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
-    let front = Front::new(&local.sandbox, &local.upstream)?;
-    let insecure = format!("--insecure-registries={}", front.host);
-    for number in local.nodes.names().len()..NODES {
-        local
-            .nodes
-            .add(&format!("node-n{number:02}"), host_arch())
-            .await?;
-    }
-    let mut cache = ImageCache::prepare(local, local.sandbox.port()?, &[&insecure]).await?;
-    cache.controller.command.args(SHIPPED_FLAGS);
-    cache.add_peers(local).await?;
-    cache.launch(local).await?;
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
+    let cache = start_fleet(local, &[]).await?;
     let nodes = local.nodes.names();
-    for node in &nodes {
-        local.api.reason("ImagePeer", node, "Serving").await?;
-    }
 
     let content = Image::with_layers(vec![noise("rollout", IMAGE_BYTES)]);
-    local.upstream.push("rollout:1", &content).await?;
+    let image = local.upstream.push("rollout:1", &content).await?;
     let mut bench = Bench {
         local,
         cache,
         nodes,
-        image: format!("{}/rollout:1", front.host),
-        layer_file: local.sandbox.write("layer", &content.layers[0])?,
+        image,
         content,
     };
-    let mut rows = bench.roll_out(&front).await?;
+    report.push(bench.roll_out().await?);
     // The other rows need three nodes, and the rest would only take processor time from those.
     for proxy in &mut bench.cache.proxies[3..] {
         proxy.stop().await?;
     }
-    rows.extend(bench.large_blob().await?);
-    rows.extend(bench.dead_peer().await?);
-    rows.extend(bench.memory().await?);
-    Ok(rows)
+    report.extend(bench.large_blob().await?);
+    report.extend(bench.dead_peer().await?);
+    report.extend(bench.memory().await?);
+    Ok(())
 }
 
 impl Bench<'_> {
@@ -85,37 +67,14 @@ impl Bench<'_> {
         Digest::of(&self.content.layers[0])
     }
 
-    /// Reads something through a node's proxy, and gives its length.
     async fn get(&self, node: &str, image: &str, path: &str) -> Result<usize> {
-        let url = self.cache.url_on(self.local, node, image, path)?;
-        let mut reply = sandbox::http().get(url).send().await?.error_for_status()?;
-        let mut length = 0;
-        while let Some(chunk) = reply.chunk().await? {
-            length += chunk.len();
-        }
-        Ok(length)
+        get(self.local, &self.cache, node, image, path).await
     }
 
     /// The image is not cached when the nodes begin.
-    async fn roll_out(&self, front: &Front) -> Result<Vec<Row>> {
-        let layer = self.layer();
-        self.local
-            .api
-            .create(pod("rollout", "elsewhere", &[&self.image]))
-            .await?;
-        let pull = async |node: &String| {
-            self.get(node, &self.image, "manifests/1").await?;
-            let length = self
-                .get(node, &self.image, &format!("blobs/{layer}"))
-                .await?;
-            ensure!(length == IMAGE_BYTES, "{node} got {length} bytes");
-            let runtime = &self.local.nodes.get(node)?.runtime;
-            Ok(fs::hard_link(
-                &self.layer_file,
-                runtime.content_file(&layer),
-            )?)
-        };
-        try_join_all(self.nodes.iter().map(pull)).await?;
+    async fn roll_out(&self) -> Result<Row> {
+        let rollout = Rollout::of(self.local, &self.image, &self.content)?;
+        rollout.pull_on(&self.cache, &self.nodes).await?;
 
         let served = "kuik_image_cache_saved_bytes_total";
         let from_cache = self.cache.controller.metric(served, "").await?;
@@ -124,27 +83,14 @@ impl Bench<'_> {
             received += proxy.metric(BYTES, "\"cache\"").await?;
         }
         let sends = from_cache.max(received) / IMAGE_BYTES as f64;
-        let downloads = front.seen(layer.hex()).len() as f64;
-        let name = "peers: 50 nodes pull 200 MB at once";
-        Ok(vec![
-            Row::limit(
-                &format!("{name}: upstream sends it"),
-                downloads,
-                "times",
-                1.0,
-            ),
-            Row::limit(&format!("{name}: the cache sends it"), sends, "times", 5.0),
-        ])
+        let name = "peers: 50 nodes pull 200 MB at once: the cache sends it";
+        Ok(Row::limit(name, sends, "times", 5.0))
     }
 
-    /// crane checks the digest, as a runtime does, and writes to memory.
     async fn crane_pull(&self, port: u16) -> Result<()> {
         let proxied = self.cache.proxied(&self.image);
         let name = proxied.replacen(&self.cache.port.to_string(), &port.to_string(), 1);
-        let layout = tempfile::tempdir_in("/dev/shm")?;
-        let path = layout.path().to_string_lossy();
-        let args = ["pull", "--insecure", "--format=oci", &name, &path];
-        self.local.sandbox.run("crane", &args).await.map(drop)
+        crane_pull(&self.local.sandbox, &name).await
     }
 
     /// The other side is the proxy of a node without peers, which relays from the cache.

@@ -9,6 +9,7 @@ use kuik_tests::{
     front::{Auth, Front},
     image::Image,
     objects::{pod, pull_secret, with_secret},
+    pki::Authority,
     registry::Registry,
     sandbox::{Process, Sandbox},
 };
@@ -19,6 +20,7 @@ use super::{
     api_server::retain,
     load::{Load, served_image},
     meter::Server,
+    report::Report,
     row::Row,
     timing::Pair,
 };
@@ -35,6 +37,7 @@ struct Servers<'a> {
     private_image: String,
     registry_host: String,
     nginx_host: String,
+    nginx_tls_host: String,
     direct: Server,
     /// The proxy together with the cache behind it.
     proxied: Server,
@@ -54,13 +57,19 @@ pub async fn start_peer(local: &Local, mut storage: Value, content: &Image) -> R
     Ok(peer)
 }
 
-pub async fn run(local: &Local, cache: &mut ImageCache, front: &Front) -> Result<Vec<Row>> {
+pub async fn run(
+    local: &Local,
+    cache: &mut ImageCache,
+    front: &Front,
+    report: &mut Report,
+) -> Result<()> {
     let content = served_image();
     let image = local.upstream.push("bench/served:1", &content).await?;
     retain(&local.api, "served", &image).await?;
     let peer = start_peer(local, json!({}), &content).await?;
     let nginx_host = local.sandbox.address()?;
-    let nginx = start_nginx(&local.sandbox, cache, &nginx_host).await?;
+    let nginx_tls_host = local.sandbox.address()?;
+    let nginx = start_nginx(&local.sandbox, cache, &nginx_host, &nginx_tls_host).await?;
 
     let controller = cache.controller.process()?.id();
     let proxy = cache.proxies[0].process()?.id();
@@ -73,33 +82,32 @@ pub async fn run(local: &Local, cache: &mut ImageCache, front: &Front) -> Result
         image: image.clone(),
         registry_host: peer.host.clone(),
         nginx_host,
+        nginx_tls_host,
         direct: Server::of(controller),
         proxied: Server::of_both(proxy, controller),
         registry: Server::of(peer.id()?),
         nginx: Server::with_children(nginx.id())?,
     };
 
-    let direct_rows = servers.directly().await?;
-    let mut rows = Vec::new();
+    report.extend(servers.directly().await?);
     for connections in [16, 64, 256] {
-        rows.push(
+        report.push(
             servers
                 .as_a_node(Load::manifests(connections), 25.0)
                 .await?,
         );
     }
-    rows.push(servers.as_a_node(Load::SMALL_BLOBS, 15.0).await?);
-    rows.extend(servers.large_blobs_as_a_node().await?);
+    report.push(servers.as_a_node(Load::SMALL_BLOBS, 15.0).await?);
+    report.extend(servers.large_blobs_as_a_node().await?);
     let peak = cache.proxies[0].process()?.peak_mib()?;
-    rows.push(Row::limit(
+    report.push(Row::limit(
         "proxy: peak memory with those large blobs",
         peak,
         "MiB",
         16.0,
     ));
-    rows.extend(direct_rows);
-    rows.push(stalled_clients(cache, &image, &large_blob).await?);
-    Ok(rows)
+    report.push(stalled_clients(cache, &image, &large_blob).await?);
+    Ok(())
 }
 
 /// The URL of a file at the cache itself, without the proxy.
@@ -140,15 +148,22 @@ impl Servers<'_> {
     async fn large_blobs_as_a_node(&self) -> Result<[Row; 2]> {
         let load = Load::LARGE_BLOBS;
         let path = load.path(&self.content);
+        let digest = load.digest(&self.content);
+        let with_tls = format!("https://{}/{}", self.nginx_tls_host, digest.hex());
         let sides = [
             (&*self.cache.url(&self.image, &path), &self.proxied),
             (&self.cache.url(&self.private_image, &path), &self.proxied),
             (&self.nginx_url(load), &self.nginx),
+            (&with_tls, &self.nginx),
         ];
-        let [public, private, nginx] = load.measure(self.sandbox, sides).await?;
+        let [public, private, nginx, nginx_tls] = load.measure(self.sandbox, sides).await?;
         Ok([
             load.row(("proxy", public), ("nginx", nginx), 0.75),
-            load.row(("proxy, private", private), ("nginx", nginx), 0.5),
+            load.row(
+                ("proxy, private", private),
+                ("nginx with TLS", nginx_tls),
+                0.8,
+            ),
         ])
     }
 
@@ -182,7 +197,15 @@ impl Servers<'_> {
 }
 
 /// Has nginx serve the files of the cache's own store.
-async fn start_nginx(sandbox: &Sandbox, cache: &ImageCache, host: &str) -> Result<Process> {
+async fn start_nginx(
+    sandbox: &Sandbox,
+    cache: &ImageCache,
+    host: &str,
+    tls_host: &str,
+) -> Result<Process> {
+    let identity = Authority::new()?.issue(&["127.0.0.1"])?;
+    let certificate = sandbox.write("nginx.crt", identity.certificate)?;
+    let key = sandbox.write("nginx.key", identity.key)?;
     let scratch = sandbox.directory().display();
     let files = cache.store.join("blobs/sha256");
     let files = files.display();
@@ -195,7 +218,8 @@ async fn start_nginx(sandbox: &Sandbox, cache: &ImageCache, host: &str) -> Resul
          http {{
            access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000000;
            {temporary_paths}
-           server {{ listen {host}; root {files}; }}
+           ssl_certificate {certificate}; ssl_certificate_key {key};
+           server {{ listen {host}; listen {tls_host} ssl; root {files}; }}
          }}"
     );
     let config = sandbox.write("nginx.conf", config)?;

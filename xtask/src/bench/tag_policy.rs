@@ -15,15 +15,15 @@ use kuik_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{api_server::for_each, row::Row, timing::race};
+use super::{api_server::for_each, report::Report, row::Row, timing::race};
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let mut controller = local.prepare("tag-policy").await?;
     controller.start().await?;
-    let mut rows = vec![scan(local).await?];
-    rows.extend(eval(&local.sandbox).await?);
-    rows.push(memory(local, &mut controller).await?);
-    Ok(rows)
+    report.push(scan(local).await?);
+    report.extend(eval(&local.sandbox).await?);
+    report.push(memory(local, &mut controller).await?);
+    Ok(())
 }
 
 fn repository(name: &str, image: &str) -> Value {
