@@ -7,9 +7,6 @@ use bytes::Bytes;
 use super::as_guests_know;
 use crate::{control_plane::ControlPlane, image};
 
-/// containerd 2 pulls each layer in chunks of this size, of which that of busybox has several.
-const CHUNK_BYTES: usize = 256 << 10;
-
 /// The second node is set up as those of EKS, kind and Talos are.
 pub fn discards_layers(node: &str) -> bool {
     node == super::NODES[1]
@@ -32,11 +29,8 @@ pub fn archive(plane: &ControlPlane, node: &str, sandbox_image: &str) -> io::Res
         "version = 3\n\
          [plugins.\"io.containerd.cri.v1.images\"]\n\
          pinned_images.sandbox = \"{sandbox_image}\"\n\
-         concurrent_layer_fetch_buffer = {CHUNK_BYTES}\n\
          discard_unpacked_layers = {discards_layers}\n\
          registry.config_path = \"/etc/containerd/certs.d\"\n\
-         [plugins.\"io.containerd.transfer.v1.local\"]\n\
-         concurrent_layer_fetch_buffer = {CHUNK_BYTES}\n\
          [plugins.\"io.containerd.cri.v1.runtime\"]\n\
          cni.bin_dir = \"/usr/lib/cni\"\n"
     );
