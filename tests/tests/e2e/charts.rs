@@ -430,6 +430,7 @@ async fn assert_flags_parse(sandbox: &Sandbox, container: &Value) -> Result<()> 
     let mut command = sandbox.command(binary)?;
     command.args(items(&container["args"]).iter().map(text));
     command.envs([("KUIK_NODE_NAME", "node"), ("KUIK_POD_NAME", "pod")]);
+    command.env("KUIK_NODE_IP", "127.0.0.1");
     command.env("KUBECONFIG", sandbox.path("absent"));
     let complaint = sandbox::output(command).await?.stderr;
     assert_mentions(complaint, &["cannot read the kubeconfig"]);
