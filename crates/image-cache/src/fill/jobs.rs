@@ -30,10 +30,13 @@ pub struct Jobs {
     namespace_slots: KeyedSemaphore<(String, Option<Arc<str>>)>,
 }
 
+/// A fill's turn, among those of its namespace and those of its registry.
+pub type Slot = [Permit; 2];
+
 #[derive(Default)]
 struct Tables {
     running: HashMap<ImageRef, Job>,
-    outcomes: HashMap<ImageRef, Outcome>,
+    outcomes: HashMap<ImageRef, Box<Outcome>>,
 }
 
 /// What a running fill is doing.
@@ -173,13 +176,13 @@ impl Jobs {
     }
 
     /// Waits for a slot at the image's registry, on behalf of whichever of its namespaces first may
-    /// have one. It goes on without one once the fill is urgent.
+    /// have one. It goes on without one once the fill is urgent or cancelled.
     pub async fn wait_for_slot(
         &self,
         image: &ImageRef,
         namespaces: &BTreeSet<Arc<str>>,
         control: &JobControl,
-    ) -> Option<[Permit; 2]> {
+    ) -> Option<Slot> {
         let registry = image.repo().registry();
         let mut users: Vec<_> = namespaces.iter().cloned().map(Some).collect();
         if users.is_empty() {
@@ -191,14 +194,15 @@ impl Jobs {
             drop(others);
             [of_namespace, self.slots.acquire(registry.into()).await]
         };
-        control.unless_urgent(slots).await
+        let waiting = control.unless_urgent(slots);
+        control.cancelled.run_until_cancelled(waiting).await?
     }
 
     pub fn status(&self, image: &ImageRef) -> FillStatus {
         let tables = self.tables.lock();
         FillStatus {
             stage: tables.running.get(image).map(Job::stage),
-            last: tables.outcomes.get(image).cloned(),
+            last: tables.outcomes.get(image).map(Box::as_ref).cloned(),
         }
     }
 
@@ -264,7 +268,7 @@ impl Jobs {
             running_digests: ending.running_digests,
             failures,
         };
-        tables.outcomes.insert(image.clone(), outcome);
+        tables.outcomes.insert(image.clone(), Box::new(outcome));
         tables.running.remove(image);
     }
 

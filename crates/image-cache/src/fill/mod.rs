@@ -28,7 +28,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use controller_kit::Process;
 use jiff::Timestamp;
@@ -48,7 +48,7 @@ pub use self::{
     tag_hold::TagHold,
 };
 use self::{
-    jobs::{Ending, JobControl},
+    jobs::{Ending, JobControl, Slot},
     order::Order,
     quota_shares::QuotaShares,
     steps::Fill,
@@ -191,35 +191,35 @@ impl Filler {
         let Some(control) = control else {
             return (job, Origin::Joined);
         };
-        let order = Order {
+        let order = Box::new(Order {
             shown_login: login,
             checks_content: priority == Priority::Requested,
             ..self.planner.order(image)
-        };
+        });
         let span = tracing::info_span!("fill", %image);
-        self.process
-            .spawn("fill", self.clone().run(order, control).instrument(span));
+        let fill = self.clone().run_in_turn(order, control);
+        self.process.spawn("fill", fill.instrument(span));
         (job, Origin::Started)
     }
 
-    async fn run(self: Arc<Self>, order: Order, control: JobControl) {
-        let mut fill = Fill::new(&self, &order, &control);
-        let mut started = Timestamp::now();
-        let mut running_digests = BTreeSet::new();
-        let fetch = async {
-            let _slot = self
-                .jobs
-                .wait_for_slot(&order.image, &order.namespaces, &control)
-                .await;
-            started = Timestamp::now();
-            running_digests = self.planner.demand.running_digests(&order.image);
-            // This is boxed so that the fills that wait for a slot are small.
-            Box::pin(fill.fetch()).await
-        };
-        let fetched = control.unless_cancelled(fetch).await;
+    /// Thousands of fills may wait here, so what only a running one needs is boxed.
+    async fn run_in_turn(self: Arc<Self>, order: Box<Order>, control: JobControl) {
+        let slot = self
+            .jobs
+            .wait_for_slot(&order.image, &order.namespaces, &control)
+            .await;
+        Box::pin(self.run(&order, &control, slot)).await;
+    }
+
+    async fn run(&self, order: &Order, control: &JobControl, slot: Option<Slot>) {
+        let started = Timestamp::now();
+        let running_digests = self.planner.demand.running_digests(&order.image);
+        let mut fill = Fill::new(self, order, control);
+        let fetched = control.unless_cancelled(fill.fetch()).await;
+        drop(slot);
         let finding = fill.finding.take();
         // The commit is not cancelled, so that whoever cancels finds it done or not begun.
-        let (progress, error) = Box::pin(fill.finish(fetched)).await;
+        let (progress, error) = fill.finish(fetched).await;
 
         let image = &order.image;
         if !error.as_ref().is_some_and(FillError::is_unwanted_content) {

@@ -121,18 +121,11 @@ impl Repo {
 
     /// The image that `reference` names in this repository.
     pub fn image(&self, reference: Reference) -> ImageRef {
-        match reference {
-            Reference::Tag(tag) => ImageRef {
-                repo: self.clone(),
-                tag: Some(tag),
-                digest: None,
-            },
-            Reference::Digest(digest) => ImageRef {
-                repo: self.clone(),
-                tag: None,
-                digest: Some(digest),
-            },
-        }
+        let (tag, digest) = match reference {
+            Reference::Tag(tag) => (Some(tag), None),
+            Reference::Digest(digest) => (None, Some(digest)),
+        };
+        ImageRef::new(self.clone(), tag, digest)
     }
 }
 
@@ -143,7 +136,7 @@ impl FromStr for Repo {
         let image: ImageRef = text.parse()?;
         let (_, tag_and_digest) = ImageRef::split(text);
         if tag_and_digest.is_empty() {
-            Ok(image.repo)
+            Ok(image.repo().clone())
         } else {
             Err(InvalidReference::NotBare)
         }
@@ -174,12 +167,23 @@ impl FromStr for Reference {
 /// A normalized image reference. With neither tag nor digest written, the tag is `latest`.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ImageRef {
+    /// An image is the key of many tables, which share one copy of it.
+    parts: Arc<Parts>,
+}
+
+#[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Parts {
     repo: Repo,
     tag: Option<Arc<str>>,
     digest: Option<Digest>,
 }
 
 impl ImageRef {
+    fn new(repo: Repo, tag: Option<Arc<str>>, digest: Option<Digest>) -> Self {
+        let parts = Arc::new(Parts { repo, tag, digest });
+        Self { parts }
+    }
+
     /// Splits an image as written into its name and the rest (`:tag`, `@digest`, both or nothing).
     pub fn split(text: &str) -> (&str, &str) {
         let before_digest = text.split('@').next().unwrap_or(text);
@@ -193,30 +197,34 @@ impl ImageRef {
 
     /// The repository.
     pub fn repo(&self) -> &Repo {
-        &self.repo
+        &self.parts.repo
     }
 
     /// The tag, absent only when the image is named by digest alone.
     pub fn tag(&self) -> Option<&str> {
-        self.tag.as_deref()
+        self.parts.tag.as_deref()
     }
 
     /// The digest that pins the image.
     pub fn digest(&self) -> Option<&Digest> {
-        self.digest.as_ref()
+        self.parts.digest.as_ref()
     }
 
     /// What a runtime asks the registry for. A digest wins over a tag.
     pub fn reference(&self) -> Reference {
-        match &self.digest {
+        match self.digest() {
             Some(digest) => Reference::Digest(digest.clone()),
-            None => Reference::Tag(self.tag.clone().unwrap_or_else(|| "latest".into())),
+            None => Reference::Tag(self.parts.tag.clone().unwrap_or_else(|| "latest".into())),
         }
     }
 
     /// The image as a registry sees it: without the tag, when there is also a digest.
     pub fn pulled(&self) -> Self {
-        self.repo.image(self.reference())
+        if self.tag().is_some() && self.digest().is_some() {
+            self.repo().image(self.reference())
+        } else {
+            self.clone()
+        }
     }
 }
 
@@ -241,7 +249,7 @@ impl FromStr for ImageRef {
             None if digest.is_some() => None,
             None => Some("latest".into()),
         };
-        Ok(Self { repo, tag, digest })
+        Ok(Self::new(repo, tag, digest))
     }
 }
 
@@ -253,11 +261,11 @@ impl fmt::Debug for Repo {
 
 impl fmt::Display for ImageRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.repo.as_str())?;
-        if let Some(tag) = &self.tag {
+        f.write_str(self.repo().as_str())?;
+        if let Some(tag) = self.tag() {
             write!(f, ":{tag}")?;
         }
-        if let Some(digest) = &self.digest {
+        if let Some(digest) = self.digest() {
             write!(f, "@{digest}")?;
         }
         Ok(())
