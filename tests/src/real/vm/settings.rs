@@ -7,6 +7,9 @@ use bytes::Bytes;
 use super::as_guests_know;
 use crate::{control_plane::ControlPlane, image};
 
+/// containerd 2 pulls a layer in ranges of this size. It is small, as the scenarios' layers are.
+const CHUNK_BYTES: usize = 256 << 10;
+
 /// The second node is set up as those of EKS, kind and Talos are.
 pub fn discards_layers(node: &str) -> bool {
     node == super::NODES[1]
@@ -31,6 +34,9 @@ pub fn archive(plane: &ControlPlane, node: &str, sandbox_image: &str) -> io::Res
          pinned_images.sandbox = \"{sandbox_image}\"\n\
          discard_unpacked_layers = {discards_layers}\n\
          registry.config_path = \"/etc/containerd/certs.d\"\n\
+         concurrent_layer_fetch_buffer = {CHUNK_BYTES}\n\
+         [plugins.\"io.containerd.transfer.v1.local\"]\n\
+         concurrent_layer_fetch_buffer = {CHUNK_BYTES}\n\
          [plugins.\"io.containerd.cri.v1.runtime\"]\n\
          cni.bin_dir = \"/usr/lib/cni\"\n"
     );
