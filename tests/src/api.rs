@@ -190,6 +190,22 @@ impl Api {
         .await
     }
 
+    /// Reports that the first container of a pod in `default` waits, as a kubelet would.
+    pub async fn report_waiting(&self, pod: &str, image: &str, reason: &str) -> Result<()> {
+        let container = json!({
+            "name": "c0",
+            "image": image,
+            "imageID": "",
+            "ready": false,
+            "restartCount": 0,
+            "state": {"waiting": {"reason": reason}},
+        });
+        let patch = json!({"status": {"containerStatuses": [container]}});
+        self.patch("Pod", &format!("default/{pod}/status"), patch)
+            .await?;
+        Ok(())
+    }
+
     /// Deletes an object without waiting for its finalizers.
     pub async fn delete(&self, kind: &str, name: &str) -> Result<()> {
         let options = json!({"gracePeriodSeconds": 0, "propagationPolicy": "Background"});

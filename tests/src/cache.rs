@@ -293,6 +293,12 @@ impl ImageCache {
         format!("http://{}/{rest}", repository.replacen('/', "/v2/", 1))
     }
 
+    /// The same at the cache itself.
+    pub fn direct_url(&self, image: &str, rest: &str) -> String {
+        let proxy_host = format!("localhost:{}", self.port);
+        self.url(image, rest).replace(&proxy_host, &self.pull_host)
+    }
+
     /// The same at the proxy of another node.
     pub fn url_on(&self, local: &Local, node: &str, image: &str, rest: &str) -> Result<String> {
         let port = local

@@ -1,11 +1,10 @@
-//! What several benchmarks do with the API server: load it, stand in for a kubelet, and read its
-//! counters.
+//! What several benchmarks do with the API server: load it, time a pod, and read its counters.
 
 use anyhow::{Context, Result};
 use controller_kit::API_REQUESTS_AT_ONCE;
 use futures::{StreamExt, TryStreamExt, stream};
 use kuik_tests::{api::Api, objects::retained};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::timing::seconds;
 
@@ -29,22 +28,6 @@ pub async fn for_each<I, T>(
 pub async fn retain(api: &Api, name: &str, image: &str) -> Result<()> {
     api.create(retained(name, image)).await?;
     api.phase("CachedImage", name, "Ready").await?;
-    Ok(())
-}
-
-/// Reports that a pod's first container has failed to pull, as a kubelet would.
-pub async fn report_failed_pull(api: &Api, pod: &str, image: &str) -> Result<()> {
-    let container = json!({
-        "name": "c0",
-        "image": image,
-        "imageID": "",
-        "ready": false,
-        "restartCount": 0,
-        "state": {"waiting": {"reason": "ErrImagePull"}},
-    });
-    let patch = json!({"status": {"containerStatuses": [container]}});
-    api.patch("Pod", &format!("default/{pod}/status"), patch)
-        .await?;
     Ok(())
 }
 

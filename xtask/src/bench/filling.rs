@@ -24,6 +24,7 @@ use tokio::{
 use super::{
     api_server::for_each,
     meter::{self, Server},
+    report::Report,
     row::Row,
     timing::{Pair, seconds},
 };
@@ -37,11 +38,16 @@ enum Side {
     Peer,
 }
 
-pub async fn run(local: &Local, cache: &mut ImageCache, front: &Front) -> Result<Vec<Row>> {
+pub async fn run(
+    local: &Local,
+    cache: &mut ImageCache,
+    front: &Front,
+    report: &mut Report,
+) -> Result<()> {
     let ours = Server::of(cache.controller.process()?.id());
-    let mut rows = stampede(local, cache, &ours, front).await?;
-    rows.push(fill_many(local, &ours).await?);
-    Ok(rows)
+    report.extend(stampede(local, cache, &ours, front).await?);
+    report.push(fill_many(local, &ours).await?);
+    Ok(())
 }
 
 /// Each round has new content, so that neither side has any of it.

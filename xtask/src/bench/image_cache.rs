@@ -23,7 +23,7 @@ pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let mut cache = ImageCache::start(local, &[&insecure], &SHIPPED_FLAGS).await?;
 
     // The peers of the fills start empty, so these come while the cache is empty too.
-    report.extend(filling::run(local, &mut cache, &front).await?);
+    filling::run(local, &mut cache, &front, report).await?;
     cache.controller.start().await?;
     serving::run(local, &mut cache, &front, report).await?;
     report.push(warm_pull(local, &cache).await?);
@@ -36,8 +36,7 @@ pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
         "MiB",
         64.0,
     ));
-    report.extend(registry_load::run(local, &cache, &front).await?);
-    Ok(())
+    registry_load::run(local, &cache, &front, report).await
 }
 
 /// Pushes an image and has it cached. Gives its name upstream.

@@ -14,7 +14,8 @@ use kuik_tests::{
 use serde_json::{Value, json};
 
 use super::{
-    api_server::{for_each, report_failed_pull},
+    api_server::for_each,
+    report::Report,
     row::Row,
     timing::{Pair, quantile, seconds},
 };
@@ -25,7 +26,7 @@ const SAMPLES: usize = 200;
 const HERD: usize = 500;
 const ALL_PODS: usize = 10_000;
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let alternate = Front::new(&local.sandbox, &local.mirror)?;
     let mut controller = local.prepare("image-failover").await?;
     controller
@@ -54,11 +55,10 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         .reason("AlternateImageSource", "bench", "Watching")
         .await?;
 
-    Ok(vec![
-        latency(local).await?,
-        herd(local, &controller, &alternate).await?,
-        memory(local, &mut controller).await?,
-    ])
+    report.push(latency(local).await?);
+    report.push(herd(local, &controller, &alternate).await?);
+    report.push(memory(local, &mut controller).await?);
+    Ok(())
 }
 
 /// Each pod has a tag of its own, so every sample pays for a probe. The peer is the p99 of as many
@@ -81,7 +81,7 @@ async fn latency(local: &Local) -> Result<Row> {
         let label = json!({"metadata": {"labels": {"bare": "patch"}}});
         bare_patches.push(seconds(api.patch("Pod", &name, label)).await?);
 
-        report_failed_pull(api, &name, &image).await?;
+        api.report_waiting(&name, &image, "ErrImagePull").await?;
         let reported = Instant::now();
         let is_switched = |pod: &Value| {
             pod["metadata"]["name"] == name && pod["spec"]["containers"][0]["image"] != image
@@ -110,7 +110,7 @@ async fn herd(local: &Local, controller: &Controller, alternate: &Front) -> Resu
     })
     .await?;
     for_each(&names, async |name| {
-        report_failed_pull(api, name, &image).await
+        api.report_waiting(name, &image, "ErrImagePull").await
     })
     .await?;
 

@@ -14,7 +14,7 @@ use kuik_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{row::Row, timing::race};
+use super::{report::Report, row::Row, timing::race};
 
 const SOURCE: &str = "AlternateImageSource";
 const IMAGES: usize = 20;
@@ -23,7 +23,7 @@ const COPIES_AT_ONCE: usize = 4;
 const SHARED_LAYER_BYTES: usize = 20_000_000;
 const OWN_LAYER_BYTES: usize = 5_000_000;
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let origin = Front::new(&local.sandbox, &local.upstream)?;
     let target = Front::new(&local.sandbox, &local.mirror)?;
     let mut controller = local.prepare("image-failover").await?;
@@ -56,11 +56,20 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
     let peak = controller.process()?.peak_mib()?;
 
     let name = "failover: copying 20 images that share base layers, beside crane copy";
-    Ok(vec![
-        Row::at_least(name, times.rate_of(IMAGES as f64), "images/s", 1.5),
-        Row::limit("failover: peak memory of those copies", peak, "MiB", 48.0),
-        at_rest(local, &origin, &target).await?,
-    ])
+    report.push(Row::at_least(
+        name,
+        times.rate_of(IMAGES as f64),
+        "images/s",
+        1.5,
+    ));
+    report.push(Row::limit(
+        "failover: peak memory of those copies",
+        peak,
+        "MiB",
+        48.0,
+    ));
+    report.push(at_rest(local, &origin, &target).await?);
+    Ok(())
 }
 
 async fn use_all(local: &Local, name: &str, host: &str) -> Result<()> {

@@ -33,7 +33,7 @@ use clap::ValueEnum;
 use kuik_tests::Local;
 
 pub use self::report::Format;
-use self::{report::Report, row::Row};
+use self::report::Report;
 use crate::{
     cargo::{self, Profile},
     tools,
@@ -115,7 +115,6 @@ async fn measure(group: Group, report: &mut Report) -> Result<()> {
         Group::TagPolicy => {
             on_own_cluster(async |local| tag_policy::run(local, report).await).await
         }
-        // The rows of these come from one measurement, or compare two.
         Group::Capacity => {
             let small = on_own_cluster(async |local| capacity::run(local, 100).await).await?;
             let large = on_own_cluster(async |local| capacity::run(local, 10_000).await).await?;
@@ -123,27 +122,26 @@ async fn measure(group: Group, report: &mut Report) -> Result<()> {
             Ok(())
         }
         Group::Scale => {
-            let small = scale::run(1000).await?;
-            let large = scale::run(10_000).await?;
-            report.extend(scale::compare(small, large));
+            let small = scale::run(1000, report).await?;
+            let large = scale::run(10_000, report).await?;
+            report.extend(scale::compare(&small, &large));
             Ok(())
         }
+        // The nodes are measured by an isolated task, which gives all its figures at its end.
         Group::RealNode => real_node::run().map(|rows| report.extend(rows)),
-        Group::Withdrawals => withdrawals::run().await.map(|rows| report.extend(rows)),
-        Group::Repair => report_on_own_cluster(repair::run, report).await,
-        Group::ImageFailover => report_on_own_cluster(image_failover::run, report).await,
-        Group::Mirror => report_on_own_cluster(mirror::run, report).await,
-        Group::NodeEraser => report_on_own_cluster(node_eraser::run, report).await,
-        Group::RemoteSync => report_on_own_cluster(remote_sync::run, report).await,
+        Group::Withdrawals => withdrawals::run(report).await,
+        Group::Repair => on_own_cluster(async |local| repair::run(local, report).await).await,
+        Group::ImageFailover => {
+            on_own_cluster(async |local| image_failover::run(local, report).await).await
+        }
+        Group::Mirror => on_own_cluster(async |local| mirror::run(local, report).await).await,
+        Group::NodeEraser => {
+            on_own_cluster(async |local| node_eraser::run(local, report).await).await
+        }
+        Group::RemoteSync => {
+            on_own_cluster(async |local| remote_sync::run(local, report).await).await
+        }
     }
-}
-
-async fn report_on_own_cluster(
-    work: impl AsyncFnOnce(&Local) -> Result<Vec<Row>>,
-    report: &mut Report,
-) -> Result<()> {
-    report.extend(on_own_cluster(work).await?);
-    Ok(())
 }
 
 /// The cluster's logs are printed only if `work` fails.

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     api_server::{count_writes, for_each},
+    report::Report,
     row::Row,
     timing::{Pair, seconds},
 };
@@ -22,12 +23,11 @@ const NODES: usize = 1000;
 const IMAGES: usize = 5000;
 const NAMESPACE: &str = "kuik-node-eraser";
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let mut controller = eraser::prepare(local).await?;
-    let agent = agent_memory(local).await?;
-    let mut rows = large_job(local, &mut controller).await?;
-    rows.push(agent);
-    Ok(rows)
+    report.push(agent_memory(local).await?);
+    report.extend(large_job(local, &mut controller).await?);
+    Ok(())
 }
 
 /// No kubelet runs the pods of these nodes. The benchmark ends them.

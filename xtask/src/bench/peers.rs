@@ -56,8 +56,8 @@ pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     for proxy in &mut bench.cache.proxies[3..] {
         proxy.stop().await?;
     }
-    report.extend(bench.large_blob().await?);
-    report.extend(bench.dead_peer().await?);
+    bench.large_blob(report).await?;
+    report.push(bench.dead_peer().await?);
     report.extend(bench.memory().await?);
     Ok(())
 }
@@ -94,7 +94,7 @@ impl Bench<'_> {
     }
 
     /// The other side is the proxy of a node without peers, which relays from the cache.
-    async fn large_blob(&mut self) -> Result<Vec<Row>> {
+    async fn large_blob(&mut self, report: &mut Report) -> Result<()> {
         let local = self.local;
         let plain = local.nodes.add("node-plain", host_arch()).await?;
         let mut plain_proxy = self.cache.prepare_proxy(local, &plain.name).await?;
@@ -105,7 +105,6 @@ impl Bench<'_> {
 
         let from_peers =
             async |bench: &Self| bench.cache.proxies[2].metric(BYTES, "\"peers\"").await;
-        let mut rows = Vec::new();
         let before = from_peers(self).await?;
         let ours = async || self.crane_pull(port).await;
         let times = race(ours, async || self.crane_pull(plain_port).await).await?;
@@ -116,7 +115,7 @@ impl Bench<'_> {
         );
         let megabytes = IMAGE_BYTES as f64 / 1e6;
         let name = "peers: crane pull of 200 MB from a node, beside from the cache";
-        rows.push(Row::at_least(name, times.rate_of(megabytes), "MB/s", 0.8));
+        report.push(Row::at_least(name, times.rate_of(megabytes), "MB/s", 0.8));
 
         let mut from_cache = Vec::new();
         for _ in 0..RUNS {
@@ -141,13 +140,13 @@ impl Bench<'_> {
             peer: median(&from_cache),
         };
         let name = "peers: the same with the cache down, which is checked whole first";
-        rows.push(Row::beside(name, times.rate_of(megabytes), "MB/s"));
-        Ok(rows)
+        report.push(Row::beside(name, times.rate_of(megabytes), "MB/s"));
+        Ok(())
     }
 
     /// The dead node takes connections and never answers. It shares the zone of the node that
     /// pulls, so it is asked first. That node's proxy is new each time, and so has not met it.
-    async fn dead_peer(&mut self) -> Result<Vec<Row>> {
+    async fn dead_peer(&mut self) -> Result<Row> {
         let local = self.local;
         let content = Image::with_layers(
             (0..5)
@@ -181,7 +180,7 @@ impl Bench<'_> {
             medians.push(median(&times));
         }
         let name = "peers: time that a node which hangs adds to a pull";
-        Ok(vec![Row::limit(name, medians[0] - medians[1], "s", 1.0)])
+        Ok(Row::limit(name, medians[0] - medians[1], "s", 1.0))
     }
 
     async fn pull_whole(&self, image: &str, content: &Image) -> Result<()> {

@@ -13,15 +13,20 @@ use kuik_tests::{
     sandbox,
 };
 
-use super::{api_server::retain, row::Row};
+use super::{api_server::retain, report::Report, row::Row};
 
 /// The time of a pull is the mean of so many, one after another.
 const PULLS: u32 = 5;
 
 /// The front's registry is left hanging.
-pub async fn run(local: &Local, cache: &ImageCache, front: &Front) -> Result<Vec<Row>> {
+pub async fn run(
+    local: &Local,
+    cache: &ImageCache,
+    front: &Front,
+    report: &mut Report,
+) -> Result<()> {
     front.require(Auth::Hub(&["open"]));
-    let mut rows = metered_requests(local, front).await?;
+    report.extend(metered_requests(local, front).await?);
 
     local
         .api
@@ -51,9 +56,9 @@ pub async fn run(local: &Local, cache: &ImageCache, front: &Front) -> Result<Vec
         }
         let seconds = started.elapsed().as_secs_f64() / f64::from(PULLS);
         let name = format!("proxy: a cached {visibility} pull while its registry is known to hang");
-        rows.push(Row::limit(&name, seconds, "s", 1.5));
+        report.push(Row::limit(&name, seconds, "s", 1.5));
     }
-    Ok(rows)
+    Ok(())
 }
 
 /// containerd gets the index and the manifest of its platform. The image also has one signature.

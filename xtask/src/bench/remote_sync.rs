@@ -18,6 +18,7 @@ use kuik_tests::{
 use serde_json::{Value, json};
 
 use super::{
+    report::Report,
     row::Row,
     timing::{RUNS, race},
 };
@@ -38,7 +39,7 @@ struct Bench<'a> {
     controller: Controller,
 }
 
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let target = ControlPlane::api_only(&local.sandbox).await?;
     let front = Front::new(&local.sandbox, &local.upstream)?;
     let mut controller = local.prepare("remote-sync").await?;
@@ -61,12 +62,11 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         front,
         controller,
     };
-    Ok(vec![
-        bench.speed().await?,
-        bench.at_rest().await?,
-        bench.fleet_memory().await?,
-        bench.largest_packages().await?,
-    ])
+    report.push(bench.speed().await?);
+    report.push(bench.at_rest().await?);
+    report.push(bench.fleet_memory().await?);
+    report.push(bench.largest_packages().await?);
+    Ok(())
 }
 
 /// ConfigMaps whose names start with `prefix`, as one YAML file.

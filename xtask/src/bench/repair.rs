@@ -11,13 +11,13 @@ use kuik_tests::{
 };
 use serde_json::Value;
 
-use super::{api_server::report_failed_pull, row::Row, timing::quantile};
+use super::{report::Report, row::Row, timing::quantile};
 
 const SAMPLES: usize = 200;
 const LIMIT_MS: f64 = 2000.0;
 
 /// No node runs these pods: the benchmark reports their failures, and a router repairs them.
-pub async fn run(local: &Local) -> Result<Vec<Row>> {
+pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     let api = &local.api;
     local.nodes.stop();
     let mut cache = ImageCache::start(local, &[], &["--rewrite-policy=OnFailure"]).await?;
@@ -35,10 +35,9 @@ pub async fn run(local: &Local) -> Result<Vec<Row>> {
         api.phase("CachedImage", &object_name(image), phase).await?;
     }
     let proxied = cache.proxied(&absent);
-    Ok(vec![
-        latency(local, "to the cache", "rescued", &cached).await?,
-        latency(local, "to the original", "restored", &proxied).await?,
-    ])
+    report.push(latency(local, "to the cache", "rescued", &cached).await?);
+    report.push(latency(local, "to the original", "restored", &proxied).await?);
+    Ok(())
 }
 
 async fn latency(local: &Local, direction: &str, prefix: &str, image: &str) -> Result<Row> {
@@ -55,7 +54,10 @@ async fn latency(local: &Local, direction: &str, prefix: &str, image: &str) -> R
     let mut milliseconds = Vec::new();
     for name in &names {
         let reported = Instant::now();
-        report_failed_pull(&local.api, name, image).await?;
+        local
+            .api
+            .report_waiting(name, image, "ErrImagePull")
+            .await?;
         pods.until(|pod: &Value| {
             pod["metadata"]["name"] == *name && pod["spec"]["containers"][0]["image"] != image
         })

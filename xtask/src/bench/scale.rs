@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use kuik_tests::{
     CONTROLLERS, Local, api::Api, cache::object_name, controller::Controller, eventually_within,
-    image::Image, objects::pod,
+    image::Image, objects::pod, sandbox::memory_mib,
 };
 use serde_json::Value;
 use tokio::time::sleep;
@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use super::{
     admission,
     api_server::{count_writes, for_each, sum_of_series},
+    report::Report,
     row::Row,
     timing::{Pair, race},
 };
@@ -24,11 +25,10 @@ const IMAGES: usize = 1000;
 pub struct Outcome {
     seconds: f64,
     requests: f64,
-    rows: Vec<Row>,
 }
 
-/// The rows of both sizes, after two that say how the cost grows with ten times the pods.
-pub fn compare(small: Outcome, large: Outcome) -> Vec<Row> {
+/// How the cost grows with ten times the pods.
+pub fn compare(small: &Outcome, large: &Outcome) -> Vec<Row> {
     let seconds = Pair {
         ours: large.seconds,
         peer: small.seconds,
@@ -37,7 +37,7 @@ pub fn compare(small: Outcome, large: Outcome) -> Vec<Row> {
         ours: large.requests,
         peer: small.requests,
     };
-    let mut rows = vec![
+    vec![
         Row::at_most(
             "scale: time to converge at 10,000 pods, beside 1,000",
             seconds,
@@ -50,25 +50,22 @@ pub fn compare(small: Outcome, large: Outcome) -> Vec<Row> {
             "",
             12.0,
         ),
-    ];
-    rows.extend(small.rows);
-    rows.extend(large.rows);
-    rows
+    ]
 }
 
 /// Each pod has one of the thousand images, and a sidecar that all pods share.
-pub async fn run(pods: usize) -> Result<Outcome> {
+pub async fn run(pods: usize, report: &mut Report) -> Result<Outcome> {
     let mut local = Local::start().await?;
     local.sandbox.use_binaries(Profile::Release.directory());
     // Only the metrics of this feature tell kuik's requests from the others.
     let flag = "--enable-priority-and-fairness=true";
     local.plane.restart_with(flag).await?;
-    let outcome = measure(&local, pods).await?;
+    let outcome = measure(&local, pods, report).await?;
     local.sandbox.silence();
     Ok(outcome)
 }
 
-async fn measure(local: &Local, pods: usize) -> Result<Outcome> {
+async fn measure(local: &Local, pods: usize, report: &mut Report) -> Result<Outcome> {
     let api = &local.api;
     let sidecar = local
         .upstream
@@ -90,18 +87,8 @@ async fn measure(local: &Local, pods: usize) -> Result<Outcome> {
     // The harness's own watch would take a core from what is measured.
     local.nodes.stop();
 
-    let mut rows = Vec::new();
     if pods == 1000 {
-        let mut idle = 0.0;
-        for controller in controllers.iter_mut() {
-            idle += controller.process()?.resident_mib()?;
-        }
-        rows.push(Row::limit(
-            "scale: memory of all five, idle",
-            idle,
-            "MiB",
-            60.0,
-        ));
+        report.extend(idle_memory(controllers)?);
     }
 
     let requests_before = kuik_requests(api).await?;
@@ -116,20 +103,20 @@ async fn measure(local: &Local, pods: usize) -> Result<Outcome> {
     let name = |what: &str| format!("{pods} pods: {what}");
     let object = api.cached_image(&sidecar).await?;
     let status_kib = object["status"].to_string().len() as f64 / 1024.0;
-    rows.push(Row::limit(
+    report.push(Row::limit(
         &name("status of the image that all of them use"),
         status_kib,
         "KiB",
         8.0,
     ));
-    rows.push(Row::limit(
+    report.push(Row::limit(
         &name("writes of that object, as they are created"),
         write_rate,
         "1/s",
         2.0,
     ));
     let at_rest = writes_at_rest(api).await?;
-    rows.push(Row::limit(
+    report.push(Row::limit(
         &name("writes in a minute at rest, but for leases"),
         at_rest,
         "",
@@ -137,7 +124,7 @@ async fn measure(local: &Local, pods: usize) -> Result<Outcome> {
     ));
     for (which, controller) in CONTROLLERS.iter().zip(controllers) {
         let peak = controller.process()?.peak_mib()?;
-        rows.push(Row::limit(
+        report.push(Row::limit(
             &name(&format!("peak memory of {which}")),
             peak,
             "MiB",
@@ -145,24 +132,39 @@ async fn measure(local: &Local, pods: usize) -> Result<Outcome> {
         ));
     }
     let audit = time_audit(api).await?.in_milliseconds();
-    rows.push(Row::at_most(
+    report.push(Row::at_most(
         &name("audit, beside kubectl get pods -A -o json"),
         audit,
         "ms",
         1.5,
     ));
     let webhook = admission::p99(local, &sidecar).await?;
-    rows.push(Row::at_most(
+    report.push(Row::at_most(
         &name("p99 of the webhook, beside a create without it"),
         webhook,
         "ms",
         0.2,
     ));
-    Ok(Outcome {
-        seconds,
-        requests,
-        rows,
-    })
+    Ok(Outcome { seconds, requests })
+}
+
+/// The second row tells data from code, which the kernel can drop and read again.
+fn idle_memory(controllers: &mut [Controller]) -> Result<[Row; 2]> {
+    let mut resident = 0.0;
+    let mut anonymous = 0.0;
+    for controller in controllers {
+        let process = controller.process()?;
+        resident += process.resident_mib()?;
+        anonymous += memory_mib(process.id(), "RssAnon:")?;
+    }
+    let parts = Pair {
+        ours: anonymous,
+        peer: resident - anonymous,
+    };
+    Ok([
+        Row::limit("scale: memory of all five, idle", resident, "MiB", 60.0),
+        Row::beside("scale: their data, beside their code", parts, "MiB"),
+    ])
 }
 
 /// There are a hundred repositories, with ten tags each.

@@ -89,7 +89,7 @@ pub async fn run(
         nginx: Server::with_children(nginx.id())?,
     };
 
-    report.extend(servers.directly().await?);
+    servers.directly(report).await?;
     for connections in [16, 64, 256] {
         report.push(
             servers
@@ -108,14 +108,6 @@ pub async fn run(
     ));
     report.push(stalled_clients(cache, &image, &large_blob).await?);
     Ok(())
-}
-
-/// The URL of a file at the cache itself, without the proxy.
-fn direct_url(cache: &ImageCache, image: &str, path: &str) -> String {
-    let proxy_host = format!("localhost:{}", cache.port);
-    cache
-        .url(image, path)
-        .replace(&proxy_host, &cache.pull_host)
 }
 
 impl Servers<'_> {
@@ -168,8 +160,7 @@ impl Servers<'_> {
     }
 
     /// No node asks the cache like this. These rows tell its own cost apart from the proxy's.
-    async fn directly(&self) -> Result<Vec<Row>> {
-        let mut rows = Vec::new();
+    async fn directly(&self, report: &mut Report) -> Result<()> {
         let mut peaks = Pair::default();
         for (load, to_registry, to_nginx) in [
             (Load::manifests(64), 20.0, 0.8),
@@ -178,7 +169,9 @@ impl Servers<'_> {
         ] {
             let sides = [
                 (
-                    &*direct_url(self.cache, &self.image, &load.path(&self.content)),
+                    &*self
+                        .cache
+                        .direct_url(&self.image, &load.path(&self.content)),
                     &self.direct,
                 ),
                 (&self.registry_url(load), &self.registry),
@@ -187,12 +180,12 @@ impl Servers<'_> {
             let [ours, registry, nginx] = load.measure(self.sandbox, sides).await?;
             peaks.ours = peaks.ours.max(ours.cost.peak_mib);
             peaks.peer = peaks.peer.max(registry.cost.peak_mib);
-            rows.push(load.row(("cache", ours), (REGISTRY, registry), to_registry));
-            rows.push(load.row(("cache", ours), ("nginx", nginx), to_nginx));
+            report.push(load.row(("cache", ours), (REGISTRY, registry), to_registry));
+            report.push(load.row(("cache", ours), ("nginx", nginx), to_nginx));
         }
         let name = "cache: peak memory under those loads, beside docker-registry";
-        rows.push(Row::at_most(name, peaks, "MiB", 0.25));
-        Ok(rows)
+        report.push(Row::at_most(name, peaks, "MiB", 0.25));
+        Ok(())
     }
 }
 
@@ -246,7 +239,7 @@ async fn serve_privately(local: &Local, front: &Front, content: &Image) -> Resul
 }
 
 async fn stalled_clients(cache: &mut ImageCache, image: &str, blob: &str) -> Result<Row> {
-    let url = direct_url(cache, image, blob);
+    let url = cache.direct_url(image, blob);
     let (_, path) = url.split_once("/v2/").context("it is no registry's URL")?;
     let request = format!("GET /v2/{path} HTTP/1.1\r\nhost: x\r\n\r\n");
 

@@ -1,4 +1,6 @@
 //! What withdrawals cost a pull. Two clusters differ only in those, and are loaded in turns.
+//!
+//! The load goes to the cache itself, since a proxy would answer for manifests from its memory.
 
 use anyhow::Result;
 use kuik_core::Digest;
@@ -10,7 +12,7 @@ use super::{
     load::{Load, served_image},
     meter::Server,
     on_own_cluster,
-    row::Row,
+    report::Report,
 };
 
 const WITHDRAWALS: usize = 1000;
@@ -22,23 +24,25 @@ struct Side {
     server: Server,
 }
 
-pub async fn run() -> Result<Vec<Row>> {
-    on_own_cluster(async |with| on_own_cluster(async |without| compare(with, without).await).await)
-        .await
+pub async fn run(report: &mut Report) -> Result<()> {
+    on_own_cluster(async |with| {
+        on_own_cluster(async |without| compare(with, without, report).await).await
+    })
+    .await
 }
 
-async fn compare(with: &Local, without: &Local) -> Result<Vec<Row>> {
+async fn compare(with: &Local, without: &Local, report: &mut Report) -> Result<()> {
     let ours = start(with, WITHDRAWALS).await?;
     let peer = start(without, 0).await?;
-    let mut rows = Vec::new();
     for load in [Load::manifests(64), Load::SMALL_BLOBS] {
         let path = load.path(&served_image());
-        let [our_url, peer_url] = [&ours, &peer].map(|side| side.cache.url(&side.image, &path));
+        let [our_url, peer_url] =
+            [&ours, &peer].map(|side| side.cache.direct_url(&side.image, &path));
         let sides = [(&*our_url, &ours.server), (&*peer_url, &peer.server)];
         let [ours, peer] = load.measure(&with.sandbox, sides).await?;
-        rows.push(load.row(("1,000 withdrawals", ours), ("none", peer), 0.95));
+        report.push(load.row(("1,000 withdrawals", ours), ("none", peer), 0.95));
     }
-    Ok(rows)
+    Ok(())
 }
 
 async fn start(local: &Local, withdrawals: usize) -> Result<Side> {
@@ -60,8 +64,7 @@ async fn start(local: &Local, withdrawals: usize) -> Result<Side> {
         withdrawal::until_reported(api, &name, "RemovedFromCache", "Removed").await?;
         withdrawal::until_reported(api, &name, "InUse", "NoPods").await?;
     }
-    let proxy = cache.proxies[0].process()?.id();
-    let server = Server::of_both(proxy, cache.controller.process()?.id());
+    let server = Server::of(cache.controller.process()?.id());
     Ok(Side {
         cache,
         image,

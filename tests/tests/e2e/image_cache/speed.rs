@@ -11,7 +11,6 @@ use kuik_tests::{
     objects::{pod, pod_spec, with, workload},
     sandbox,
 };
-use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::World;
@@ -192,16 +191,10 @@ async fn a_fill_does_not_give_way_to_the_pod_that_will_pull_it_through_the_mirro
     world.use_image("web", &image, "Pulling").await?;
 
     // Its node is still setting up its volumes, and has asked for nothing.
-    let container = json!({
-        "name": "c0",
-        "image": image,
-        "imageID": "",
-        "ready": false,
-        "restartCount": 0,
-        "state": {"waiting": {"reason": "ContainerCreating"}},
-    });
-    let status = json!({"status": {"containerStatuses": [container]}});
-    world.api.patch("Pod", "default/web/status", status).await?;
+    world
+        .api
+        .report_waiting("web", &image, "ContainerCreating")
+        .await?;
     world.api.until_cached(&image).await.map(drop)
 }
 
