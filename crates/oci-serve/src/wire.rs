@@ -164,7 +164,7 @@ impl Wire {
         Ok(())
     }
 
-    /// Writes a head that is to leave in one packet with the first bytes of its body.
+    /// Writes the start of a reply, which is to leave in one packet with the next bytes of its body.
     pub(crate) async fn write_before_body(&mut self, mut head: &[u8]) -> io::Result<()> {
         if let Some(socket) = self.plain_socket() {
             let flags = SendFlags::MORE | SendFlags::NOSIGNAL;
@@ -260,9 +260,14 @@ impl PendingBody {
         let server = &mut self.wire;
         let buffered = self.length.min(server.buffer.len() as u64);
         let came_with_head = server.buffer.split_to(buffered as usize);
-        client.write(Buf::chain(head, came_with_head)).await?;
+        let start = [head, &came_with_head].concat();
 
         let remaining = self.length - buffered;
+        if remaining == 0 {
+            client.write(&start[..]).await?;
+        } else {
+            client.write_before_body(&start).await?;
+        }
         match (server.plain_socket(), &client.stream) {
             (Some(from), Either::Left(to)) if remaining > COPY_BYTES => {
                 splice_all(from, to, remaining, &mut client.sent_bytes).await?
