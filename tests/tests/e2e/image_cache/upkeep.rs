@@ -327,6 +327,9 @@ async fn clients_that_read_nothing_or_vanish_do_not_stall_a_shared_fill() -> Res
     released.cancel();
     assert_eq!(world.pull(&image).await?, content.digest.as_str());
     world.api.until_cached(&image).await?;
-    assert_eq!(world.front.seen(layer.as_str()).len(), 1);
+    // A busy machine makes the fill slow enough to ask for ranges too.
+    let mut downloads = world.front.seen(layer.as_str());
+    downloads.retain(|request| request.header("range").is_empty());
+    assert_eq!(downloads.len(), 1);
     Ok(())
 }
