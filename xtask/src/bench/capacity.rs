@@ -159,9 +159,13 @@ impl<'a> Bench<'a> {
         });
 
         // All images have one size, so the limit is a number of them.
-        let limit = format!("--store-limit={}", stored * image_bytes + image_bytes / 2);
+        let limit = stored * image_bytes + image_bytes / 2;
+        let store_limit = format!("--store-limit={limit}");
+        // The one namespace would otherwise get only nine tenths of that.
+        let namespace_limit = format!("--namespace-limit={limit}");
         let insecure = format!("--insecure-registries={}", registry.host);
-        let cache = ImageCache::start(local, &[&insecure], &[&limit]).await?;
+        let cache =
+            ImageCache::start(local, &[&insecure], &[&store_limit, &namespace_limit]).await?;
         // The harness's own watch would take a core from what is measured.
         local.nodes.stop();
         Ok(Self {

@@ -1,4 +1,5 @@
-//! Keeps the [`ByteCounts`] in step with the store and the cluster, without walking either.
+//! Keeps the [`ByteCounts`] and the [`NamespaceShares`] in step with the store and the cluster,
+//! without walking either.
 //!
 //! Whatever changes an image's content or its users marks the image as changed in the store's
 //! index, and a count looks only at the marked images. Three changes leave no mark:
@@ -7,12 +8,16 @@
 //! - An image stops being protected because time has passed. So every count looks at those too.
 //! - An idle image is pulled or admitted. So an image is looked at again just before it is evicted.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use kuik_core::{ImageRef, api::cache::upstream_state};
 use parking_lot::Mutex;
 
+use super::namespace_shares::{NamespaceShares, UsedContent};
 use crate::{
     demand::{Demand, Use},
     store::{
@@ -30,6 +35,7 @@ pub struct StoreUsage {
 #[derive(Default)]
 struct Counts {
     bytes: ByteCounts,
+    shares: NamespaceShares,
     /// The images whose counts can change without a mark.
     always_recounted: HashSet<ImageRef>,
     /// What was counted for those of them that are not whole.
@@ -89,6 +95,20 @@ impl StoreUsage {
             stored: counts.bytes.stored_bytes(),
             protected: counts.bytes.protected_bytes(),
         }
+    }
+
+    /// The bytes of the images that a namespace uses.
+    pub fn bytes_of(&self, namespace: &str) -> u64 {
+        let mut counts = self.counts.lock();
+        self.catch_up(&mut counts);
+        counts.shares.bytes_of(namespace)
+    }
+
+    /// The same for each namespace that uses any.
+    pub fn by_namespace(&self) -> BTreeMap<Arc<str>, u64> {
+        let mut counts = self.counts.lock();
+        self.catch_up(&mut counts);
+        counts.shares.by_namespace()
     }
 
     /// The part of the stored bytes that only fills have, which are running or have failed.
@@ -182,6 +202,25 @@ impl StoreUsage {
             },
         };
         counts.bytes.set(image, image_bytes);
+        counts
+            .shares
+            .set(image, self.used_content(image, &versions));
+    }
+
+    /// A fill that is under way counts in place of what it will replace.
+    fn used_content(&self, image: &ImageRef, versions: &[Arc<IndexedImage>]) -> UsedContent {
+        let arriving = versions.iter().rfind(|version| version.is_being_filled());
+        let stored = || Some(self.store.image(image)?.unpinned());
+        let Some(version) = arriving.cloned().or_else(stored) else {
+            return UsedContent::default();
+        };
+        let content = version.content();
+        UsedContent {
+            content: content
+                .map(|(digest, size)| (digest.clone(), size))
+                .collect(),
+            namespaces: self.demand.namespaces_of(image).into_iter().collect(),
+        }
     }
 
     /// `versions` are all the images in the index under this name.

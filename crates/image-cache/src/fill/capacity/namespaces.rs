@@ -15,7 +15,7 @@ use super::{Capacity, Fullness};
 use crate::{
     fill::{
         FillError,
-        namespace_shares::{self, Excess, implicit_limit, most_of},
+        namespace_shares::{Excess, implicit_limit},
     },
     store::IndexedImage,
 };
@@ -33,22 +33,15 @@ impl Capacity {
             return Ok(());
         }
 
-        // The shares take a walk over the store, which is spared while no limit can be near.
-        let fullness = self.measure();
-        let is_roomy = fullness
-            .capacity
-            .is_none_or(|capacity| fullness.protected <= most_of(capacity));
         let namespaces = self.demand.namespaces_of(image);
-        let is_unlimited =
-            |namespace: &Arc<str>| self.demand.namespace_limits.of(namespace).is_none();
-        if namespaces.is_empty() || (is_roomy && namespaces.iter().any(is_unlimited)) {
+        if namespaces.is_empty() {
             return Ok(());
         }
 
-        let shares = self.namespace_bytes();
+        let fullness = self.measure();
         let mut excesses = Vec::new();
         for namespace in namespaces {
-            let bytes = shares.get(&namespace).copied().unwrap_or(0);
+            let bytes = self.usage.bytes_of(&namespace);
             match self.limit_of(&namespace, bytes, &fullness) {
                 Some(limit) if bytes > limit => excesses.push(Excess {
                     namespace,
@@ -72,26 +65,9 @@ impl Capacity {
         self.demand.namespace_limits.of(namespace).or_else(implicit)
     }
 
-    /// The bytes of the images that each namespace uses. A fill that is under way counts in place of
-    /// what it will replace.
+    /// The bytes of the images that each namespace uses.
     pub fn namespace_bytes(&self) -> BTreeMap<Arc<str>, u64> {
-        let mut versions = HashMap::new();
-        for stored in self.store.images() {
-            versions.insert(stored.image.clone(), stored.unpinned());
-        }
-        for version in self.store.index.images() {
-            if version.is_being_filled() {
-                versions.insert(version.image.clone(), version);
-            }
-        }
-        let used: Vec<_> = versions
-            .into_iter()
-            .map(|(image, version)| (version, self.demand.namespaces_of(&image)))
-            .collect();
-        let records = used
-            .iter()
-            .map(|(version, namespaces)| (&***version, namespaces));
-        namespace_shares::bytes_by_namespace(records)
+        self.usage.by_namespace()
     }
 
     /// What `kubectl kuik cache usage` shows.
