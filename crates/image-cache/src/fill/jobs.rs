@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{FillError, Priority};
+use super::{FillError, Priority, rejection::Rejection};
 use crate::store::PinnedImage;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
@@ -62,6 +62,7 @@ pub struct Outcome {
     /// What the image's own repository said of the image, if the fill got that far.
     pub finding: Option<Finding<Digest>>,
     pub error: Option<FillError>,
+    pub rejection: Option<Arc<Rejection>>,
     /// When the back-off after `error` is over.
     pub retry_at: Timestamp,
     /// The fingerprint of the fill's [order](super::order::Order::inputs).
@@ -77,6 +78,7 @@ pub struct Ending {
     pub started: Timestamp,
     pub finding: Option<Finding<Digest>>,
     pub error: Option<FillError>,
+    pub rejection: Option<Arc<Rejection>>,
     pub inputs: u64,
     pub running_digests: BTreeSet<Digest>,
 }
@@ -263,6 +265,7 @@ impl Jobs {
             finished: now,
             finding: ending.finding,
             error: ending.error,
+            rejection: ending.rejection,
             retry_at: now + pause,
             inputs: ending.inputs,
             running_digests: ending.running_digests,
@@ -345,6 +348,7 @@ mod tests {
                 started: now,
                 finding: None,
                 error,
+                rejection: None,
                 inputs: 0,
             };
             jobs.finish(&image, ending, now);

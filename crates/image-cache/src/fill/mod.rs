@@ -19,6 +19,7 @@ mod manifests;
 mod namespace_shares;
 mod order;
 mod quota_shares;
+mod rejection;
 mod resolve;
 mod steps;
 mod store_usage;
@@ -218,6 +219,7 @@ impl Filler {
         let fetched = control.unless_cancelled(fill.fetch()).await;
         drop(slot);
         let finding = fill.finding.take();
+        let rejection = fill.rejection.take().filter(|_| fetched.is_err());
         // The commit is not cancelled, so that whoever cancels finds it done or not begun.
         let (progress, error) = fill.finish(fetched).await;
 
@@ -233,6 +235,7 @@ impl Filler {
             started,
             finding,
             error,
+            rejection,
             inputs: order.inputs(),
             running_digests,
         };

@@ -57,6 +57,36 @@ async fn a_fill_costs_the_gets_that_a_runtime_makes_and_a_refresh_costs_none() -
 }
 
 #[tokio::test]
+async fn an_image_that_cannot_be_cached_costs_no_further_get_until_its_tag_moves() -> Result<()> {
+    let large = || Image::with_layers(vec![noise("large", 300_000)]);
+    let foreign = Image::index(vec![Image::for_platform("foreign", "linux/s390x")]);
+    for (flag, content, reason) in [
+        ("--namespace-limit=100k", large(), "NamespaceLimit"),
+        ("--store-limit=100k", large(), "StoreFull"),
+        ("--store-limit=1Gi", foreign, "NoPlatform"),
+    ] {
+        let world = World::start(&[flag]).await?;
+        world.front.require(Auth::Hub(&[]));
+        let image = world.publish("app:1", &content).await?;
+        let api = &world.api;
+        api.create(pod("web", "elsewhere", &[&image])).await?;
+        eventually("two failed fills", async || {
+            let fills = "kube_image_keeper_controller_image_caching_request";
+            let failed = world.cache.controller.metric(fills, "false").await?;
+            Ok(failed >= 2.0)
+        })
+        .await?;
+        api.reason("CachedImage", &object_name(&image), reason)
+            .await?;
+        assert_eq!(world.front.metered_requests(), 1, "{reason}");
+
+        world.publish("app:1", &Image::new("small")).await?;
+        api.until_cached(&image).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_scheduled_refresh_leaves_the_last_of_a_quota_alone_and_a_forced_one_does_not()
 -> Result<()> {
     let world = World::start(&["--update-interval=1s"]).await?;

@@ -13,7 +13,7 @@ use std::{collections::HashSet, io, sync::Arc};
 use bytesize::ByteSize;
 use controller_kit::{Process, events::Event, explain};
 use kube::Resource;
-use kuik_core::{ImageRef, api::cache::upstream_state};
+use kuik_core::{ImageRef, api::cache::upstream_state, record::Record};
 use tokio::sync::Mutex;
 use withdrawals::refuse_withdrawn;
 
@@ -111,6 +111,12 @@ impl Capacity {
             Ok(())
         };
         reserving.await.inspect_err(|_| newcomer.release_room())
+    }
+
+    /// Fails as [`Self::reserve_room_for`] would, and keeps no room.
+    pub(super) async fn check_room_for(&self, record: &Record) -> Result<(), FillError> {
+        let candidate = self.store.index.pin(record.clone());
+        self.admit(&candidate).await
     }
 
     async fn admit(&self, newcomer: &IndexedImage) -> Result<(), FillError> {

@@ -22,6 +22,7 @@ use super::{
     jobs::{JobControl, Resolution},
     manifests::Manifests,
     order::Order,
+    rejection::Rejection,
     resolve::{Resolved, resolve},
 };
 use crate::{
@@ -48,6 +49,8 @@ pub struct Fill<'a> {
     leases: Vec<GcLease>,
     /// What the image's own repository has said of the image.
     pub finding: Option<Finding<Digest>>,
+    /// The content that this fill could not store, or else the last one with the same order.
+    pub rejection: Option<Arc<Rejection>>,
 }
 
 /// A fill that has all its content in the store.
@@ -60,6 +63,8 @@ pub struct Fetched {
 
 impl<'a> Fill<'a> {
     pub fn new(filler: &'a Filler, order: &'a Order, control: &'a JobControl) -> Self {
+        let last = filler.jobs.status(&order.image).last;
+        let with_same_order = last.filter(|last| last.inputs == order.inputs());
         Self {
             filler,
             store: &filler.store,
@@ -68,6 +73,7 @@ impl<'a> Fill<'a> {
             connections: KeyedSemaphore::new(OWN_CONNECTIONS),
             leases: Vec::new(),
             finding: None,
+            rejection: with_same_order.and_then(|last| last.rejection),
         }
     }
 
@@ -192,7 +198,11 @@ impl<'a> Fill<'a> {
         if expected.is_some_and(|expected| *expected != root.digest) {
             return Err(FillError::OtherContent(root.digest));
         }
-        let mut resolved = resolve(&source, root, self.order, stored_record).await?;
+        let root_digest = root.digest.clone();
+        let resolving = resolve(&source, root, self.order, stored_record).await;
+        let mut resolved = resolving.inspect_err(|error| {
+            self.rejection = Rejection::of_content(&root_digest, error).map(Arc::new);
+        })?;
         if let (Some(before), Some(after)) = (quota_before, remote.quota()) {
             let registry = remote.repo().registry();
             let shares = &self.filler.quota_shares;
@@ -206,7 +216,12 @@ impl<'a> Fill<'a> {
             .filter(|stored| is_same_image(stored, &resolved.record));
         let image = match &current {
             Some(current) => current.clone(),
-            None => self.begin(resolved.clone(), Some(remote)).await?,
+            None => {
+                let beginning = self.begin(resolved.clone(), Some(remote)).await;
+                beginning.inspect_err(|error| {
+                    self.rejection = Rejection::of_room(&resolved.record, error).map(Arc::new);
+                })?
+            }
         };
         if image.visibility == Visibility::Private {
             let grants = &self.filler.credentials.grants;

@@ -5,7 +5,7 @@ use oci_registry::{Finding, Manifest, Remote};
 use withdrawals::refuse_withdrawn;
 
 use super::Fill;
-use crate::fill::{FillError, Priority, manifests::Manifests};
+use crate::fill::{FillError, Priority, manifests::Manifests, rejection::Rejection};
 
 impl Fill<'_> {
     /// What the image's name stands for now. The answer is noted if it is that of the image's own
@@ -36,6 +36,7 @@ impl Fill<'_> {
         {
             *shown = Some(digest.clone());
             self.screen(&digest, remote).await?;
+            self.repeat_rejection(&digest).await?;
             known = source.known(&digest).await;
         }
         let root = match known {
@@ -57,6 +58,7 @@ impl Fill<'_> {
         let has_quota = self.health_of(remote.repo()).quota.is_some();
         self.store.index.has_repo(self.order.image.repo())
             || self.order.may_be_refused
+            || self.rejection.is_some()
             || (has_quota && self.control.priority() == Priority::Routine)
     }
 
@@ -65,6 +67,16 @@ impl Fill<'_> {
         refuse_withdrawn(self.withdrawals().of_digest(digest))?;
         match &self.order.tag_hold {
             Some(hold) => hold.check(digest, remote).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if `digest` could not be stored before, and still cannot.
+    async fn repeat_rejection(&self, digest: &Digest) -> Result<(), FillError> {
+        let earlier = self.rejection.as_deref();
+        match earlier.filter(|earlier| earlier.root() == digest) {
+            Some(Rejection::Unusable { error, .. }) => Err(error.clone()),
+            Some(Rejection::NoRoom(record)) => self.filler.capacity.check_room_for(record).await,
             None => Ok(()),
         }
     }

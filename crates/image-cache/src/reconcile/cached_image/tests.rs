@@ -73,6 +73,7 @@ fn ended(second: i64, error: Option<FillError>) -> Outcome {
         finished: at(second),
         finding: Some(finding),
         error,
+        rejection: None,
         retry_at: at(second + 30),
         inputs: 0,
         failures: 1,
