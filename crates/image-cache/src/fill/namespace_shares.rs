@@ -32,14 +32,16 @@ pub struct UsedContent {
     pub namespaces: Box<[Arc<str>]>,
 }
 
+/// The namespaces that use one layer or manifest, and by how many images each of them does.
+type Users = Box<[(Arc<str>, u32)]>;
+
 /// Splits each layer evenly between the namespaces that use it, however many of their images have it.
 ///
 /// Each change costs as much as the one image that it is about, however many are stored.
 #[derive(Default)]
 pub struct NamespaceShares {
     images: HashMap<ImageRef, UsedContent>,
-    /// For each layer or manifest, its namespaces, and by how many images each of them uses it.
-    users: HashMap<SizedDigest, Box<[(Arc<str>, u32)]>>,
+    users: HashMap<SizedDigest, Users>,
     /// The sums are wide, since sizes come from manifests that anyone may have written.
     bytes: BTreeMap<Arc<str>, u128>,
 }
