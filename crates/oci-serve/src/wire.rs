@@ -260,12 +260,13 @@ impl PendingBody {
         let server = &mut self.wire;
         let buffered = self.length.min(server.buffer.len() as u64);
         let came_with_head = server.buffer.split_to(buffered as usize);
-        let start = [head, &came_with_head].concat();
+        let mut start = Buf::chain(head, came_with_head);
 
         let remaining = self.length - buffered;
         if remaining == 0 {
-            client.write(&start[..]).await?;
+            client.write(start).await?;
         } else {
+            let start = start.copy_to_bytes(start.remaining());
             client.write_before_body(&start).await?;
         }
         match (server.plain_socket(), &client.stream) {

@@ -47,15 +47,11 @@ pub struct NamespaceShares {
 }
 
 impl NamespaceShares {
-    pub fn bytes_of(&self, namespace: &str) -> u64 {
-        let bytes = self.bytes.get(namespace).copied().unwrap_or(0);
-        bytes.try_into().unwrap_or(u64::MAX)
-    }
-
     pub fn by_namespace(&self) -> BTreeMap<Arc<str>, u64> {
-        let namespaces = self.bytes.keys();
-        namespaces
-            .map(|namespace| (namespace.clone(), self.bytes_of(namespace)))
+        let clamp = |bytes: u128| bytes.try_into().unwrap_or(u64::MAX);
+        let shares = self.bytes.iter();
+        shares
+            .map(|(namespace, bytes)| (namespace.clone(), clamp(*bytes)))
             .collect()
     }
 

@@ -97,14 +97,7 @@ impl StoreUsage {
         }
     }
 
-    /// The bytes of the images that a namespace uses.
-    pub fn bytes_of(&self, namespace: &str) -> u64 {
-        let mut counts = self.counts.lock();
-        self.catch_up(&mut counts);
-        counts.shares.bytes_of(namespace)
-    }
-
-    /// The same for each namespace that uses any.
+    /// The bytes of the images that each namespace uses.
     pub fn by_namespace(&self) -> BTreeMap<Arc<str>, u64> {
         let mut counts = self.counts.lock();
         self.catch_up(&mut counts);
@@ -210,7 +203,7 @@ impl StoreUsage {
     /// A fill that is under way counts in place of what it will replace.
     fn used_content(&self, image: &ImageRef, versions: &[Arc<IndexedImage>]) -> UsedContent {
         let arriving = versions.iter().rfind(|version| version.is_being_filled());
-        let stored = || Some(self.store.image(image)?.unpinned());
+        let stored = || self.store.unpinned_image(image);
         let Some(version) = arriving.cloned().or_else(stored) else {
             return UsedContent::default();
         };

@@ -44,7 +44,7 @@ impl Adoptions {
             "the store cannot be read"
         );
         self.store.catch_up_on(image).await?;
-        let Some(stored) = self.store.image(image).map(|stored| stored.unpinned()) else {
+        let Some(stored) = self.store.unpinned_image(image) else {
             return self.holds.drop_if_void(image).await;
         };
         if self.holds.sync(image).await? == HoldState::Restoring

@@ -95,7 +95,7 @@ impl PrivateImages {
 
     pub async fn check(&self, image: &ImageRef, recheck: Recheck) -> anyhow::Result<Action> {
         // A pin would keep the content of a removed image for as long as upstream takes.
-        let Some(stored) = self.store.image(image).map(|stored| stored.unpinned()) else {
+        let Some(stored) = self.store.unpinned_image(image) else {
             return Ok(Action::await_change());
         };
         if stored.visibility != Visibility::Private

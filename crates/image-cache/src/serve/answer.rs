@@ -74,7 +74,7 @@ impl Exchange<'_> {
                     return Box::pin(self.attachment(&subject, tag)).await;
                 }
                 // Its registry may have a good release under the same tag by now.
-                let stored = store.image(&name).map(|stored| stored.unpinned());
+                let stored = store.unpinned_image(&name);
                 stored.filter(|stored| demand.withdrawals.of_record(stored).is_none())
             }
         };

@@ -64,7 +64,7 @@ impl LoginJudge {
     /// Whether a pod's registry is failing it now, and the cache would serve it all the same.
     pub async fn is_outage_for(&self, name: &ImageRef, identity: &Arc<PullIdentity>) -> bool {
         // Nodes may serve what the store has lost, and then there is nothing to judge a login by.
-        let Some(stored) = self.store.image(name).map(|stored| stored.unpinned()) else {
+        let Some(stored) = self.store.unpinned_image(name) else {
             return true;
         };
         let subject = Subject {

@@ -141,10 +141,10 @@ impl Exchange<'_> {
     async fn resolve_missed(&mut self, name: &ImageRef) -> Result<Reply, Refusal> {
         let PullApi { store, filler, .. } = self.api;
         // Another replica may have stored it.
-        let known = store.image(name).map(|stored| stored.unpinned());
+        let known = store.unpinned_image(name);
         store.catch_up_on(name).await.map_err(FillError::from)?;
         if known.is_none()
-            && let Some(stored) = store.image(name).map(|stored| stored.unpinned())
+            && let Some(stored) = store.unpinned_image(name)
             && let Some(reply) = self.resolve_stored(name, &stored).await?
         {
             return Ok(reply);

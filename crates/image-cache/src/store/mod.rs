@@ -230,10 +230,15 @@ impl Store {
         self.images.read().get(image).cloned()
     }
 
+    /// The same as [`Self::image`], but holding it does not keep its content from collection.
+    pub fn unpinned_image(&self, image: &ImageRef) -> Option<Arc<IndexedImage>> {
+        self.image(image).map(|stored| stored.unpinned())
+    }
+
     /// Whether this is the very image that its name serves.
     fn is_served(&self, image: &Arc<IndexedImage>) -> bool {
-        let stored = self.image(&image.image);
-        stored.is_some_and(|stored| Arc::ptr_eq(&stored.unpinned(), image))
+        let stored = self.unpinned_image(&image.image);
+        stored.is_some_and(|stored| Arc::ptr_eq(&stored, image))
     }
 
     /// Every image that was stored whole.

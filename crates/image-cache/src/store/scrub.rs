@@ -87,7 +87,7 @@ impl Verifier {
     /// Checks all of an image's content at full speed, if it is stored.
     pub async fn check_image(&self, image: &ImageRef) -> io::Result<()> {
         let _checking = self.checking.lock().await;
-        let Some(stored) = self.store.image(image).map(|stored| stored.unpinned()) else {
+        let Some(stored) = self.store.unpinned_image(image) else {
             return Ok(());
         };
         for (digest, size) in stored.content().collect::<Vec<_>>() {

@@ -466,7 +466,7 @@ async fn format_1_opens(place: Place<'_>) {
     ];
     let store = reopen_with(&place, &files).await.unwrap();
     let [first, second] =
-        ["a:1", "a:2"].map(|image| store.image(&image.parse().unwrap()).unwrap().unpinned());
+        ["a:1", "a:2"].map(|image| store.unpinned_image(&image.parse().unwrap()).unwrap());
     assert_eq!(
         (first.root.hex(), first.visibility, store.is_intact(&first)),
         (MANIFEST, Visibility::Unchecked, true)

@@ -39,9 +39,10 @@ impl Capacity {
         }
 
         let fullness = self.measure();
+        let shares = self.namespace_bytes();
         let mut excesses = Vec::new();
         for namespace in namespaces {
-            let bytes = self.usage.bytes_of(&namespace);
+            let bytes = shares.get(&namespace).copied().unwrap_or(0);
             match self.limit_of(&namespace, bytes, &fullness) {
                 Some(limit) if bytes > limit => excesses.push(Excess {
                     namespace,
