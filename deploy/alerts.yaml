@@ -146,6 +146,12 @@ groups:
         annotations:
           summary: Clusters lack their package, or are not healthy with it. Run kubectl get remoterootsyncsets -A.
           runbook: docs/alerts.md#kuiktargetsnotready
+      - alert: KuikReleaseFailed
+        expr: max by (resource, revision, images, target, cause) (kuik_remote_sync_failed_revision) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Revision {{ $labels.revision }} of {{ $labels.resource }} has failed on {{ $labels.target }}: {{ $labels.cause }}. Run kubectl kuik status."
+          runbook: docs/alerts.md#kuikreleasefailed
       - alert: KuikPackageUnavailable
         expr: max(kuik_remote_sync_unavailable_packages) > 0
         for: 15m

@@ -250,6 +250,18 @@ tests:
       - {series: 'kuik_remote_sync_targets{ready="false"}', values: 1x20 0x179}
     promql_expr_test:
       - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikReleaseFailed fires
+    interval: 1m
+    input_series:
+      - {series: 'kuik_remote_sync_failed_revision{resource="shop/web",revision="0a",target="Secret canary",cause="it crashes"}', values: 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: [{labels: '{alertname="KuikReleaseFailed"}', value: 1}]}
+  - name: KuikReleaseFailed is silent once a later revision has come
+    interval: 1m
+    input_series:
+      - {series: 'kuik_remote_sync_failed_revision{resource="shop/web",revision="0a",target="Secret canary",cause="it crashes"}', values: 1x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: []}
   - name: KuikPackageUnavailable fires
     interval: 1m
     input_series:

@@ -189,6 +189,13 @@ spec:
       for: 30m
       labels:
         severity: warning
+    - alert: KuikReleaseFailed
+      annotations:
+        runbook: docs/alerts.md#kuikreleasefailed
+        summary: 'Revision {{ $labels.revision }} of {{ $labels.resource }} has failed on {{ $labels.target }}: {{ $labels.cause }}. Run kubectl kuik status.'
+      expr: max by (resource, revision, images, target, cause) (kuik_remote_sync_failed_revision) > 0
+      labels:
+        severity: warning
     - alert: KuikPackageUnavailable
       annotations:
         runbook: docs/alerts.md#kuikpackageunavailable

@@ -22,6 +22,11 @@ impl<K, V> Default for WeakMap<K, V> {
 }
 
 impl<K: Eq + Hash, V> WeakMap<K, V> {
+    /// The value that others hold under `key`.
+    pub fn get(&self, key: &K) -> Option<Arc<V>> {
+        self.entries.lock().get(key)?.upgrade()
+    }
+
     /// The value that others hold under `key`, or else a new one.
     pub fn get_or_make(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
         let mut entries = self.entries.lock();

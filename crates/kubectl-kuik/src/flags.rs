@@ -47,6 +47,11 @@ pub enum Command {
     /// Has every controller stop serving, keeping and choosing an image, and shows who still has it.
     /// Deleting the ImageWithdrawal lifts that
     Withdraw(WithdrawFlags),
+    /// Approves, rolls back or retries a revision of a RemoteRootSyncSet
+    Release {
+        #[command(subcommand)]
+        command: ReleaseCommand,
+    },
     /// Writes cached images to an OCI layout
     Export(ExportFlags),
     /// Puts the images of an OCI layout into the cache
@@ -104,6 +109,33 @@ pub struct AuditFlags {
     pub no_probe: bool,
     #[command(flatten)]
     pub probes: ProbeFlags,
+}
+
+#[derive(Subcommand)]
+pub enum ReleaseCommand {
+    /// Lets a revision go to a wave that waits for approval
+    Approve {
+        /// The name of a RemoteRootSyncSet
+        resource: String,
+        /// The revision that it is rolling out, as kubectl get remoterootsyncsets shows it
+        revision: String,
+        /// The wave [default: the lowest that waits]
+        #[arg(long, value_name = "NUMBER", allow_negative_numbers = true)]
+        wave: Option<i32>,
+    },
+    /// Takes each target that has a revision back to its last good one. A later revision is rolled
+    /// out as usual
+    Rollback(RevisionFlags),
+    /// Rolls a revision out again that has failed, or has been rolled back
+    Retry(RevisionFlags),
+}
+
+#[derive(Args)]
+pub struct RevisionFlags {
+    /// The name of a RemoteRootSyncSet
+    pub resource: String,
+    /// A revision [default: its newest]
+    pub revision: Option<String>,
 }
 
 #[derive(Args)]

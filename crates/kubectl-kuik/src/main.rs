@@ -13,6 +13,7 @@ mod flags;
 mod output;
 mod owners;
 mod probe;
+mod release;
 mod routing;
 mod sources;
 mod status;
@@ -59,6 +60,7 @@ async fn run(cli: Cli) -> anyhow::Result<Finding> {
         Command::Why { target } => why::run(&connect().await?, target).await,
         Command::Cache { command } => cache::run(&connect().await?, command).await,
         Command::Withdraw(flags) => withdraw::run(&connect().await?, flags).await,
+        Command::Release { command } => release::run(&connect().await?, command).await,
         Command::Export(flags) => transfer::export(&connect().await?, flags).await,
         Command::Import(flags) => transfer::import(&connect().await?, flags).await,
         Command::Uninstall(flags) => uninstall::run(&connect().await?, flags).await,

@@ -37,6 +37,11 @@ pub fn parse(text: &str) -> Result<Duration, InvalidDuration> {
     Ok(duration)
 }
 
+/// The start of a wait, in the whole seconds that a status holds. Rounding up never cuts it short.
+pub fn next_second(time: jiff::Timestamp) -> jiff::Timestamp {
+    jiff::Timestamp::from_second(time.as_second() + 1).unwrap_or(time)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -61,6 +61,10 @@ pub enum Error {
         /// How it differs.
         cause: String,
     },
+    /// The registry has sent the very content that was asked for, and that is of a kind or a size
+    /// that cannot be read. So to ask again would change nothing.
+    #[error("{0}")]
+    Unreadable(String),
     /// The reply breaks the protocol or a limit.
     #[error("{0}")]
     Invalid(String),
@@ -77,6 +81,11 @@ impl Error {
             }
             _ => false,
         }
+    }
+
+    /// Whether this settles that the content cannot be had, until someone pushes again.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::NotFound { .. } | Self::Unreadable(_))
     }
 
     /// Whether the registry works, and will not give this. Harbor's policies answer 412.
@@ -112,7 +121,7 @@ impl Error {
             Self::Status { .. } if self.is_refusal() => "Refused",
             Self::Status { .. } => "RegistryError",
             Self::Corrupt { .. } => "Corrupt",
-            Self::Invalid(_) => "InvalidReply",
+            Self::Unreadable(_) | Self::Invalid(_) => "InvalidReply",
         }
     }
 

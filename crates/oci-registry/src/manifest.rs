@@ -139,13 +139,19 @@ impl Manifest {
                 bytes,
                 content,
             }),
-            Err(why) => Err(Error::Invalid(format!(
-                "the manifest {digest} is unusable: {}",
-                shorten(&why, 200)
-            ))),
+            Err(why) => {
+                let message = format!("the manifest {digest} is unusable: {}", shorten(&why, 200));
+                if why == SCHEMA_1 {
+                    Err(Error::Unreadable(message))
+                } else {
+                    Err(Error::Invalid(message))
+                }
+            }
         }
     }
 }
+
+const SCHEMA_1: &str = "Docker schema 1 is not supported; push the image again with a current tool";
 
 fn parse_content(
     content_type: Option<&str>,
@@ -163,9 +169,7 @@ fn parse_content(
 
     let body: Body = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
     if body.schema_version == Some(1) {
-        return Err(
-            "Docker schema 1 is not supported; push the image again with a current tool".into(),
-        );
+        return Err(SCHEMA_1.into());
     }
     let content = match (body.manifests, body.config) {
         (Some(children), None) => {
@@ -295,7 +299,13 @@ async fn read_manifest(reply: Response, reference: &Reference) -> Result<Manifes
     };
     // A signed schema 1 manifest never hashes to its digest. Parsing first gives it its own
     // message.
-    let manifest = Manifest::parse(actual.clone(), content_type.as_deref(), bytes)?;
+    let manifest = match Manifest::parse(actual.clone(), content_type.as_deref(), bytes) {
+        // Without a digest that they match, the bytes could be a proxy's web page.
+        Err(Error::Invalid(why)) if expected.as_ref() == Some(&actual) => {
+            return Err(Error::Unreadable(why));
+        }
+        parsed => parsed?,
+    };
     match expected.filter(|expected| *expected != actual) {
         Some(expected) => Err(Error::Corrupt {
             expected,

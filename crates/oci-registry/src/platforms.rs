@@ -38,7 +38,7 @@ impl Remote {
                 lookups += 1;
                 if lookups > MAX_LOOKUPS || depth >= MAX_NESTING {
                     let index = manifest.digest;
-                    return Err(Error::Invalid(format!(
+                    return Err(Error::Unreadable(format!(
                         "{index} has too many entries without a platform, or nests too deep"
                     )));
                 }
@@ -75,7 +75,7 @@ impl Remote {
     ) -> Result<Vec<u8>, Error> {
         let Descriptor { digest, size, .. } = descriptor;
         if *size > limit as u64 {
-            return Err(Error::Invalid(format!(
+            return Err(Error::Unreadable(format!(
                 "the blob {digest} is larger than the limit of {} MiB",
                 limit >> 20
             )));

@@ -32,7 +32,8 @@ impl Remote {
     #[tracing::instrument(name = "registry.tags", skip_all, fields(repository = %self.repo))]
     pub async fn tags(&self, mut each: impl FnMut(&str)) -> Result<(), Error> {
         let invalid = |why: &str| Error::Invalid(format!("the tag list of {} {why}", self.repo));
-        let mut url = self.url(&format!("tags/list?n={PAGE_SIZE}"))?;
+        let first_url = self.url(&format!("tags/list?n={PAGE_SIZE}"))?;
+        let mut url = first_url.clone();
         // A server decides how long a link is, so only its hash is kept.
         let mut followed = HashSet::new();
         let mut tag_count = 0;
@@ -56,8 +57,22 @@ impl Remote {
                 each(tag);
             }
 
-            let Some(next) = page.next else { return Ok(()) };
+            let is_linked = page.next.is_some();
+            let next = match (page.next, tags.last()) {
+                (Some(next), _) => next,
+                // A group of Nexus cuts the list at the page's size, and sends no link.
+                (None, Some(Tag(last))) if tags.len() == PAGE_SIZE => {
+                    let mut next = first_url.clone();
+                    next.query_pairs_mut().append_pair("last", last);
+                    next
+                }
+                (None, _) => return Ok(()),
+            };
             if !followed.insert(Digest::of(next.as_str())) {
+                // The registry ignores `last`, so it has no pages.
+                if !is_linked {
+                    return Ok(());
+                }
                 return Err(invalid(
                     "never ends: its Link header loops back to a page already read",
                 ));

@@ -6,6 +6,7 @@ mod objects;
 mod peers;
 mod pods;
 mod report;
+mod rollouts;
 mod withdrawn;
 
 use anyhow::Context;

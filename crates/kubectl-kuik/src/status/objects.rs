@@ -11,11 +11,15 @@ use kuik_core::{
         cache::{CachedImage, TAG_HELD, UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
         failover::{BLOCKED, CLEAN_UP_FAILED, COPYING, COVERED, FILLED},
         pull_ahead::PULLED_AHEAD,
+        sync::RemoteRootSyncSet,
     },
     conditions::{self, Condition, READY, RECONCILING},
 };
 
-use super::report::{ControllerReport, Health, Problem};
+use super::{
+    report::{ControllerReport, Health, Problem},
+    rollouts,
+};
 use crate::{cluster::Cluster, controllers::Kind};
 
 /// Adds the objects of one kind, and their problems, to `report`.
@@ -61,7 +65,11 @@ pub async fn inspect(
         if is_abandoned(&kind.kind, object) {
             continue;
         }
-        report.attention.extend(problems(&kind.kind, object));
+        let problems = problems(&kind.kind, object);
+        if problems.is_empty() && kind.kind == RemoteRootSyncSet::kind(&()) {
+            rollouts::inspect(object, report);
+        }
+        report.attention.extend(problems);
         add_upstream_state(&kind.kind, object, report);
     }
     Ok(())

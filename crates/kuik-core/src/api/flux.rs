@@ -363,9 +363,16 @@ pub struct ImagePolicyStatus {
     pub latest_image: Option<String>,
     /// `observedPreviousRef` as `image:tag`, for v1beta2 clients.
     pub observed_previous_image: Option<String>,
-    /// Under `minimumAge`, when each of up to 100 of the best tags was first seen.
+    /// Under `minimumAge`, when each of up to 100 of the best tags was first seen with its
+    /// present content.
     #[serde(default, skip_serializing_if = "is_default")]
     pub first_seen: BTreeMap<String, Time>,
+    /// The digest that each of those tags has stood for since then.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub seen_digests: BTreeMap<String, String>,
+    /// The tags that are passed over because their images cannot be read, each with the reason.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unreadable: BTreeMap<String, String>,
     /// The best tag that `minimumAge` holds back.
     pub held_back: Option<HeldBack>,
     /// Under `buildTime`, when the image of each of up to 1,000 tags was built. One that does not

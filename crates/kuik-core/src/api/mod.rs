@@ -7,6 +7,7 @@ pub mod failover;
 pub mod flux;
 pub mod peer;
 pub mod pull_ahead;
+pub mod rollout;
 pub mod sync;
 pub mod withdrawal;
 

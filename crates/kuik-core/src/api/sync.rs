@@ -7,8 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Definition, NamedReference, column::Column, conditions_schema, definition_of, flux::Provider,
-    is_default, root_field,
+    Definition, NamedReference,
+    column::Column,
+    conditions_schema, definition_of,
+    flux::Provider,
+    is_default,
+    rollout::{Attempt, FailedRevision, HealthCheck, WaveSettings},
+    root_field,
 };
 use crate::conditions::{Condition, READY};
 
@@ -110,6 +115,15 @@ pub struct SyncSpec {
     /// Resources that must be Ready on a target before that gets a new revision of this one.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub depends_on: Vec<Dependency>,
+    /// What each wave of `clusterRefs` must show before the next one starts.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waves: Vec<WaveSettings>,
+    /// A target that is not healthy this long after a new revision began to change it goes back to
+    /// its last good revision, and no other target gets the new one.
+    pub rollback_after: Option<String>,
+    /// When custom resources are healthy.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub health_check_exprs: Vec<HealthCheck>,
 }
 
 /// One value. It has exactly one of `value`, `targetLabel` and `imagePolicy`.
@@ -322,8 +336,12 @@ pub struct SyncStatus {
     pub observed_generation: Option<i64>,
     /// The digest that is being rolled out.
     pub digest: Option<String>,
-    /// The start of that digest, for tables.
+    /// The name of the revision that is being rolled out: the start of that digest, and a hash of
+    /// the values if there are any.
     pub revision: Option<String>,
+    /// The last revisions that have failed, the latest first. They are not tried again.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failed: Vec<FailedRevision>,
     /// Each target.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub targets: Vec<TargetStatus>,
@@ -348,6 +366,8 @@ pub struct TargetStatus {
     /// The last revisions that were applied there in full, the newest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<AppliedRevision>,
+    /// The revision that is being tried there.
+    pub attempt: Option<Attempt>,
     /// Applied and Ready.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]
@@ -359,6 +379,11 @@ pub struct TargetStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AppliedRevision {
+    /// The revision's name.
+    pub revision: Option<String>,
+    /// Whether the target has been Ready with it. Only such a revision is gone back to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub good: bool,
     /// The package's digest.
     pub digest: String,
     /// A hash of the target's namespace and values, if it has any.

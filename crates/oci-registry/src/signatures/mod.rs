@@ -57,8 +57,8 @@ impl Remote {
         if search.is_signed_in(&Reference::Tag(tag.into())).await {
             return Ok(());
         }
-        for bundle in search.bundles().await {
-            if search.is_signed_in(&Reference::Digest(bundle)).await {
+        for referrer in search.referrers().await {
+            if search.is_signed_in(&Reference::Digest(referrer)).await {
                 return Ok(());
             }
         }
@@ -109,11 +109,17 @@ impl Search<'_> {
         }
     }
 
-    /// The referrers that may be bundles.
-    async fn bundles(&mut self) -> Vec<Digest> {
+    /// The referrers that may be signatures.
+    async fn referrers(&mut self) -> Vec<Digest> {
         let descriptors = match self.remote.find_referrers(self.subject).await {
             Referrers::Listed(descriptors) => descriptors,
-            Referrers::NoApi(_) => self.listed_under_tag().await.unwrap_or_default(),
+            Referrers::NoApi(error) => {
+                // Only a 404 says that there is no such API. It may be there, and have a signature.
+                if !matches!(error, Error::NotFound { .. }) {
+                    self.verdict = Unverified::Unknown(error);
+                }
+                self.listed_under_tag().await.unwrap_or_default()
+            }
             Referrers::Unknown(error) => {
                 self.verdict = Unverified::Unknown(error);
                 Vec::new()
@@ -121,7 +127,7 @@ impl Search<'_> {
         };
         let newest_first = descriptors.iter().rev();
         newest_first
-            .filter(|descriptor| may_be_bundle(descriptor))
+            .filter(|descriptor| may_be_signature(descriptor))
             .filter_map(Attached::digest)
             .take(MAX_SIGNATURES)
             .collect()
@@ -144,10 +150,12 @@ impl Search<'_> {
     }
 }
 
-/// Some clients list a referrer by the type of its empty configuration, or by none.
-fn may_be_bundle(descriptor: &Value) -> bool {
+/// Some clients list a referrer by the type of its empty configuration, or by none. cosign 2 can keep
+/// its own kind of signature as a referrer too.
+fn may_be_signature(descriptor: &Value) -> bool {
     match descriptor["artifactType"].as_str() {
         None | Some("application/vnd.oci.empty.v1+json") => true,
+        Some("application/vnd.dev.cosign.artifact.sig.v1+json") => true,
         Some(artifact_type) => artifact_type.starts_with(BUNDLE_TYPE),
     }
 }

@@ -1,6 +1,6 @@
 //! Requests to a target's API server, for objects of any kind.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use controller_kit::if_found;
 use http::{Method, header::CONTENT_TYPE};
@@ -15,7 +15,8 @@ const CORE_API: &str = "/api/v1";
 
 /// A target's API server, with what has been discovered of its kinds.
 pub struct Cluster {
-    client: kube::Client,
+    /// Passes that run at the same time share it, with its connections.
+    client: Arc<kube::Client>,
     /// The kinds under each API path. Only the groups that are needed are asked for, so a broken
     /// one elsewhere does no harm.
     kinds: HashMap<String, Vec<APIResource>>,
@@ -28,10 +29,18 @@ pub struct Place {
     pub path: String,
 }
 
+impl Place {
+    /// The path at which objects of its kind are created.
+    pub fn collection(&self) -> &str {
+        self.path.rsplit_once('/').unwrap_or_default().0
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Verb {
     Get,
     Create,
+    Update,
     /// A server-side apply.
     Apply,
     /// A JSON merge patch.
@@ -41,7 +50,7 @@ pub enum Verb {
 
 impl Cluster {
     /// Fails if the cluster does not answer, or does not know us.
-    pub async fn reach(client: kube::Client) -> kube::Result<Self> {
+    pub async fn reach(client: Arc<kube::Client>) -> kube::Result<Self> {
         let mut cluster = Self {
             client,
             kinds: HashMap::new(),
@@ -63,6 +72,7 @@ impl Cluster {
         let (method, content_type) = match verb {
             Verb::Get => (Method::GET, "application/json"),
             Verb::Create => (Method::POST, "application/json"),
+            Verb::Update => (Method::PUT, "application/json"),
             Verb::Apply => (Method::PATCH, "application/apply-patch+yaml"),
             Verb::Merge => (Method::PATCH, "application/merge-patch+json"),
             Verb::Delete => (Method::DELETE, "application/json"),

@@ -1,6 +1,9 @@
-//! Brings one cluster to one release, by server-side apply, one stage after another.
+//! Brings one cluster to one release, by server-side apply, one step after another.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use controller_kit::watch::Key;
@@ -10,13 +13,17 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     api::{Cluster, Place},
+    compare::Fingerprint,
+    expressions::Expressions,
     health::{self, NotHealthy},
     inventory::{Inventory, short_uid},
+    locate::{Located, Placed, locate_all},
     ownership::{OtherOwners, conflict_phrase},
     refusal::{Refusal, describe_failure},
-    write::{Answer, Located, Mode, Placed, WriteOptions, Writer, locate_all},
+    volume_claims,
+    write::{Answer, Known, Mode, WriteOptions, Writer},
 };
-use crate::package::{Id, Object, Release};
+use crate::package::{Id, Object, Occasion, Phase, Release};
 
 /// How long new definitions get to be established.
 const ESTABLISH_TIMEOUT: Duration = Duration::from_secs(20);
@@ -32,6 +39,10 @@ pub struct Session<'a> {
     pub other_owners: &'a dyn OtherOwners,
     pub release: &'a Release,
     pub options: &'a WriteOptions,
+    pub expressions: &'a Expressions,
+    /// What the release is to the target, in case the inventory does not know it yet.
+    pub occasion: Option<Occasion>,
+    pub known: Known,
     pub requests_at_once: usize,
     /// Until when a kind that is not served is waited for, after definitions were applied.
     pub discovery_deadline: Option<Instant>,
@@ -42,9 +53,23 @@ pub struct Session<'a> {
 pub struct Applied {
     /// A phrase for each object that was not applied.
     pub failures: Vec<String>,
+    /// Whether any of those would fail again, however well the cluster is.
+    pub is_refused: bool,
     pub unhealthy: Vec<Unhealthy>,
+    /// The first phase that was not applied in full, because it waits for unhealthy objects.
+    pub held_phase: Option<Phase>,
+    /// The objects that a mark in the cluster has kept from being written.
+    pub left_alone: Vec<Id>,
     /// What the release's objects are called in this cluster.
     pub wanted: BTreeSet<Id>,
+    pub in_step: HashSet<Fingerprint>,
+}
+
+impl Applied {
+    fn refuse(&mut self, release: &Release, object: &Object, id: &Id, refusal: &Refusal) {
+        self.failures.push(refusal.phrase(release, object, id));
+        self.is_refused |= refusal.is_final();
+    }
 }
 
 /// An object that is applied and not healthy.
@@ -55,18 +80,26 @@ pub struct Unhealthy {
     fingerprint: Option<String>,
 }
 
+impl Unhealthy {
+    pub fn is_failed_job(&self) -> bool {
+        matches!(self.why, NotHealthy::JobFailed(_))
+    }
+}
+
 /// What is kept of an object that the API server has shown.
 struct Observed {
     uid: String,
     health: Result<(), NotHealthy>,
     may_vanish: bool,
+    content: Fingerprint,
 }
 
 impl Observed {
-    fn of(live: Value) -> Self {
+    fn of(live: Value, expressions: &Expressions) -> Self {
         Self {
             uid: short_uid(&live),
-            health: health::check(&live),
+            content: Fingerprint::of(&live),
+            health: health::check(&live, expressions),
             may_vanish: health::may_vanish(&live),
         }
     }
@@ -83,20 +116,57 @@ impl<'a> Session<'a> {
         let failures = self.check().await?;
         if failures.is_empty() {
             self.inventory.checked_revision = revision;
+            self.inventory.occasion = self.occasion;
         } else if !self.inventory.entries.is_empty() {
             self.inventory.save().await?;
         }
         Ok(failures)
     }
 
+    /// A step of hooks must be done before the next begins, so this may stop short of the end.
     pub async fn apply(&mut self) -> Result<Applied> {
         let mut applied = Applied::default();
-        for objects in self.release.package.stages() {
-            self.apply_stage(objects.iter().collect(), &mut applied)
-                .await?;
+        let mut has_open_hooks = false;
+        for step in self.release.steps(self.inventory.occasion) {
+            let needs_health = step.phase == Phase::HooksOnceHealthy;
+            let is_hook = !matches!(step.phase, Phase::Definitions | Phase::Main);
+            if has_open_hooks
+                || (is_hook && !applied.failures.is_empty())
+                || (needs_health && !applied.unhealthy.is_empty())
+            {
+                applied.held_phase = Some(step.phase);
+                break;
+            }
+            let ids: Vec<_> = step
+                .objects
+                .iter()
+                .map(|object| self.release.id(object))
+                .collect();
+            self.apply_stage(step.objects, &mut applied).await?;
+            let is_of_step = |object: &Unhealthy| {
+                ids.iter()
+                    .any(|written| object.place.id.is_written_as(written))
+            };
+            has_open_hooks = is_hook
+                && (!applied.failures.is_empty() || applied.unhealthy.iter().any(is_of_step));
         }
+        self.keep_unwritten(&mut applied.wanted);
         self.inventory.save().await?;
         Ok(applied)
+    }
+
+    /// An object that is in the package is wanted, also when it is not written this time.
+    fn keep_unwritten(&self, wanted: &mut BTreeSet<Id>) {
+        let mut others: Vec<&Id> = self.inventory.entries.keys().collect();
+        others.retain(|id| !wanted.contains(id));
+        for object in self.release.objects() {
+            if others.is_empty() {
+                break;
+            }
+            let written = self.release.id(object);
+            let same = others.extract_if(.., |id| id.is_written_as(&written));
+            wanted.extend(same.cloned());
+        }
     }
 
     pub(super) async fn apply_stage(
@@ -110,9 +180,7 @@ impl<'a> Session<'a> {
             .any(|object| object.id.defined_group().is_some());
         let located = self.locate(objects).await;
         for (object, refusal) in located.refused {
-            applied
-                .failures
-                .push(refusal.phrase(release, object, &release.id(object)));
+            applied.refuse(release, object, &release.id(object), &refusal);
         }
 
         let mut due = Vec::new();
@@ -131,27 +199,26 @@ impl<'a> Session<'a> {
         // The inventory comes first, so that a crash cannot leave an object that nobody prunes.
         self.inventory.save().await?;
 
-        let answers = self.write_all(&due, Mode::Apply, Observed::of).await;
+        let expressions = self.expressions;
+        let observe = |live| Observed::of(live, expressions);
+        let answers = self.write_all(&due, Mode::Apply, &observe).await;
         for (placed, answer) in due.into_iter().zip(answers) {
             let id = placed.place.id.clone();
             match answer {
                 Answer::Accepted(observed) => {
                     let fingerprint = self.release.job_fingerprint(placed.object);
-                    applied
-                        .unhealthy
-                        .extend(self.note(placed.place, fingerprint, observed));
+                    applied.in_step.insert(observed.content);
+                    let unhealthy = self.note(placed.place, fingerprint, observed).await?;
+                    applied.unhealthy.extend(unhealthy);
                 }
                 Answer::WouldBeReplaced => {}
+                Answer::LeftAlone => applied.left_alone.push(id),
                 Answer::OwnedByOther { other, uid } => {
                     applied
                         .failures
                         .push(self.note_conflict(placed.object, id, &other, uid));
                 }
-                Answer::Refused(refusal) => {
-                    applied
-                        .failures
-                        .push(refusal.phrase(release, placed.object, &id))
-                }
+                Answer::Refused(refusal) => applied.refuse(release, placed.object, &id, &refusal),
             }
         }
 
@@ -184,7 +251,7 @@ impl<'a> Session<'a> {
         &self,
         objects: &[Placed<'_>],
         mode: Mode,
-        keep: fn(Value) -> T,
+        keep: &(dyn Fn(Value) -> T + Sync),
     ) -> Vec<Answer<T>> {
         let writer = &Writer {
             cluster: &self.cluster,
@@ -193,6 +260,7 @@ impl<'a> Session<'a> {
             release: self.release,
             options: self.options,
             mode,
+            known: &self.known,
         };
         // The stream goes over positions, because a closure over references would not be `Send`.
         let mut answers: Vec<(usize, Answer<T>)> = stream::iter(0..objects.len())
@@ -221,12 +289,12 @@ impl<'a> Session<'a> {
     }
 
     /// Takes what was seen of an object into the inventory, and gives it back if it is not healthy.
-    fn note(
+    async fn note(
         &mut self,
         place: Place,
         fingerprint: Option<String>,
         observed: Observed,
-    ) -> Option<Unhealthy> {
+    ) -> Result<Option<Unhealthy>> {
         if let Some(entry) = self.inventory.entries.get_mut(&place.id) {
             entry.uid = observed.uid;
             entry.ran_as = if observed.may_vanish {
@@ -235,12 +303,20 @@ impl<'a> Session<'a> {
                 None
             };
         }
-        let why = observed.health.err()?;
-        Some(Unhealthy {
+        let Err(why) = observed.health else {
+            return Ok(None);
+        };
+        if let NotHealthy::Unbound { class } = &why {
+            let is_idle = volume_claims::is_idle(&self.cluster, &place.id, class).await;
+            if is_idle.map_err(|error| anyhow!(describe_failure(&place.id, error)))? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Unhealthy {
             place,
             why,
             fingerprint,
-        })
+        }))
     }
 
     fn has_run(&self, id: &Id, fingerprint: Option<&String>) -> bool {
@@ -257,7 +333,7 @@ impl<'a> Session<'a> {
 
     async fn observe(&self, place: &Place) -> Result<Option<Observed>> {
         match self.cluster.get(&place.path).await {
-            Ok(live) => Ok(live.map(Observed::of)),
+            Ok(live) => Ok(live.map(|live| Observed::of(live, self.expressions))),
             Err(error) => Err(anyhow!(describe_failure(&place.id, error))),
         }
     }
@@ -267,9 +343,10 @@ impl<'a> Session<'a> {
         let mut still_unhealthy = Vec::new();
         for object in unhealthy.iter().cloned() {
             match self.observe(&object.place).await? {
-                Some(observed) => {
-                    still_unhealthy.extend(self.note(object.place, object.fingerprint, observed))
-                }
+                Some(observed) => still_unhealthy.extend(
+                    self.note(object.place, object.fingerprint, observed)
+                        .await?,
+                ),
                 None if self.has_run(&object.place.id, object.fingerprint.as_ref()) => {}
                 None => still_unhealthy.push(Unhealthy {
                     why: NotHealthy::because("it has been deleted"),

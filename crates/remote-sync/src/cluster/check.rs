@@ -29,8 +29,9 @@ struct Round<'a> {
 impl<'a> Session<'a> {
     /// Gives a phrase for each object that would be refused.
     pub(super) async fn check(&mut self) -> Result<Vec<String>> {
-        let objects = self.release.objects();
-        let mut unchecked: Vec<&Object> = objects.iter().collect();
+        let mut objects: Vec<&Object> = self.release.objects().iter().collect();
+        objects.retain(|object| self.release.is_due(object, self.occasion));
+        let mut unchecked = objects.clone();
         unchecked.retain(|object| !object.skips_dry_run);
         let mut applied_early = BTreeSet::new();
 
@@ -40,7 +41,7 @@ impl<'a> Session<'a> {
                 return Ok(round.failures);
             }
             let waiting: BTreeSet<&Id> = round.waiting.iter().map(|object| &object.id).collect();
-            let mut ready: Vec<&Object> = objects.iter().collect();
+            let mut ready = objects.clone();
             ready.retain(|object| {
                 round.needed.contains(&object.id) && !waiting.contains(&object.id)
             });
@@ -66,7 +67,7 @@ impl<'a> Session<'a> {
     ) -> Round<'a> {
         let release = self.release;
         let located = self.locate(objects).await;
-        let answers = self.write_all(&located.placed, Mode::Check, drop).await;
+        let answers = self.write_all(&located.placed, Mode::Check, &drop).await;
 
         let mut round = Round::default();
         let mut results = Vec::new();
@@ -76,7 +77,11 @@ impl<'a> Session<'a> {
         for (placed, answer) in located.placed.into_iter().zip(answers) {
             let id = placed.place.id;
             match answer {
-                Answer::Accepted(()) | Answer::WouldBeReplaced => {
+                Answer::Accepted(()) => {
+                    self.known.checked.insert(id.clone());
+                    results.push((placed.object, id, None))
+                }
+                Answer::WouldBeReplaced | Answer::LeftAlone => {
                     results.push((placed.object, id, None))
                 }
                 Answer::Refused(refusal) if is_from_own_webhook(release, &refusal) => {}
@@ -89,9 +94,13 @@ impl<'a> Session<'a> {
             }
         }
 
+        let left_out: BTreeSet<&Id> = (release.objects().iter())
+            .filter(|object| !release.is_due(object, self.occasion))
+            .map(|object| &object.id)
+            .collect();
         for (object, id, refusal) in results {
             let mut needed = prerequisites(release, object, refusal.as_ref());
-            needed.retain(|id| !applied_early.contains(id));
+            needed.retain(|id| !applied_early.contains(id) && !left_out.contains(id));
             let phrase = refusal.map(|refusal| refusal.phrase(release, object, &id));
             if needed.is_empty() {
                 round.failures.extend(phrase);

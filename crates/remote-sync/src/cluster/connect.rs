@@ -1,8 +1,8 @@
 //! Turns a reference into a client for its cluster. No error quotes a credential.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use controller_kit::{describe, secrets};
+use controller_kit::{WeakMap, describe, secrets};
 use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{
@@ -11,7 +11,7 @@ use kube::{
     config::Kubeconfig,
     core::GroupVersion,
 };
-use kuik_core::{api::sync::ClusterRef, text::shorten};
+use kuik_core::{Digest, api::sync::ClusterRef, text::shorten};
 use oci_registry::logins::{CloudLogins, ManagedCluster};
 use serde_json::{Value, json};
 
@@ -44,6 +44,8 @@ pub struct Connector {
     config: Config,
     pub permissions: Permissions,
     logins: CloudLogins,
+    /// The clients that are in use, by a hash of their target and its credentials.
+    clients: WeakMap<Digest, Client>,
 }
 
 impl Connect for Connector {
@@ -55,7 +57,7 @@ impl Connect for Connector {
     ) -> BoxFuture<'a, Result<Cluster, String>> {
         let connect = async move {
             self.permissions.check_reference(target, namespace)?;
-            let client = client::build(self.config_for(target).await?).await?;
+            let client = self.client_for(target).await?;
             match tokio::time::timeout(REACH_TIMEOUT, Cluster::reach(client)).await {
                 Ok(reached) => {
                     reached.map_err(|error| format!("cannot reach it: {}", describe(&error)))
@@ -76,6 +78,7 @@ impl Connector {
             config,
             permissions,
             logins: CloudLogins::default(),
+            clients: WeakMap::default(),
         }
     }
 
@@ -103,6 +106,26 @@ impl Connector {
         let api = self.api(target).await.map_err(cannot_read)?;
         let object = api.get_metadata(&target.name).await.map_err(cannot_read)?;
         Ok(object.metadata.labels.unwrap_or_default())
+    }
+
+    /// Many resources may have one target. Their passes share its connections.
+    async fn client_for(&self, target: &ClusterRef) -> Result<Arc<Client>, String> {
+        let config = self.config_for(target).await?;
+        let settings = json!([
+            target,
+            config.cluster_url.to_string(),
+            config.proxy_url.as_ref().map(ToString::to_string),
+            config.root_cert,
+            config.accept_invalid_certs,
+            config.tls_server_name,
+            config.auth_info,
+        ]);
+        let key = Digest::of(settings.to_string());
+        if let Some(client) = self.clients.get(&key) {
+            return Ok(client);
+        }
+        let client = client::build(config).await?;
+        Ok(self.clients.get_or_make(key, || client))
     }
 
     async fn config_for(&self, reference: &ClusterRef) -> Result<Config, String> {

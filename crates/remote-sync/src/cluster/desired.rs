@@ -76,12 +76,27 @@ fn remove_if_blank(object: &mut Value, pointer: &str) {
     }
 }
 
-/// Charts often set a variable twice. A container sees the last, and server-side apply refuses it.
+/// Charts often set a variable twice, and server-side apply refuses that. An earlier one is dropped
+/// unless it has an effect: something refers to it, or the last may turn out to have no value.
 fn drop_overridden_variables(value: &mut Value) {
     if let Some(Value::Array(variables)) = value.get_mut("env") {
-        let mut later_names = HashSet::new();
+        let texts: String = variables
+            .iter()
+            .filter_map(|variable| variable["value"].as_str())
+            .collect();
+        let mut overriding = HashSet::new();
         variables.reverse();
-        variables.retain(|variable| later_names.insert(variable["name"].to_string()));
+        variables.retain(|variable| {
+            let name = variable["name"].as_str().unwrap_or_default();
+            if overriding.contains(name) {
+                return texts.contains(&format!("$({name})"));
+            }
+            let mut sources = variable["valueFrom"].as_object().into_iter().flatten();
+            if !sources.any(|(_, source)| source["optional"] == true) {
+                overriding.insert(name.to_owned());
+            }
+            true
+        });
         variables.reverse();
     }
     match value {
@@ -151,6 +166,17 @@ mod tests {
         );
         assert_eq!(secret["data"], json!({"a": "YQ==", "b": "Yw=="}));
         assert_eq!(secret.get("stringData"), None);
+    }
+
+    #[test]
+    fn an_overridden_variable_is_dropped_only_if_it_has_no_effect() {
+        let variables = "[{name: A, value: a}, {name: PATH, value: /bin}, {name: B, value: b}, \
+                         {name: A, value: last}, {name: PATH, value: '$(PATH):/opt'}, \
+                         {name: B, valueFrom: {secretKeyRef: {optional: true}}}]";
+        let pod = body_of("v1", "Pod", &format!("env: {variables}"));
+        let kept = pod["env"].as_array().unwrap().iter();
+        let names: Vec<_> = kept.map(|variable| &variable["name"]).collect();
+        assert_eq!(names, ["PATH", "B", "A", "PATH", "B"]);
     }
 
     #[test]

@@ -1,10 +1,14 @@
 //! Whether an object has reached what it asks for, by the kstatus rules.
 //!
 //! A few rules hold for every kind. The workloads and some other built-in kinds then have their
-//! own, and any other kind is judged by its condition Ready, if it has one. Unlike in kstatus, a
-//! Job is healthy only once it has completed.
+//! own, and any other kind is judged by its condition Ready, if it has one. The resource's
+//! expressions for a kind replace that kind's rules. Unlike in kstatus, a Job is healthy only once it
+//! has completed.
 
 use serde_json::Value;
+
+use super::{api::annotation, expressions::Expressions};
+use crate::package::Hook;
 
 /// This is a few times the longest pause between two looks at an unhealthy object.
 const SHORT_TTL_SECONDS: i64 = 30;
@@ -15,6 +19,12 @@ pub enum NotHealthy {
     /// A definition whose kind is not served yet. Objects of that kind must wait for it.
     #[error("it is not Established")]
     NotEstablished,
+    /// A claim of this storage class, which may be one that binds only once a pod needs it.
+    #[error("it is not Bound")]
+    Unbound { class: String },
+    /// A Job that will not be tried again.
+    #[error("{0}")]
+    JobFailed(String),
     #[error("{0}")]
     Other(String),
 }
@@ -37,26 +47,32 @@ impl NotHealthy {
 
 type Health = Result<(), NotHealthy>;
 
-pub fn check(object: &Value) -> Health {
+pub fn check(object: &Value, expressions: &Expressions) -> Health {
     let metadata = &object["metadata"];
     require(
         metadata["deletionTimestamp"].is_null(),
         "it is being deleted",
     )?;
 
-    let observed = &object["status"]["observedGeneration"];
-    let is_behind = !metadata["generation"].is_null() && *observed != metadata["generation"];
-    if is_behind && observed.is_i64() {
-        return Err(NotHealthy::because(
+    let generation = metadata["generation"].as_i64();
+    let observed = observed_generation(&object["status"]);
+    for seen in [observed, generation_of_conditions(object)] {
+        require(
+            generation.is_none() || seen.is_none() || seen == generation,
             "its controller has not seen the change",
-        ));
+        )?;
     }
-    forbid(object, "Stalled", "True")?;
-    forbid(object, "Reconciling", "True")?;
 
     let api_version = object["apiVersion"].as_str().unwrap_or_default();
     let (group, _) = api_version.split_once('/').unwrap_or_default();
     let kind = object["kind"].as_str().unwrap_or_default();
+    if let Some(verdict) = expressions.judge(group, kind, object) {
+        return verdict.map_err(NotHealthy::Other);
+    }
+    forbid(object, "Stalled", "True")?;
+    forbid(object, "Reconciling", "True")?;
+
+    let is_behind = generation.is_some() && observed != generation;
     match (group, kind) {
         // Every workload reports the generation that it has observed. A revision has no status.
         ("apps", _) if is_behind && kind != "ControllerRevision" => {
@@ -71,14 +87,45 @@ pub fn check(object: &Value) -> Health {
             let has_succeeded = object["status"]["phase"] == "Succeeded";
             require(has_succeeded || is_true(object, "Ready"), "it is not Ready")
         }
-        ("", "PersistentVolumeClaim") => {
-            require(object["status"]["phase"] == "Bound", "it is not Bound")
-        }
+        ("", "PersistentVolumeClaim") => check_claim(object),
         ("apiextensions.k8s.io", "CustomResourceDefinition") => check_definition(object),
         _ => match condition(object, "Ready") {
             Some(ready) if ready["status"] != "True" => Err(NotHealthy::shown_by(ready)),
             _ => Ok(()),
         },
+    }
+}
+
+/// The generation that a status or a condition is about, if it says. Some write that as text, and
+/// some write 0 because they never set it.
+fn observed_generation(holder: &Value) -> Option<i64> {
+    let observed = match &holder["observedGeneration"] {
+        Value::String(text) => text.parse().ok(),
+        number => number.as_i64(),
+    };
+    observed.filter(|generation| *generation > 0)
+}
+
+/// The generation of the condition Ready, or else the latest that any condition is about. A
+/// controller need not write every condition for each generation.
+fn generation_of_conditions(object: &Value) -> Option<i64> {
+    let all = object["status"]["conditions"].as_array()?;
+    let of_ready = condition(object, "Ready").and_then(observed_generation);
+    of_ready.or_else(|| all.iter().filter_map(observed_generation).max())
+}
+
+fn check_claim(object: &Value) -> Health {
+    let (spec, phase) = (&object["spec"], &object["status"]["phase"]);
+    // With a volume or a node chosen, it no longer waits for a pod.
+    let is_binding = spec["volumeName"].is_string()
+        || annotation(object, "volume.kubernetes.io/selected-node").is_some();
+    match spec["storageClassName"].as_str() {
+        Some(class) if phase == "Pending" && !is_binding && !class.is_empty() => {
+            Err(NotHealthy::Unbound {
+                class: class.into(),
+            })
+        }
+        _ => require(phase == "Bound", "it is not Bound"),
     }
 }
 
@@ -129,7 +176,7 @@ fn check_replica_set(object: &Value) -> Health {
 }
 
 fn check_job(object: &Value) -> Health {
-    forbid(object, "Failed", "True")?;
+    forbid(object, "Failed", "True").map_err(|why| NotHealthy::JobFailed(why.to_string()))?;
     require(
         is_true(object, "Complete") || object["spec"]["suspend"] == true,
         "it has not completed",
@@ -138,10 +185,11 @@ fn check_job(object: &Value) -> Health {
 
 /// Whether this is a Job that has done its work if it is gone at the next look.
 ///
-/// With a short TTL, it may complete and be deleted between two looks.
+/// With a short TTL, it may complete and be deleted between two looks. A hook that has completed may
+/// be deleted by anyone.
 pub fn may_vanish(object: &Value) -> bool {
     let Some(ttl) = object["spec"]["ttlSecondsAfterFinished"].as_i64() else {
-        return false;
+        return is_true(object, "Complete") && matches!(Hook::of(object), Ok(Some(_)));
     };
     let is_failing = is_true(object, "Failed") || is_true(object, "FailureTarget");
     !is_failing && (is_true(object, "Complete") || ttl <= SHORT_TTL_SECONDS)
@@ -224,7 +272,31 @@ mod tests {
         };
         let condition =
             |kind: &str, status: &str| json!({"conditions": [{"type": kind, "status": status}]});
+        let seen = |conditions: &[(&str, i64)]| {
+            let conditions = conditions.iter().map(|(kind, generation)| {
+                json!({"type": kind, "status": "True", "observedGeneration": generation})
+            });
+            json!({"conditions": conditions.collect::<Vec<_>>()})
+        };
         for (api_version, kind, healthy, unhealthy) in [
+            (
+                "example.com/v1",
+                "Widget",
+                seen(&[("Ready", 2), ("Issued", 1)]),
+                seen(&[("Ready", 1), ("Issued", 2)]),
+            ),
+            (
+                "example.com/v1",
+                "Gateway",
+                seen(&[("Accepted", 2), ("Programmed", 0)]),
+                seen(&[("Accepted", 1), ("Programmed", 1)]),
+            ),
+            (
+                "example.com/v1",
+                "Rollout",
+                json!({"observedGeneration": "2"}),
+                json!({"observedGeneration": "1"}),
+            ),
             ("apps/v1", "Deployment", rolled(0), rolled(1)),
             (
                 "apps/v1",
@@ -270,12 +342,13 @@ mod tests {
             ),
         ] {
             let check = |status| {
-                check(&json!({
+                let object = json!({
                     "apiVersion": api_version,
                     "kind": kind,
                     "metadata": {"generation": 2},
                     "status": status,
-                }))
+                });
+                check(&object, &Expressions::default())
             };
             assert!(
                 check(healthy).is_ok() && check(unhealthy).is_err(),

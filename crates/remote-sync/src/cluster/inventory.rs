@@ -2,11 +2,15 @@
 //!
 //! An object is listed before it is first applied, so a crash cannot leave one that nobody would
 //! prune. The key `format` is `1`, and `objects` has a line for each object:
-//! `group/version/kind/namespace/name/start of its UID`. Two more keys are optional: `checked` is
-//! the revision that has passed its dry run, and `jobs` has a line `namespace/name/fingerprint` for
-//! each Job that is not made again once it is gone.
+//! `group/version/kind/namespace/name/start of its UID`. The other keys are optional:
+//!
+//! - `checked` is the revision that has passed its dry run.
+//! - `hooks` is `install` or `upgrade`, if that revision runs the hooks for either.
+//! - `jobs` has a line `namespace/name/fingerprint` for each Job that is not made again once it is
+//!   gone.
+//! - `spared` has a line `kind/name` for each Namespace or definition that is never deleted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use controller_kit::{
@@ -25,11 +29,15 @@ use kuik_core::{
 use serde_json::{Value, json};
 
 use super::ownership::parse_owner;
-use crate::package::Id;
+use crate::package::{Id, Occasion};
 
 pub const LABEL: &str = "sync.kuik.dev/inventory";
 const TARGET_ANNOTATION: &str = "sync.kuik.dev/target";
 const FORMAT: &str = "1";
+const OCCASIONS: [(&str, Occasion); 2] = [
+    ("install", Occasion::Install),
+    ("upgrade", Occasion::Upgrade),
+];
 
 /// What is known of one applied object, beside its [`Id`].
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +47,8 @@ pub struct InventoryEntry {
     pub uid: String,
     /// For a Job with a TTL, the fingerprint of the version that has run.
     pub ran_as: Option<String>,
+    /// Whether this Namespace or definition holds an object that was let go, and must stay.
+    pub is_spared: bool,
 }
 
 pub type Entries = BTreeMap<Id, InventoryEntry>;
@@ -79,6 +89,8 @@ impl Subject {
 pub struct Inventory {
     pub entries: Entries,
     pub checked_revision: Option<String>,
+    /// What that revision was to the target when it came.
+    pub occasion: Option<Occasion>,
     api: Api<ConfigMap>,
     name: String,
     /// The ConfigMap as it was last read or written. It has no version until it is created.
@@ -103,6 +115,7 @@ impl Inventory {
             return Ok(Self {
                 entries: Entries::new(),
                 checked_revision: None,
+                occasion: None,
                 api,
                 name,
                 stored,
@@ -111,8 +124,11 @@ impl Inventory {
         let data = stored.data.clone().unwrap_or_default();
         let entries =
             decode(&data).with_context(|| format!("the inventory {name} cannot be read"))?;
+        let is_stored = |name: &str| data.get("hooks").is_some_and(|stored| stored == name);
+        let occasion = OCCASIONS.into_iter().find(|(name, _)| is_stored(name));
         Ok(Self {
             entries,
+            occasion: occasion.map(|(_, occasion)| occasion),
             checked_revision: data.get("checked").cloned(),
             api,
             name,
@@ -125,6 +141,11 @@ impl Inventory {
         let mut data = encode(&self.entries);
         if let Some(revision) = &self.checked_revision {
             data.insert("checked".into(), revision.clone());
+        }
+        for (name, occasion) in OCCASIONS {
+            if self.occasion == Some(occasion) {
+                data.insert("hooks".into(), name.into());
+            }
         }
         let next = ConfigMap {
             data: Some(data),
@@ -159,6 +180,7 @@ fn config_map_name(owner: &Key, target: &ClusterRef) -> String {
 fn encode(entries: &Entries) -> BTreeMap<String, String> {
     let mut objects = String::new();
     let mut jobs = String::new();
+    let mut spared = String::new();
     for (id, entry) in entries {
         let Id {
             group,
@@ -170,18 +192,24 @@ fn encode(entries: &Entries) -> BTreeMap<String, String> {
             version,
             uid,
             ran_as,
+            is_spared,
         } = entry;
         objects += &format!("{group}/{version}/{kind}/{namespace}/{name}/{uid}\n");
         if let Some(fingerprint) = ran_as {
             jobs += &format!("{namespace}/{name}/{fingerprint}\n");
+        }
+        if *is_spared {
+            spared += &format!("{kind}/{name}\n");
         }
     }
     let mut data = BTreeMap::from([
         ("format".into(), FORMAT.into()),
         ("objects".into(), objects),
     ]);
-    if !jobs.is_empty() {
-        data.insert("jobs".into(), jobs);
+    for (key, lines) in [("jobs", jobs), ("spared", spared)] {
+        if !lines.is_empty() {
+            data.insert(key.into(), lines);
+        }
     }
     data
 }
@@ -193,9 +221,12 @@ fn decode(data: &BTreeMap<String, String>) -> Result<Entries> {
         data.get("format").is_some_and(|format| format == FORMAT),
         "its format is not {FORMAT}; upgrade kuik"
     );
-    let jobs = data.get("jobs").into_iter().flat_map(|jobs| jobs.lines());
-    let fingerprints: BTreeMap<&str, &str> =
-        jobs.filter_map(|line| line.rsplit_once('/')).collect();
+    let pairs = |key: &str| {
+        let lines = data.get(key).into_iter().flat_map(|text| text.lines());
+        lines.filter_map(|line| line.rsplit_once('/'))
+    };
+    let fingerprints: BTreeMap<&str, &str> = pairs("jobs").collect();
+    let spared: BTreeSet<(&str, &str)> = pairs("spared").collect();
 
     let mut entries = Entries::new();
     for line in data.get("objects").context(MALFORMED)?.lines() {
@@ -221,6 +252,7 @@ fn decode(data: &BTreeMap<String, String>) -> Result<Entries> {
                 version: version.into(),
                 uid: uid.into(),
                 ran_as,
+                is_spared: spared.contains(&(kind, name)),
             },
         );
     }

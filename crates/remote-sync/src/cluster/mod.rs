@@ -9,17 +9,23 @@ mod apply;
 mod check;
 mod claims;
 mod client;
+mod compare;
 mod connect;
 mod desired;
+mod expressions;
 mod health;
 pub mod inventory;
 mod kubeconfig;
+mod locate;
 mod mend;
 mod ownership;
 mod permissions;
 mod prune;
 pub mod reference;
 mod refusal;
+mod repeats;
+mod replace;
+mod volume_claims;
 mod write;
 
 pub use self::{
@@ -27,11 +33,14 @@ pub use self::{
     apply::{Session, Unhealthy},
     check::prerequisites,
     claims::{Claim, Claimants, Evidence, Guard, Purpose, Wanted},
+    compare::Fingerprint,
     connect::{Connect, Connector},
     desired::body as desired_body,
+    expressions::Expressions,
+    locate::{Placed, locate_all},
     ownership::{OtherOwners, conflict_phrase, is_prunable},
     permissions::Permissions,
     prune::{Pruned, prune},
     refusal::Refusal,
-    write::{Answer, Mode, Placed, WriteOptions, Writer, locate_all},
+    write::{Answer, Known, Mode, WriteOptions, Writer},
 };

@@ -9,7 +9,7 @@ use kuik_core::{api::sync::OWNER_ANNOTATION, names};
 use serde_json::Value;
 
 use super::api::annotation;
-use crate::package::Id;
+use crate::package::{Id, marks};
 
 pub const MANAGER_PREFIX: &str = "remoterootsync-";
 const MAX_MANAGER_LEN: usize = 128;
@@ -42,11 +42,9 @@ pub fn annotated_owner(live: &Value) -> Option<Key> {
     parse_owner(annotation(live, OWNER_ANNOTATION)?)
 }
 
-/// Whether `owner` may delete the object. kpt's users prevent that with either of two annotations.
+/// Whether `owner` may delete the object.
 pub fn is_prunable(live: &Value, owner: &Key) -> bool {
-    let is_marked_to_stay = annotation(live, "cli-utils.sigs.k8s.io/on-remove") == Some("keep")
-        || annotation(live, "client.lifecycle.config.k8s.io/deletion") == Some("detach");
-    is_owned_by(live, owner) && !is_marked_to_stay
+    is_owned_by(live, owner) && !marks::forbids_deletion(live)
 }
 
 /// Whether `owner` is named by the annotation, and still manages fields of the object.

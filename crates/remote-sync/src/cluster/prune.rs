@@ -10,13 +10,13 @@ use controller_kit::has_code;
 use serde::de::IgnoredAny;
 
 use super::{
-    api::Cluster,
+    api::{Cluster, Place},
     claims::{Claim, Guard, PruneCandidate, Verdict},
     inventory::{Entries, InventoryEntry},
     ownership::is_prunable,
     refusal::describe_failure,
 };
-use crate::package::{Id, Stage};
+use crate::package::{Id, Stage, marks};
 
 /// Those of Kubernetes' own groups whose names have a dot, less the ending `.k8s.io`. Some custom
 /// groups have that ending too.
@@ -40,7 +40,7 @@ enum Phase {
     CustomResources,
     /// A definition takes along the resources that others have made, which need the operator too.
     Definitions,
-    Hooks,
+    Webhooks,
     Rest,
     Settings,
     Namespaces,
@@ -54,7 +54,7 @@ impl Phase {
         match id.stage() {
             Stage::Definitions if id.is_namespace() => Self::Namespaces,
             Stage::Definitions => Self::Definitions,
-            Stage::Hooks => Self::Hooks,
+            Stage::Webhooks => Self::Webhooks,
             Stage::Settings => Self::Settings,
             Stage::Rest if is_built_in => Self::Rest,
             Stage::Rest => Self::CustomResources,
@@ -78,6 +78,8 @@ impl Pruned {
 enum PruneOutcome {
     Gone,
     LetGo,
+    /// It is let go because of a mark.
+    Protected(Place),
     Waits(String),
 }
 
@@ -122,6 +124,10 @@ pub async fn prune(
             match delete(cluster, guard, &id, &entry, &staying, &mut claims).await {
                 Ok(PruneOutcome::Gone) => drop(inventory.remove(&id)),
                 Ok(PruneOutcome::LetGo) => staying.push(id),
+                Ok(PruneOutcome::Protected(place)) => {
+                    spare_holders(&place, inventory);
+                    staying.push(id);
+                }
                 Ok(PruneOutcome::Waits(why)) => pruned.waits.push(format!("{id}: {why}")),
                 Err(error) => pruned
                     .failures
@@ -135,6 +141,18 @@ pub async fn prune(
     }
     inventory.retain(|id, _| !unwanted.contains(id));
     pruned
+}
+
+/// A protected object leaves the inventory. Its Namespace or its definition may leave the package
+/// much later, and must not take it along then.
+fn spare_holders(protected: &Place, inventory: &mut Entries) {
+    let (_, plural) = protected.collection().rsplit_once('/').unwrap_or_default();
+    let definition = format!("{plural}.{}", protected.id.group);
+    for (id, entry) in inventory {
+        let holds_it = id.is_namespace() && id.name == protected.id.namespace;
+        let defines_it = id.defined_group().is_some() && id.name == definition;
+        entry.is_spared |= holds_it || defines_it;
+    }
 }
 
 async fn delete(
@@ -159,7 +177,13 @@ async fn delete(
         version: &entry.version,
         live: &live,
     };
-    if !is_prunable(&live, guard.owner) || staying.iter().any(|other| candidate.takes(other)) {
+    if marks::forbids_deletion(&live) {
+        return Ok(PruneOutcome::Protected(place));
+    }
+    if !is_prunable(&live, guard.owner)
+        || entry.is_spared
+        || staying.iter().any(|other| candidate.takes(other))
+    {
         return Ok(PruneOutcome::LetGo);
     }
 

@@ -14,6 +14,8 @@ pub enum Refusal {
     /// The cluster does not serve the object's kind in this version.
     NotServed(String),
     Api(kube::Error),
+    /// Nothing has answered, which says nothing of the object.
+    Unsettled(String),
     Other(String),
 }
 
@@ -32,6 +34,15 @@ impl Refusal {
         }
     }
 
+    /// Whether the cause is the object, and not a cluster that is busy or cannot be reached.
+    pub fn is_final(&self) -> bool {
+        match self {
+            Self::NotServed(_) | Self::Other(_) => true,
+            Self::Unsettled(_) => false,
+            Self::Api(_) => matches!(self.code(), Some(400 | 403 | 404 | 405 | 413 | 422)),
+        }
+    }
+
     /// A phrase that names the object, and quotes nothing confidential.
     pub fn phrase(&self, release: &Release, object: &Object, id: &Id) -> String {
         if release.is_confidential(object) {
@@ -47,7 +58,7 @@ impl Refusal {
                 format!("the cluster does not serve this kind in version {version}")
             }
             Self::Api(error) => invalid_fields(error).unwrap_or_else(|| describe(error)),
-            Self::Other(why) => why.clone(),
+            Self::Unsettled(why) | Self::Other(why) => why.clone(),
         };
         format!("{id}: {}", without_middle(&why))
     }

@@ -1,32 +1,38 @@
 //! Writes one object to a cluster, or asks what would come of that.
 //!
-//! The usual case is one server-side apply. Each other request follows from the answer to that.
+//! A new revision costs one server-side apply, after its dry run. At rest an object costs one read.
+//! Each other request follows from the answer to those.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use controller_kit::{has_code, watch::Key};
 use kuik_core::api::sync::{IgnoredFields, SyncSpec};
-use serde::de::IgnoredAny;
 use serde_json::Value;
-use tokio::{
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     adopt,
     api::{Cluster, Place, Verb, escape},
+    compare::Fingerprint,
     desired,
     inventory::short_uid,
+    locate::Placed,
     mend,
     ownership::{OtherOwners, annotated_owner, field_manager},
     refusal::{Refusal, causes},
+    repeats,
 };
-use crate::package::{Id, Object, Release, Stage};
+use crate::package::{
+    Id, Release,
+    marks::{self, Applying},
+};
 
 /// This is longer than an API server takes to give up on a request.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(65);
-const DELETION_POLL: Duration = Duration::from_millis(200);
 /// How often a handover of fields is tried, while others keep changing the object.
 const ADOPTION_TRIES: usize = 5;
 
@@ -61,17 +67,13 @@ pub enum Mode {
     Apply,
 }
 
-/// An object of the package, with its place in this cluster.
-pub struct Placed<'a> {
-    pub object: &'a Object,
-    pub place: Place,
-}
-
 pub enum Answer<T> {
     /// It is applied, or would be. This holds what the caller has kept of the result.
     Accepted(T),
     /// A dry run has shown that it would be deleted and made anew.
     WouldBeReplaced,
+    /// The object in the cluster has a mark that forbids writing it.
+    LeftAlone,
     OwnedByOther {
         other: Key,
         uid: String,
@@ -86,18 +88,44 @@ pub struct Writer<'a> {
     pub release: &'a Release,
     pub options: &'a WriteOptions,
     pub mode: Mode,
+    pub known: &'a Known,
+}
+
+/// What is known of a target's objects, which saves requests.
+#[derive(Default)]
+pub struct Known {
+    /// Whether the release has been applied in full before. Until then, each answer is checked for
+    /// fields that have kept their old values.
+    pub has_been_applied: bool,
+    /// The objects whose dry run has passed a moment ago.
+    pub checked: BTreeSet<Id>,
+    /// The objects as the last pass with this release has left them.
+    pub in_step: Arc<HashSet<Fingerprint>>,
 }
 
 /// What is sent for one object. It is kept as text, which takes less memory while it waits.
-struct Attempt<'a> {
-    place: &'a Place,
-    body: Vec<u8>,
+pub(super) struct Attempt<'a> {
+    pub place: &'a Place,
+    pub body: Vec<u8>,
+    has_repeats: bool,
     /// Whether fields are taken from their other managers.
     is_forced: bool,
+    /// Whether its dry run was answered by that of a patch, which has only a part of the body.
+    is_checked_in_part: bool,
 }
 
-impl Attempt<'_> {
-    fn body(&self) -> Value {
+impl<'a> Attempt<'a> {
+    pub fn new(place: &'a Place, body: Value) -> Self {
+        Self {
+            place,
+            has_repeats: repeats::are_in(&place.id, &body),
+            body: body.to_string().into_bytes(),
+            is_forced: false,
+            is_checked_in_part: false,
+        }
+    }
+
+    pub fn body(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
 
@@ -122,68 +150,120 @@ impl Writer<'_> {
         match timeout(WRITE_TIMEOUT, self.try_write(placed)).await {
             Ok(Ok(Answer::Accepted(live))) => Answer::Accepted(keep(live)),
             Ok(Ok(Answer::WouldBeReplaced)) => Answer::WouldBeReplaced,
+            Ok(Ok(Answer::LeftAlone)) => Answer::LeftAlone,
             Ok(Ok(Answer::OwnedByOther { other, uid })) => Answer::OwnedByOther { other, uid },
             Ok(Ok(Answer::Refused(refusal)) | Err(refusal)) => Answer::Refused(refusal),
             Err(_) => {
                 let why = format!("writing it took longer than {WRITE_TIMEOUT:?}");
-                Answer::Refused(Refusal::Other(why))
+                Answer::Refused(Refusal::Unsettled(why))
             }
         }
     }
 
-    /// The first try is not forced. If another resource applies the object too, the API server then
-    /// reports a conflict over the owner annotation, at no cost to the usual case.
     async fn try_write(&self, placed: &Placed<'_>) -> Result<Answer<Value>, Refusal> {
-        let mut attempt = self.first_attempt(placed).await?;
-        let mut outcome = self.send(&attempt).await;
-
-        // The rare steps are boxed, so that the usual case allocates little.
-        if outcome.as_ref().is_err_and(|error| has_code(error, 409)) {
-            if let Some(answer) = Box::pin(self.settle_conflict(&mut attempt)).await? {
-                return Ok(answer);
-            }
-            outcome = self.send(&attempt).await;
-        }
-        let live = match outcome {
-            Ok(live) => live,
-            Err(error) if has_code(&error, 422) => {
-                match Box::pin(self.mend(&mut attempt, error)).await {
-                    Ok(live) => live,
-                    Err(error) => return Box::pin(self.replace(placed, error)).await,
-                }
-            }
-            Err(error) => return Err(error.into()),
+        let place = &placed.place;
+        let is_once = self.release.applying(placed.object) == Applying::Once;
+        let ignored = desired::ignored_pointers(&self.options.ignore_drift, &place.id);
+        let is_checked = self.known.checked.contains(&place.id);
+        let live = if is_once || !ignored.is_empty() {
+            self.cluster.get(&place.path).await?
+        } else if self.mode == Mode::Apply && !is_checked {
+            self.read_if_allowed(place).await?
+        } else {
+            // The answer to a dry run shows the object's marks too.
+            None
         };
-        if self.mode == Mode::Apply && Box::pin(self.adopt(attempt.place, &live)).await? {
+
+        let mut body = self.body_of(placed);
+        if let Some(live) = live {
+            if is_left_alone(&live) {
+                return Ok(Answer::LeftAlone);
+            }
+            if is_once || self.is_in_step(&body, &live) {
+                return Ok(Answer::Accepted(live));
+            }
+            for pointer in ignored {
+                desired::keep_live_value(&mut body, &live, pointer);
+            }
+        }
+        let mut attempt = Attempt::new(place, body);
+        let live = match self.send_until_accepted(placed, &mut attempt).await? {
+            Answer::Accepted(live) => live,
+            other => return Ok(other),
+        };
+        if is_left_alone(&live) {
+            return Ok(Answer::LeftAlone);
+        }
+
+        // The dry run of an object that does not exist yet answers without a version.
+        let has_old_values = live["metadata"]["resourceVersion"].is_string();
+        if !self.known.has_been_applied
+            && !is_checked
+            && has_old_values
+            && !attempt.is_checked_in_part
+            && let Some(refusal) = Box::pin(self.find_kept_fields(&attempt, &live)).await?
+        {
+            return Box::pin(self.replace(placed, refusal)).await;
+        }
+        if self.mode == Mode::Apply && Box::pin(self.adopt(place, &live)).await? {
             return Ok(Answer::Accepted(self.send(&attempt).await?));
         }
         Ok(Answer::Accepted(live))
     }
 
-    fn body_of(&self, placed: &Placed<'_>) -> Value {
-        let object = self.release.value(placed.object);
-        desired::body(object, &placed.place.id, self.owner)
+    /// Credentials that may only write are enough to apply a package.
+    async fn read_if_allowed(&self, place: &Place) -> kube::Result<Option<Value>> {
+        match self.cluster.get(&place.path).await {
+            Err(error) if has_code(&error, 403) => Ok(None),
+            read => read,
+        }
     }
 
-    async fn first_attempt<'p>(&self, placed: &'p Placed<'_>) -> kube::Result<Attempt<'p>> {
-        let place = &placed.place;
-        let ignored = desired::ignored_pointers(&self.options.ignore_drift, &place.id);
-        let live: Option<Value> = if ignored.is_empty() {
-            None
-        } else {
-            self.cluster.get(&place.path).await?
-        };
-        let mut body = self.body_of(placed);
-        if let Some(live) = live {
-            for pointer in ignored {
-                desired::keep_live_value(&mut body, &live, pointer);
-            }
+    /// Other replicas are an autoscaler's for now, and are ours again once that has gone.
+    fn is_in_step(&self, body: &Value, live: &Value) -> bool {
+        let replicas = &body["spec"]["replicas"];
+        let has_our_replicas = replicas.is_null() || *replicas == live["spec"]["replicas"];
+        has_our_replicas && self.known.in_step.contains(&Fingerprint::of(live))
+    }
+
+    /// The first try is not forced. If another resource applies the object too, the API server then
+    /// reports a conflict over the owner annotation, at no cost to the usual case.
+    async fn send_until_accepted(
+        &self,
+        placed: &Placed<'_>,
+        attempt: &mut Attempt<'_>,
+    ) -> Result<Answer<Value>, Refusal> {
+        let mut outcome = self.send(attempt).await;
+
+        // The rare steps are boxed, so that the usual case allocates little.
+        if let Err(error) = &outcome
+            && (has_code(error, 409) || has_code(error, 422))
+            && let Some(live) = Box::pin(self.read_if_allowed(attempt.place)).await?
+            && is_left_alone(&live)
+        {
+            return Ok(Answer::LeftAlone);
         }
-        Ok(Attempt {
-            place,
-            body: body.to_string().into_bytes(),
-            is_forced: false,
-        })
+        if outcome.as_ref().is_err_and(|error| has_code(error, 409)) {
+            if let Some(answer) = Box::pin(self.settle_conflict(attempt)).await? {
+                return Ok(answer);
+            }
+            outcome = self.send(attempt).await;
+        }
+        outcome = match outcome {
+            Err(error) if has_code(&error, 422) => Box::pin(self.mend(attempt, error)).await,
+            outcome => outcome,
+        };
+        match outcome {
+            Err(error) if has_code(&error, 422) => {
+                Box::pin(self.replace(placed, error.into())).await
+            }
+            outcome => Ok(Answer::Accepted(outcome?)),
+        }
+    }
+
+    pub(super) fn body_of(&self, placed: &Placed<'_>) -> Value {
+        let object = self.release.value(placed.object);
+        desired::body(object, &placed.place.id, self.owner)
     }
 
     fn query(&self, mode: Mode) -> String {
@@ -194,12 +274,50 @@ impl Writer<'_> {
         }
     }
 
-    async fn send(&self, attempt: &Attempt<'_>) -> kube::Result<Value> {
-        let query = self.query(self.mode);
+    pub(super) async fn send(&self, attempt: &Attempt<'_>) -> kube::Result<Value> {
+        if attempt.has_repeats {
+            return Box::pin(self.send_with_repeats(attempt)).await;
+        }
+        self.apply(attempt, attempt.body.clone(), self.mode).await
+    }
+
+    /// See [`repeats`] for why this takes several requests.
+    async fn send_with_repeats(&self, attempt: &Attempt<'_>) -> kube::Result<Value> {
+        let place = attempt.place;
+        if self.cluster.get::<Value>(&place.path).await?.is_none() {
+            return self.create(place, attempt.body.clone(), self.mode).await;
+        }
+        let written = attempt.body();
+        let mut plain = written.clone();
+        repeats::remove(&mut plain);
+        let plain = plain.to_string().into_bytes();
+        let mut merged = match self.apply(attempt, plain, Mode::Preview).await {
+            // The pods of a Job cannot change, not even to lose their repeats for a dry run.
+            Err(error) if has_code(&error, 422) => {
+                return self.merge(place, written, self.mode).await;
+            }
+            merged => merged?,
+        };
+        repeats::put_back(&mut merged, &written);
+        let path = format!("{}?{}", place.path, self.query(self.mode));
+        let body = merged.to_string().into_bytes();
+        self.cluster.request(Verb::Update, &path, body).await
+    }
+
+    async fn apply(&self, attempt: &Attempt<'_>, body: Vec<u8>, mode: Mode) -> kube::Result<Value> {
+        let query = self.query(mode);
         let path = format!("{}?{query}&force={}", attempt.place.path, attempt.is_forced);
-        self.cluster
-            .request(Verb::Apply, &path, attempt.body.clone())
-            .await
+        self.cluster.request(Verb::Apply, &path, body).await
+    }
+
+    pub(super) async fn create(
+        &self,
+        place: &Place,
+        body: Vec<u8>,
+        mode: Mode,
+    ) -> kube::Result<Value> {
+        let path = format!("{}?{}", place.collection(), self.query(mode));
+        self.cluster.request(Verb::Create, &path, body).await
     }
 
     async fn merge(&self, place: &Place, patch: Value, mode: Mode) -> kube::Result<Value> {
@@ -226,7 +344,7 @@ impl Writer<'_> {
             let uid = short_uid(&live);
             let is_theirs = self.other_owners.still_applies(&other, id, &uid).await;
             if is_theirs
-                .map_err(|error| Refusal::Other(format!("cannot tell who owns it: {error}")))?
+                .map_err(|error| Refusal::Unsettled(format!("cannot tell who owns it: {error}")))?
             {
                 return Ok(Some(Answer::OwnedByOther { other, uid }));
             }
@@ -286,14 +404,18 @@ impl Writer<'_> {
         match self.mode {
             Mode::Apply => self.send(attempt).await,
             // The refusal has listed every fault, so the rest of the object is valid.
-            Mode::Preview | Mode::Check => Ok(patched),
+            Mode::Preview | Mode::Check => {
+                attempt.is_checked_in_part = true;
+                Ok(patched)
+            }
         }
     }
 
     /// Takes over the fields of the object's former managers. Tells whether there were any.
     async fn adopt(&self, place: &Place, live: &Value) -> kube::Result<bool> {
         let manager = field_manager(self.owner);
-        let mut next = adopt::patch(live, &manager);
+        let ignored = desired::ignored_pointers(&self.options.ignore_drift, &place.id);
+        let mut next = adopt::patch(live, &manager, &ignored);
         let mut tries = 0;
         while let Some(patch) = next {
             tries += 1;
@@ -302,87 +424,12 @@ impl Writer<'_> {
                 outcome => return outcome.map(|_| true),
             }
             let live: Option<Value> = self.cluster.get(&place.path).await?;
-            next = live.and_then(|live| adopt::patch(&live, &manager));
+            next = live.and_then(|live| adopt::patch(&live, &manager, &ignored));
         }
         Ok(false)
     }
-
-    /// Deletes the object and makes it anew, if that is asked for and is known to help.
-    async fn replace(
-        &self,
-        placed: &Placed<'_>,
-        error: kube::Error,
-    ) -> Result<Answer<Value>, Refusal> {
-        if !has_code(&error, 422) || !may_replace(placed.object, self.options) {
-            return Err(error.into());
-        }
-        let attempt = Attempt {
-            place: &placed.place,
-            body: self.body_of(placed).to_string().into_bytes(),
-            is_forced: false,
-        };
-        if !self.is_valid_as_new(&attempt).await {
-            return Err(error.into());
-        }
-        if self.mode != Mode::Apply {
-            return Ok(Answer::WouldBeReplaced);
-        }
-
-        let path = &placed.place.path;
-        if let Some(old) = self.cluster.get::<Value>(path).await? {
-            self.cluster.delete(&placed.place, &old).await?;
-            let is_old = |live: Value| short_uid(&live) == short_uid(&old);
-            while self.cluster.get(path).await?.is_some_and(is_old) {
-                sleep(DELETION_POLL).await;
-            }
-        }
-        Ok(Answer::Accepted(self.send(&attempt).await?))
-    }
-
-    /// The API server looks for an object of the same name only after every other check.
-    async fn is_valid_as_new(&self, attempt: &Attempt<'_>) -> bool {
-        let (collection, _) = attempt.place.path.rsplit_once('/').unwrap_or_default();
-        let path = format!("{collection}?{}", self.query(Mode::Check));
-        let created = self
-            .cluster
-            .request::<IgnoredAny>(Verb::Create, &path, attempt.body.clone());
-        created.await.is_err_and(|error| has_code(&error, 409))
-    }
 }
 
-/// To delete a Namespace or a definition would delete much else. A volume's data goes only if that
-/// very object asks for it.
-fn may_replace(object: &Object, options: &WriteOptions) -> bool {
-    let id = &object.id;
-    let is_volume = id.is("", "PersistentVolumeClaim") || id.is("", "PersistentVolume");
-    id.stage() != Stage::Definitions && (object.asks_for_force || (options.force && !is_volume))
-}
-
-/// The objects that have a place in a cluster, and why the others have none.
-#[derive(Default)]
-pub struct Located<'a> {
-    pub placed: Vec<Placed<'a>>,
-    pub refused: Vec<(&'a Object, Refusal)>,
-}
-
-pub async fn locate_all<'a>(
-    cluster: &mut Cluster,
-    release: &Release,
-    objects: Vec<&'a Object>,
-) -> Located<'a> {
-    let mut located = Located::default();
-    let mut ids = BTreeSet::new();
-    for object in objects {
-        let refusal = match cluster.locate(&release.id(object), &object.version).await {
-            Ok(Some(place)) if ids.insert(place.id.clone()) => {
-                located.placed.push(Placed { object, place });
-                continue;
-            }
-            Ok(Some(_)) => Refusal::Other("it is in the package twice".into()),
-            Ok(None) => Refusal::NotServed(object.version.clone()),
-            Err(error) => error.into(),
-        };
-        located.refused.push((object, refusal));
-    }
-    located
+fn is_left_alone(live: &Value) -> bool {
+    marks::applying(live) == Applying::Never
 }

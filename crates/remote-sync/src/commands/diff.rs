@@ -25,12 +25,12 @@ use super::{
 };
 use crate::{
     cluster::{
-        self, Answer, Cluster, Connect, Connector, Mode, OtherOwners, Permissions, Placed, Refusal,
-        WriteOptions, Writer,
+        self, Answer, Cluster, Connect, Connector, Known, Mode, OtherOwners, Permissions, Placed,
+        Refusal, WriteOptions, Writer,
         inventory::{Entries, Inventory},
     },
     inputs::{Pulled, Puller, targets, values},
-    package::{Id, Object, Release},
+    package::{Id, Object, Occasion, Release},
 };
 
 #[derive(Args)]
@@ -118,12 +118,23 @@ async fn compare(flags: &Flags) -> Result<Comparison> {
         .map_err(|why| anyhow!("{}: {why}", targets::label(&target)))?;
     let inventories = Api::namespaced(client.clone(), &flags.controller_namespace);
     let inventory = Inventory::load(inventories, &owner, &target).await;
-    let mut entries = inventory
-        .context("cannot read the target's inventory")?
-        .entries;
+    let inventory = inventory.context("cannot read the target's inventory")?;
+    let occasion = if inventory.checked_revision == Some(release.revision.to_string()) {
+        inventory.occasion
+    } else if inventory.entries.is_empty() {
+        Some(Occasion::Install)
+    } else {
+        Some(Occasion::Upgrade)
+    };
+    let mut entries = inventory.entries;
 
-    let located =
-        cluster::locate_all(&mut cluster, &release, release.objects().iter().collect()).await;
+    let objects = release.objects().iter();
+    let (due, left_out): (Vec<_>, Vec<_>) =
+        objects.partition(|object| release.is_due(object, occasion));
+    for written in left_out.into_iter().map(|object| release.id(object)) {
+        entries.retain(|id, _| !id.is_written_as(&written));
+    }
+    let located = cluster::locate_all(&mut cluster, &release, due).await;
     let writer = Writer {
         cluster: &cluster,
         owner: &owner,
@@ -131,6 +142,7 @@ async fn compare(flags: &Flags) -> Result<Comparison> {
         release: &release,
         options: &WriteOptions::of(spec),
         mode: Mode::Preview,
+        known: &Known::default(),
     };
     let mut comparison = Comparison::default();
     for placed in &located.placed {
@@ -206,6 +218,7 @@ impl Comparison {
             Answer::WouldBeReplaced => {
                 self.text += &format!("{}: deleted, and made anew\n", place.id)
             }
+            Answer::LeftAlone => {}
             Answer::OwnedByOther { other, .. } => {
                 self.refusals
                     .push(cluster::conflict_phrase(&place.id, &other));
@@ -274,6 +287,7 @@ impl Comparison {
             let found = cluster.find(&id, &entry.version).await;
             if let Some((_, live)) = found.with_context(|| format!("cannot read {id}"))?
                 && cluster::is_prunable(&live, owner)
+                && !entry.is_spared
             {
                 self.text += &format!("{id}: deleted, unless it is still wanted\n");
             }

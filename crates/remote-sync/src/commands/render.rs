@@ -55,6 +55,9 @@ fn parse_namespace(name: &str) -> Result<String> {
 
 pub fn run(flags: &Flags) -> Result<()> {
     let package = block_on(load::package(&flags.source, &flags.registries))?;
+    if let Some(note) = package.note() {
+        eprintln!("warning: {note}");
+    }
     let values = Values {
         own: flags.values.iter().cloned().collect(),
         ..Values::default()

@@ -5,7 +5,7 @@
 //! dropped.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -19,10 +19,11 @@ use super::{
     preflight::Checks,
     resolution::{SpecVersion, Timing},
     target_state::TargetState,
+    trial::{Terms, Trial},
 };
 use crate::{
-    cluster::{Unhealthy, WriteOptions},
-    package::{Id, Release, Revision},
+    cluster::{Expressions, Fingerprint, Unhealthy, WriteOptions},
+    package::{Id, Occasion, Release},
 };
 
 /// What is to be done with one target.
@@ -37,13 +38,19 @@ pub enum Order {
 pub struct ApplyOrder {
     pub release: Arc<Release>,
     pub options: Arc<WriteOptions>,
+    pub expressions: Arc<Expressions>,
     pub pruning: Pruning,
+    pub terms: Terms,
+    /// Whether the target was not known to have the release when it got this order.
+    pub is_new: bool,
+    pub occasion: Option<Occasion>,
 }
 
 impl PartialEq for ApplyOrder {
-    /// The revision stands for the objects. The rest follows from the spec, which has a version.
+    /// The revision stands for the objects. The terms depend on the target's wave, and the rest
+    /// follows from the spec, which has a version.
     fn eq(&self, other: &Self) -> bool {
-        self.release.revision == other.release.revision
+        self.release.revision == other.release.revision && self.terms == other.terms
     }
 }
 
@@ -73,8 +80,14 @@ pub struct Assignment {
 pub struct Progress {
     /// The result of the last pass. There is none before the first has ended.
     pub state: Option<TargetState>,
-    /// The revision, once all of it has been applied.
-    pub applied: Option<Revision>,
+    /// Whether all of the release has been applied, but perhaps for hooks that come after it.
+    pub is_applied: bool,
+    /// There is none once the target has been Ready with the release.
+    pub trial: Option<Trial>,
+    /// Whether the last pass has found an object unhealthy, or has had one refused.
+    pub has_found_fault: bool,
+    /// Whether hooks are yet to be applied, once `unhealthy` is empty.
+    pub has_held_hooks: bool,
     /// What the pre-flight checks, until it has been passed.
     pub preflight: Option<Arc<Checks>>,
     /// When the package is applied again. Until then, passes only look at `unhealthy` and
@@ -83,15 +96,24 @@ pub struct Progress {
     pub unhealthy: Arc<[Unhealthy]>,
     /// The objects that have left the package, and are yet to be deleted.
     pub leftovers: Arc<BTreeSet<Id>>,
+    /// The objects that a mark in the cluster keeps from being written.
+    pub left_alone: Arc<[Id]>,
+    /// The objects as the last apply has left them. Those that are still so are not written again.
+    pub in_step: Arc<HashSet<Fingerprint>>,
     /// How many passes in a row have ended short of Ready.
     pub tries: u32,
 }
 
 impl Progress {
-    pub fn new(preflight: Option<Arc<Checks>>) -> Self {
+    pub fn new(preflight: Option<Arc<Checks>>, trial: Option<Trial>) -> Self {
         Self {
             state: None,
-            applied: None,
+            is_applied: false,
+            trial,
+            has_found_fault: false,
+            has_held_hooks: false,
+            left_alone: Arc::default(),
+            in_step: Arc::default(),
             preflight,
             next_apply: Instant::now(),
             unhealthy: Arc::default(),
@@ -176,6 +198,16 @@ impl Assignments {
         {
             assignment.cancel.cancel();
             assignments.remove(target);
+        }
+    }
+
+    /// Cancels and forgets a target's order.
+    pub fn stop(&self, key: &Key, target: &ClusterRef) {
+        let mut by_resource = self.by_resource.lock();
+        if let Some(assignments) = by_resource.get_mut(key)
+            && let Some(assignment) = assignments.remove(target)
+        {
+            assignment.cancel.cancel();
         }
     }
 

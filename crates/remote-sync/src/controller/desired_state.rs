@@ -16,6 +16,7 @@ use super::{
     dependencies::Resources,
     resolution::{Resolution, Resolutions, SpecVersion},
     target_state::TargetState,
+    verdicts::Verdicts,
 };
 use crate::{
     cluster::{
@@ -88,9 +89,7 @@ impl DesiredState {
                 require_every_release(resolution.as_ref(), &targets)?;
             }
             for target in targets {
-                let newest = resolution
-                    .as_ref()
-                    .and_then(|resolution| resolution.release(&target));
+                let newest = newest_release(&resource, resolution.as_ref(), &target);
                 claims.extend(self.claims_on(&key, target, newest, is_at_risk).await?);
             }
         }
@@ -194,9 +193,7 @@ impl DesiredState {
         let resolution = self.current_resolution(owner, &resource);
         let is_it = |other: &Id| id.is_written_as(other);
         for target in self.targets(owner, resolution.as_ref()) {
-            let newest = resolution
-                .as_ref()
-                .and_then(|resolution| resolution.release(&target));
+            let newest = newest_release(&resource, resolution.as_ref(), &target);
             if self
                 .claims_on(owner, target.clone(), newest, &is_it)
                 .await?
@@ -225,6 +222,17 @@ pub fn managed_targets(
     let with_inventory = subjects.iter().map(|subject| subject.target.clone());
     // The watch may not have shown an inventory that was written a moment ago.
     with_inventory.chain(assignments.targets(key)).collect()
+}
+
+/// The release that a target is to get. One that has failed or been rolled back is not wanted.
+fn newest_release<'a>(
+    resource: &RemoteRootSyncSet,
+    resolution: Option<&'a Resolution>,
+    target: &ClusterRef,
+) -> Option<&'a Arc<Release>> {
+    let release = resolution?.release(target)?;
+    let is_barred = Verdicts::of(resource, target).bars(&release.named_revision());
+    (!is_barred).then_some(release)
 }
 
 /// A target whose release is not known may be a new name for the cluster that is asked about.

@@ -1,9 +1,20 @@
 //! The metrics that are particular to remote sync.
 
-use controller_kit::metrics::{Counter, Gauge, Labelled, Metrics};
-use kuik_core::conditions::{self, READY};
+use controller_kit::{
+    metrics::{Counter, Gauge, Labelled, Metrics},
+    watch::Key,
+};
+use kuik_core::{
+    api::rollout::{SOAKING, WAITING_FOR_APPROVAL},
+    conditions::{self, READY},
+    text::shorten,
+};
 
 use super::{dependencies::Resources, status::has_failed_as_a_whole};
+use crate::inputs::targets::label;
+
+/// Each failed revision has a series of its own, up to this many.
+const MAX_FAILED_SERIES: usize = 100;
 
 /// Counts the passes over targets.
 pub struct TargetPasses {
@@ -33,13 +44,15 @@ impl TargetPasses {
     }
 }
 
-/// Exports how many targets are ready and how many are not, as the resources' statuses say.
+/// Exports how many targets are ready and how many are not, as the resources' statuses say. Those
+/// that only wait for a soak or an approval are counted apart.
 pub fn export_targets(metrics: &Metrics, resources: Resources) {
     let targets: Labelled<Gauge, 1> =
         metrics.add("kuik_remote_sync_targets", "Targets, by readiness");
     metrics.before_scrape(move || {
         let mut total = 0;
         let mut ready = 0;
+        let mut waiting = 0;
         for resource in resources.values() {
             if let Some(status) = &resource.status
                 && let Some(aggregated) = &status.aggregated
@@ -48,14 +61,17 @@ pub fn export_targets(metrics: &Metrics, resources: Resources) {
                 if !has_failed_as_a_whole(status) {
                     ready += i64::from(aggregated.ready);
                 }
+                if conditions::find(&status.conditions, READY)
+                    .is_some_and(|ready| [SOAKING, WAITING_FOR_APPROVAL].contains(&&*ready.reason))
+                {
+                    waiting += i64::from(aggregated.total - aggregated.ready);
+                }
             }
         }
-        targets
-            .get_or_create(&[("ready", "true".into())])
-            .set(ready);
-        targets
-            .get_or_create(&[("ready", "false".into())])
-            .set(total - ready);
+        let not_ready = total - ready - waiting;
+        for (state, count) in [("true", ready), ("waiting", waiting), ("false", not_ready)] {
+            targets.get_or_create(&[("ready", state.into())]).set(count);
+        }
     });
 }
 
@@ -78,4 +94,41 @@ pub fn export_unavailable_packages(metrics: &Metrics, resources: Resources) {
         }
         unavailable.set(count);
     });
+}
+
+/// Exports each resource whose newest revision has failed, so that an alert can say where and why.
+pub fn export_failed_revisions(metrics: &Metrics, resources: Resources) {
+    let failed: Labelled<Gauge, 5> = metrics.add(
+        "kuik_remote_sync_failed_revision",
+        "1 for each RemoteRootSyncSet whose newest revision has failed",
+    );
+    metrics.before_scrape(move || {
+        let mut series = Vec::new();
+        for resource in resources.values() {
+            if let Some(revision) = resource
+                .status
+                .as_ref()
+                .and_then(|status| status.revision.as_ref())
+                && let Some(failure) = resource.failure_of(revision)
+            {
+                series.push([
+                    ("resource", Key::of(&*resource).to_string()),
+                    ("revision", label_value(revision)),
+                    ("images", label_value(&failure.images.join(", "))),
+                    ("target", label_value(&label(&failure.target))),
+                    ("cause", label_value(&failure.message)),
+                ]);
+            }
+        }
+        series.sort();
+        failed.clear();
+        for labels in series.iter().take(MAX_FAILED_SERIES) {
+            failed.get_or_create(labels).set(1);
+        }
+    });
+}
+
+/// The encoder escapes nothing, and one stray quote would spoil the whole page.
+fn label_value(text: &str) -> String {
+    shorten(text, 300).replace(|c: char| c == '"' || c == '\\' || c.is_control(), " ")
 }

@@ -21,17 +21,21 @@ mod plan;
 mod preflight;
 mod resolution;
 mod rollout;
+mod settings;
 mod source;
 mod status;
 mod sync;
 mod target_state;
+mod trial;
+mod verdicts;
+mod waves;
 mod work;
 
 use std::sync::Arc;
 
 use clap::Args;
 use controller_kit::{
-    Controller, Process,
+    Controller, PassLimit, Process,
     flags::ControllerFlags,
     queue::{Action, Passes, Queue},
     watch::is_edited,
@@ -61,11 +65,14 @@ use crate::{
     inputs::Puller,
 };
 
-/// There are enough passes at once that targets which hang leave room for all the others.
+/// The queue's own limit would let a target that hangs hold up all others. So passes are bounded for
+/// each target and each registry instead.
 const PASSES: Passes = Passes {
     queue: "remote-sync",
-    at_once: 1024,
+    at_once: usize::MAX,
 };
+const PASSES_PER_TARGET: usize = 8;
+const PASSES_PER_REGISTRY: usize = 16;
 
 #[derive(Args)]
 pub struct Flags {
@@ -112,6 +119,7 @@ impl RemoteSync {
             preflight: preflight.clone(),
             copies: copies.clone(),
             memories: Default::default(),
+            pass_limit: PassLimit::new(PASSES_PER_REGISTRY),
             connector: connector.clone(),
             resolutions: resolutions.clone(),
             queue: queue.clone(),
@@ -139,9 +147,11 @@ impl RemoteSync {
             preflight,
             assignments,
             queue: queue.clone(),
+            pass_limit: PassLimit::new(PASSES_PER_TARGET),
             passes: metrics::TargetPasses::register(&process.metrics),
         };
         metrics::export_targets(&process.metrics, resources.clone());
+        metrics::export_failed_revisions(&process.metrics, resources.clone());
         metrics::export_unavailable_packages(&process.metrics, resources.clone());
 
         let controller = Self {
@@ -197,7 +207,7 @@ impl RemoteSync {
     async fn reconcile(self: Arc<Self>, work: Work) -> anyhow::Result<Action> {
         // The futures are boxed, so that each pass allocates only what its own kind needs.
         match work {
-            Work::Source(key) => Box::pin(self.resolver.reconcile(&key)).await,
+            Work::Source(key) => self.resolver.reconcile(&key).await,
             Work::Plan(key) => Box::pin(self.planner.reconcile(&key)).await,
             Work::Target(key, target) => Ok(self.syncer.reconcile(&key, &target).await),
         }

@@ -2,6 +2,8 @@
 //!
 //! It never waits for a target or a registry, so the status stays current whatever they do.
 
+use std::time::Duration;
+
 use controller_kit::{
     Process,
     queue::{Action, Queue},
@@ -15,14 +17,17 @@ use serde_json::json;
 
 use super::{
     assignments::Assignments,
-    copies::Copies,
+    copies::{Copies, Restored},
     dependencies::Resources,
     resolution::{Resolutions, SpecVersion},
     rollout::Rollout,
-    status,
+    status, verdicts,
     work::Work,
 };
 use crate::cluster::{Permissions, inventory::Inventories};
+
+/// How soon a stored revision that could not be read is tried again.
+const RESTORE_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Planner {
     pub process: Process,
@@ -71,7 +76,33 @@ impl Planner {
         if resolution.spec_version != SpecVersion::of(resource) {
             return Ok(());
         }
-        let report = self.rollout(key, resource, &old).advance(&resolution);
+
+        // A failure is written down before anything follows from it, so that it cannot be forgotten.
+        let now = Timestamp::now();
+        let failed = verdicts::failures(resource, &resolution.releases, &self.assignments, now);
+        if failed != old.failed {
+            let new = SyncStatus {
+                failed,
+                ..old.clone()
+            };
+            self.queue.push(Work::Plan(key.clone()));
+            return self.write_status(key, resource, &old, &new).await;
+        }
+
+        let advance = |restored: &Restored| {
+            self.rollout(key, resource, &old, restored)
+                .advance(&resolution)
+        };
+        let mut report = advance(&Restored::new());
+        if !report.to_restore.is_empty() {
+            let wanted = std::mem::take(&mut report.to_restore);
+            let restored = Box::pin(self.copies.restore(key, wanted, &resolution.releases)).await;
+            if restored.values().any(Result::is_err) {
+                self.queue
+                    .push_after(Work::Plan(key.clone()), RESTORE_RETRY);
+            }
+            report = advance(&restored);
+        }
         let new = report.status(&old, generation, Timestamp::now());
         self.write_status(key, resource, &old, &new).await
     }
@@ -79,7 +110,9 @@ impl Planner {
     /// Leaves every target of a deleted resource, and then lets the resource go.
     async fn wind_down(&self, key: &Key, resource: &RemoteRootSyncSet) -> kube::Result<()> {
         let old = resource.status.clone().unwrap_or_default();
-        let report = self.rollout(key, resource, &old).leave_all();
+        let report = self
+            .rollout(key, resource, &old, &Restored::new())
+            .leave_all();
         if report.targets.is_empty() {
             self.copies.discard(key).await?;
             let mut finalizers = resource.finalizers().to_vec();
@@ -95,6 +128,7 @@ impl Planner {
         key: &'a Key,
         resource: &'a RemoteRootSyncSet,
         status: &'a SyncStatus,
+        restored: &'a Restored,
     ) -> Rollout<'a> {
         Rollout {
             key,
@@ -105,6 +139,7 @@ impl Planner {
             inventories: &self.inventories,
             assignments: &self.assignments,
             queue: &self.queue,
+            restored,
         }
     }
 

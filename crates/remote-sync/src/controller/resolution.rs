@@ -12,6 +12,7 @@ use kuik_core::{
 };
 use parking_lot::Mutex;
 
+use super::settings::RolloutSettings;
 use crate::{
     inputs::{targets::Waves, values::Releases},
     package::Release,
@@ -23,6 +24,8 @@ pub struct Resolution {
     pub spec_version: SpecVersion,
     /// After an error nobody knows which targets have left, so none is dropped.
     pub targets: Option<Waves>,
+    /// There are none if they are invalid.
+    pub settings: Option<Arc<RolloutSettings>>,
     /// What each target is to have. After a failure, these are the last that were good, and they
     /// only serve to correct drift.
     pub releases: Arc<Releases>,
@@ -106,7 +109,7 @@ impl Timing {
 }
 
 /// Anything shorter than a second counts as a second.
-fn parse_duration(field: &str, text: &str) -> Result<Duration, Failure> {
+pub fn parse_duration(field: &str, text: &str) -> Result<Duration, Failure> {
     match duration::parse(text) {
         Ok(parsed) => Ok(parsed.max(Duration::from_secs(1))),
         Err(why) => Err(Failure::invalid_spec(format!("spec.{field}: {why}"))),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use controller_kit::{
-    explain,
+    PassLimit, explain,
     queue::{Action, Queue, backoff},
     watch::Key,
 };
@@ -20,10 +20,11 @@ use parking_lot::Mutex;
 use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
-    copies::Copies,
+    copies::{Copies, CopySet},
     dependencies::Resources,
     preflight::{self, MISSING_IMAGE, Preflight},
     resolution::{Resolution, Resolutions, SpecVersion, Timing},
+    settings::RolloutSettings,
     work::Work,
 };
 use crate::{
@@ -32,7 +33,7 @@ use crate::{
         Pulled, Puller, targets,
         values::{self, Releases},
     },
-    package::{Images, Package},
+    package::{self, Images, Package},
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -45,6 +46,8 @@ pub struct Resolver {
     pub connector: Arc<Connector>,
     pub copies: Copies,
     pub memories: Mutex<HashMap<Key, Memory>>,
+    /// Its key is the host of the package's registry.
+    pub pass_limit: PassLimit<Option<String>>,
     pub resolutions: Resolutions,
     pub queue: Queue<Work>,
 }
@@ -55,14 +58,22 @@ pub struct Memory {
     pulled: Pulled,
     /// The last releases that were good.
     releases: Arc<Releases>,
-    /// The digest whose copy has been stored.
-    stored_digest: Option<Digest>,
+    /// The last releases whose copies have been stored.
+    stored: CopySet,
     /// How many passes in a row have failed in a way that a retry may mend.
     failures: u32,
 }
 
 impl Resolver {
     pub async fn reconcile(&self, key: &Key) -> anyhow::Result<Action> {
+        let registry = self.resources.get(key).and_then(|resource| {
+            let image = package::parse_reference(&resource.spec.template.oci.repository).ok()?;
+            Some(image.repo().registry().into())
+        });
+        self.pass_limit.run(registry, || self.refresh(key)).await
+    }
+
+    async fn refresh(&self, key: &Key) -> anyhow::Result<Action> {
         let mut memory = self.memories.lock().remove(key).unwrap_or_default();
         let resource = match self.resources.get(key) {
             Some(resource) if is_active(&resource) => resource,
@@ -85,7 +96,7 @@ impl Resolver {
         let earlier_failures = std::mem::take(&mut memory.failures);
         let action = match remedy {
             None => {
-                self.store_copy(key, &mut memory).await;
+                self.store_copy(key, &resource, &mut memory).await;
                 Action::requeue(interval)
             }
             Some(Remedy::Edit) => Action::requeue_after_failure(interval),
@@ -108,7 +119,9 @@ impl Resolver {
             self.pull_in_time(key, resource, &mut memory.pulled),
             targets::resolve(&self.connector, key.namespace(), &resource.spec),
         );
+        let settings = RolloutSettings::of(&resource.spec).map(Arc::new);
         let releases = async {
+            settings.clone()?;
             let targets = targets.clone()?.into_keys().collect();
             let (digest, package) = package?;
             let releases = self
@@ -135,6 +148,7 @@ impl Resolver {
         Resolution {
             spec_version: SpecVersion::of(resource),
             targets: targets.ok(),
+            settings: settings.ok(),
             releases: memory.releases.clone(),
             failure,
         }
@@ -222,7 +236,7 @@ impl Resolver {
         let Some(digest) = reported_digest(resource) else {
             return Ok(Releases::default());
         };
-        let Some(package) = self.copies.load(key, &digest).await? else {
+        let Some(package) = self.copies.load_package(key, &digest).await? else {
             return Ok(Releases::default());
         };
         let reported = resource.status.iter().flat_map(|status| &status.targets);
@@ -241,16 +255,19 @@ impl Resolver {
     }
 
     /// A failure holds nothing up, and the next pass tries again.
-    async fn store_copy(&self, key: &Key, memory: &mut Memory) {
-        if let Some(digest) = &memory.releases.digest
-            && let Some(package) = &memory.releases.package
-            && memory.stored_digest.as_ref() != Some(digest)
-        {
-            match self.copies.store(key, digest, package.clone()).await {
-                Ok(()) => memory.stored_digest = Some(digest.clone()),
-                Err(error) => {
-                    tracing::warn!(resource = %key, "its package cannot be stored: {}", explain(&error))
-                }
+    async fn store_copy(&self, key: &Key, resource: &RemoteRootSyncSet, memory: &mut Memory) {
+        let current = CopySet::of(&memory.releases);
+        if current == memory.stored {
+            return;
+        }
+        let status = resource.status.clone().unwrap_or_default();
+        let stored = self
+            .copies
+            .store(key, &memory.releases, &memory.stored, &status);
+        match stored.await {
+            Ok(()) => memory.stored = current,
+            Err(error) => {
+                tracing::warn!(resource = %key, "its revision cannot be stored: {}", explain(&error))
             }
         }
     }

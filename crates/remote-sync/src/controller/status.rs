@@ -7,14 +7,21 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Digest,
-    api::sync::{Aggregated, AppliedRevision, ClusterRef, SyncStatus, TargetStatus},
+    api::{
+        rollout::{Attempt, EMPTY_WAVE, SOAKING, WAITING_FOR_APPROVAL, WAITING_FOR_READY},
+        sync::{Aggregated, AppliedRevision, ClusterRef, SyncStatus, TargetStatus},
+    },
     conditions::{self, Condition, Conditions, READY},
     failure::{Failure, Remedy},
     text::{shorten, some_of},
 };
 
-use super::target_state::{APPLIED, IN_PROGRESS, TargetState, WAITING_FOR_READY};
-use crate::{inputs::targets::label, package::Revision};
+use super::{
+    assignments::Assignment,
+    target_state::{APPLIED, IN_PROGRESS, TargetState},
+    waves::Hold,
+};
+use crate::{inputs::targets::label, package::NamedRevision};
 
 const SUSPENDED: &str = "Suspended";
 const TARGET_FAILED: &str = "TargetFailed";
@@ -27,22 +34,47 @@ const REVISIONS_KEPT: usize = 3;
 pub struct Report {
     /// The digest that is being rolled out, if it is known. Otherwise the status keeps its own.
     pub digest: Option<Digest>,
+    /// The name of that revision.
+    pub revision: Option<String>,
     pub targets: BTreeMap<ClusterRef, TargetReport>,
     /// What is wrong with the resource as a whole.
     pub failure: Option<Failure>,
+    /// Says that the revision has failed, or has been rolled back.
+    pub setback: Option<Failure>,
+    pub hold: Option<Hold>,
+    /// What is worth knowing of the package, and is no failure.
+    pub note: Option<String>,
+    /// The earlier revisions that targets need, and that are not in memory.
+    pub to_restore: Vec<NamedRevision>,
 }
 
 pub struct TargetReport {
     pub state: TargetState,
-    /// The revision that this leader has applied in full. Otherwise the status keeps its own.
-    pub applied: Option<Revision>,
+    /// The order that this leader has given it. Otherwise the status keeps what it knows.
+    pub assignment: Option<Assignment>,
 }
 
 impl From<TargetState> for TargetReport {
     fn from(state: TargetState) -> Self {
         Self {
             state,
-            applied: None,
+            assignment: None,
+        }
+    }
+}
+
+impl TargetReport {
+    fn message(&self) -> String {
+        let progress = self
+            .assignment
+            .as_ref()
+            .map(|assignment| &assignment.progress);
+        match progress.map(|progress| &progress.left_alone[..]) {
+            Some(left_alone @ [_, ..]) if self.state.is_ready() => format!(
+                "it is ready, but marks in the cluster keep these from being applied: {}",
+                some_of(left_alone, 3)
+            ),
+            _ => self.state.message().into(),
         }
     }
 }
@@ -50,6 +82,8 @@ impl From<TargetState> for TargetReport {
 /// The whole rollout in a few words.
 struct Summary {
     worst: TargetState,
+    /// The reason of Ready, unless something has failed.
+    reason: &'static str,
     message: String,
 }
 
@@ -73,7 +107,8 @@ impl Report {
         let mut targets = Vec::new();
         for (reference, target) in &self.targets {
             let before = target_status(old, reference).cloned().unwrap_or_default();
-            let message = shorten(target.state.message(), MAX_TARGET_MESSAGE_LEN);
+            let message = target.message();
+            let message = shorten(&message, MAX_TARGET_MESSAGE_LEN);
             let conditions = target
                 .state
                 .conditions(&before.conditions, generation, &message, now);
@@ -82,8 +117,8 @@ impl Report {
                 conditions,
                 ..before
             };
-            if let Some(revision) = &target.applied {
-                record_revision(&mut status, revision, now);
+            if let Some(assignment) = &target.assignment {
+                record_progress(&mut status, assignment, now);
             }
             targets.push(status);
         }
@@ -94,7 +129,8 @@ impl Report {
             .or_else(|| old.digest.as_ref()?.parse().ok());
         SyncStatus {
             observed_generation: generation,
-            revision: digest.as_ref().map(|digest| digest.short_hex().into()),
+            revision: self.revision.clone().or_else(|| old.revision.clone()),
+            failed: old.failed.clone(),
             digest: digest.as_ref().map(ToString::to_string),
             targets,
             aggregated: Some(aggregated),
@@ -110,38 +146,58 @@ impl Report {
     }
 
     fn summary(&self) -> Summary {
-        if let Some(failure) = &self.failure {
-            return Summary {
-                worst: TargetState::Error(String::new()),
-                message: failure.message.clone(),
-            };
-        }
-        if self.targets.is_empty() {
-            return Summary {
-                worst: TargetState::Pending(String::new()),
-                message: "there is no target".into(),
-            };
-        }
-
         let mut behind = Vec::new();
         for (reference, target) in &self.targets {
             if !target.state.is_ready() {
                 behind.push((&target.state, reference));
             }
         }
-        behind.sort();
-        let Some(&(worst, _)) = behind.first() else {
-            return Summary {
-                worst: TargetState::Ready,
-                message: format!("all {} targets are ready", self.targets.len()),
-            };
+        let mut worst = match behind.iter().min() {
+            Some(&(worst, _)) => worst.clone(),
+            None => TargetState::Ready,
         };
+        // Those that only wait for their turn come last, so that they do not hide the cause.
+        behind.sort_by_key(|&(state, target)| (state.is_held(), state, target));
+        let cause = behind.first().map(|(state, _)| *state);
         let phrases = behind
             .iter()
             .map(|(state, target)| format!("[{}: {}]", label(target), state.message()));
+        let phrases = some_of(phrases, 3);
+
+        let mut reason = worst.ready_reason();
+        let mut sentences = Vec::new();
+        if self.failure.is_some() || self.setback.is_some() {
+            worst = TargetState::Error(String::new());
+            let failures = self.failure.iter().chain(&self.setback);
+            sentences.extend(failures.map(|failure| failure.message.clone()));
+            if self.setback.is_some() {
+                sentences.push(match cause {
+                    Some(_) => phrases,
+                    None => "every target is ready with its last good revision".into(),
+                });
+            }
+        } else if let Some(hold) = &self.hold {
+            worst = worst.min(TargetState::Held(String::new()));
+            reason = hold.reason;
+            sentences.push(hold.message.clone());
+            sentences.extend(cause.filter(|cause| !cause.is_held()).map(|_| phrases));
+        } else if self.targets.is_empty() {
+            worst = TargetState::Pending(String::new());
+            reason = IN_PROGRESS;
+            sentences.push("there is no target".into());
+        } else if let Some(cause) = cause {
+            if cause.is_healthy() {
+                reason = SOAKING;
+            }
+            sentences.push(phrases);
+        } else {
+            sentences.push(format!("all {} targets are ready", self.targets.len()));
+            sentences.extend(self.note.clone());
+        }
         Summary {
-            worst: worst.clone(),
-            message: some_of(phrases, 3),
+            worst,
+            reason,
+            message: sentences.join("; "),
         }
     }
 
@@ -153,40 +209,88 @@ impl Report {
         generation: Option<i64>,
         now: Timestamp,
     ) -> Vec<Condition> {
-        let Summary { worst, message } = summary;
+        let Summary {
+            worst,
+            reason,
+            message,
+        } = summary;
         let conditions = Conditions::after(before, generation, now).with(
             APPLIED,
             worst.is_applied(),
             worst.applied_reason(),
             "",
         );
-        let conditions = match &self.failure {
+        let conditions = match self.failure.as_ref().or(self.setback.as_ref()) {
             Some(failure) => match failure.remedy {
                 Remedy::Edit => conditions.stalled(failure.reason, message),
                 Remedy::Retry | Remedy::Wait => conditions.retrying(failure.reason, message),
             },
             None if worst.is_ready() => conditions.ready(READY, message),
             None if worst.has_failed() => conditions.retrying(TARGET_FAILED, message),
-            None => conditions.progressing(worst.ready_reason(), message),
+            None if *reason == EMPTY_WAVE => conditions.retrying(reason, message),
+            None => conditions.progressing(reason, message),
         };
         conditions.build()
     }
 }
 
-fn record_revision(status: &mut TargetStatus, revision: &Revision, now: Timestamp) {
-    // A status of 0.1.0 has a digest, and no history.
-    if revision.is_reported_in(status) && !status.history.is_empty() {
+fn record_progress(status: &mut TargetStatus, assignment: &Assignment, now: Timestamp) {
+    let Some(release) = assignment.release() else {
         return;
-    }
-    let applied = AppliedRevision {
-        digest: revision.digest.to_string(),
-        values: revision.values.clone(),
-        // The API server keeps whole seconds.
-        applied_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
     };
-    status.digest = Some(applied.digest.clone());
-    status.history.insert(0, applied);
-    status.history.truncate(REVISIONS_KEPT);
+    let named = release.named_revision();
+    let trial = assignment.progress.trial.as_ref();
+    if assignment.progress.is_applied {
+        record_revision(status, &named, trial.is_none(), now);
+    }
+    // An order that goes back leaves the attempt, whose objects are on the target until it is done.
+    if trial.is_some() || assignment.progress.is_applied {
+        status.attempt = trial.map(|trial| Attempt {
+            revision: named.name,
+            digest: named.revision.digest.to_string(),
+            values: named.revision.values,
+            changed_at: trial.changed_at.map(Time),
+            healthy_since: trial.healthy_since.map(Time),
+        });
+    }
+}
+
+fn record_revision(
+    status: &mut TargetStatus,
+    named: &NamedRevision,
+    is_good: bool,
+    now: Timestamp,
+) {
+    let digest = named.revision.digest.to_string();
+    let values = &named.revision.values;
+    let is_same = |entry: &AppliedRevision| entry.digest == digest && entry.values == *values;
+    let history = &mut status.history;
+    if !history.first().is_some_and(is_same) {
+        history.retain(|entry| !is_same(entry));
+        let applied = AppliedRevision {
+            revision: None,
+            good: false,
+            digest: digest.clone(),
+            values: values.clone(),
+            // The API server keeps whole seconds.
+            applied_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+        };
+        history.insert(0, applied);
+    }
+    history[0]
+        .revision
+        .get_or_insert_with(|| named.name.clone());
+    history[0].good |= is_good;
+
+    // The last good revision before this one stays, however many have failed since.
+    let last_good = history.iter().skip(1).position(|entry| entry.good);
+    if let Some(position) = last_good.map(|position| position + 1)
+        && position >= REVISIONS_KEPT
+    {
+        history.swap(REVISIONS_KEPT - 1, position);
+    }
+    history.truncate(REVISIONS_KEPT);
+    status.digest = Some(digest);
 }
 
 /// Whether something is wrong with the resource as a whole. Its targets may then be healthy, but
@@ -195,7 +299,13 @@ pub fn has_failed_as_a_whole(status: &SyncStatus) -> bool {
     conditions::find(&status.conditions, READY).is_some_and(|ready| {
         !matches!(
             ready.reason.as_str(),
-            READY | IN_PROGRESS | WAITING_FOR_READY | TARGET_FAILED
+            READY
+                | IN_PROGRESS
+                | WAITING_FOR_READY
+                | SOAKING
+                | WAITING_FOR_APPROVAL
+                | EMPTY_WAVE
+                | TARGET_FAILED
         )
     })
 }
@@ -227,7 +337,7 @@ pub fn event(old: &SyncStatus, new: &SyncStatus) -> Option<Event> {
     let ready = conditions::find(&new.conditions, READY)?;
     let has_same_reason = conditions::find(&old.conditions, READY)
         .is_some_and(|before| before.reason == ready.reason);
-    if has_same_reason && old.digest == new.digest {
+    if has_same_reason && old.revision == new.revision {
         return None;
     }
     match ready.reason.as_str() {
@@ -238,7 +348,8 @@ pub fn event(old: &SyncStatus, new: &SyncStatus) -> Option<Event> {
                 format!("{} with {digest}", ready.message),
             ))
         }
-        IN_PROGRESS | WAITING_FOR_READY => None,
+        IN_PROGRESS | WAITING_FOR_READY | SOAKING => None,
+        WAITING_FOR_APPROVAL => Some(Event::normal(WAITING_FOR_APPROVAL, &ready.message)),
         _ => Some(Event::warning("SyncFailed", &ready.message)),
     }
 }
@@ -246,6 +357,7 @@ pub fn event(old: &SyncStatus, new: &SyncStatus) -> Option<Event> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::package::Revision;
 
     fn status_of(states: &[TargetState]) -> SyncStatus {
         let mut report = Report {
@@ -293,18 +405,36 @@ mod tests {
     }
 
     #[test]
-    fn the_history_has_the_last_changes_of_package_or_values() {
+    fn the_history_has_the_last_changes_and_always_the_last_good_one() {
         let mut status = TargetStatus::default();
-        for (package, values) in [("a", ""), ("b", ""), ("b", "1"), ("b", "1"), ("a", "1")] {
-            let revision = Revision {
-                digest: Digest::of(package),
-                values: Some(values.into()),
+        let mut record = |package: &str, values: &str, is_good| {
+            let named = NamedRevision {
+                name: format!("{package}{values}"),
+                revision: Revision {
+                    digest: Digest::of(package),
+                    values: Some(values.into()),
+                },
             };
-            record_revision(&mut status, &revision, Timestamp::UNIX_EPOCH);
-        }
-        let values = status.history.iter().map(|past| past.values.as_deref());
-        assert_eq!(values.collect::<Vec<_>>(), [Some("1"), Some("1"), Some("")]);
-        assert_eq!(status.digest, Some(Digest::of("a").to_string()));
+            record_revision(&mut status, &named, is_good, Timestamp::UNIX_EPOCH);
+            assert_eq!(status.digest, Some(Digest::of(package).to_string()));
+            let names = status.history.iter().flat_map(|past| past.revision.clone());
+            names.collect::<Vec<_>>()
+        };
+        record("a", "", true);
+        record("b", "", false);
+        record("b", "1", false);
+        assert_eq!(record("b", "1", false), ["b1", "b", "a"]);
+        assert_eq!(record("c", "1", false), ["c1", "b1", "a"]);
+        assert_eq!(record("a", "", true), ["a", "c1", "b1"]);
+    }
+
+    #[test]
+    fn targets_that_wait_for_their_turn_do_not_hide_the_cause() {
+        let mut states = vec![TargetState::Held("waiting".into()); 10];
+        states.push(TargetState::Waiting("it crashes".into()));
+        let status = status_of(&states);
+        let ready = conditions::find(&status.conditions, READY).unwrap();
+        assert!(ready.message.starts_with("[ 10: it crashes]"), "{ready:?}");
     }
 
     #[test]

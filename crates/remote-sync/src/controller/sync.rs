@@ -4,10 +4,11 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Error, Result};
 use controller_kit::{
-    explain,
+    PassLimit, explain,
     queue::{Action, Queue, backoff},
     watch::Key,
 };
+use jiff::Timestamp;
 use kuik_core::{
     api::sync::{ClusterRef, DeletionPolicy},
     text::some_of,
@@ -21,9 +22,13 @@ use super::{
     preflight::Preflight,
     status::MAX_TARGET_MESSAGE_LEN,
     target_state::TargetState,
+    trial::Look,
     work::{GATHER_DELAY, Work},
 };
-use crate::cluster::{self, Guard, Pruned, Purpose, Session};
+use crate::{
+    cluster::{self, Guard, Known, Pruned, Purpose, Session, Unhealthy},
+    package::Phase,
+};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const FIRST_POLL: Duration = Duration::from_millis(500);
@@ -36,6 +41,7 @@ pub struct Syncer {
     pub assignments: Assignments,
     pub queue: Queue<Work>,
     pub passes: TargetPasses,
+    pub pass_limit: PassLimit<ClusterRef>,
 }
 
 /// How a pass has ended.
@@ -48,9 +54,17 @@ enum Outcome {
 
 impl Syncer {
     pub async fn reconcile(&self, key: &Key, target: &ClusterRef) -> Action {
+        let start = || self.carry_out(key, target);
+        self.pass_limit.run(target.clone(), start).await
+    }
+
+    async fn carry_out(&self, key: &Key, target: &ClusterRef) -> Action {
         let Some(mut assignment) = self.assignments.get(key, target) else {
             return Action::await_change();
         };
+        let before = assignment.progress.clone();
+        let started = Timestamp::now();
+        assignment.progress.has_found_fault = false;
         let cancel = assignment.cancel.clone();
         let pass = self.execute_in_time(key, target, &mut assignment);
         let Some(outcome) = cancel.run_until_cancelled(pass).await else {
@@ -74,9 +88,18 @@ impl Syncer {
         } else {
             self.passes.count_success();
         }
-        let has_changed = assignment.progress.state.as_ref() != Some(&state);
+        let state = judge_trial(&mut assignment, state, started);
         let interval = assignment.timing.interval;
-        let delay = record_pass(&mut assignment.progress, state, interval, Instant::now());
+        let mut delay = record_pass(&mut assignment.progress, state, interval, Instant::now());
+        if let Some(next_look) = next_look(&assignment) {
+            let next_apply = &mut assignment.progress.next_apply;
+            *next_apply = (*next_apply).min(Instant::now() + next_look.min(interval));
+            delay = delay.min(next_look);
+        }
+        let progress = &assignment.progress;
+        let has_changed = progress.state != before.state
+            || progress.trial != before.trial
+            || progress.left_alone != before.left_alone;
         self.assignments.update(key, target, assignment);
         if has_changed {
             self.queue.push_after(Work::Plan(key.clone()), plan_delay);
@@ -151,16 +174,28 @@ impl Syncer {
             other_owners: &self.desired,
             release: &order.release,
             options: &order.options,
+            expressions: &order.expressions,
+            occasion: order.occasion,
+            known: Known {
+                has_been_applied: progress.is_applied || !order.is_new,
+                checked: BTreeSet::new(),
+                in_step: progress.in_step.clone(),
+            },
             requests_at_once: assignment.requests_at_once,
             discovery_deadline: None,
         };
-        if Instant::now() < progress.next_apply {
+        let mut is_due = Instant::now() >= progress.next_apply;
+        if !is_due {
             progress.unhealthy = session.recheck(&progress.unhealthy).await?.into();
-        } else if let Some(failed) = apply(&mut session, progress).await? {
-            return Ok(failed);
-        } else {
+            is_due = progress.has_held_hooks && progress.unhealthy.is_empty();
+        }
+        if is_due {
+            if let Some(unfinished) = apply(&mut session, progress).await? {
+                return Ok(unfinished);
+            }
             progress.next_apply = Instant::now() + assignment.timing.interval;
         }
+        progress.has_found_fault = !progress.unhealthy.is_empty();
 
         let entries = &mut session.inventory.entries;
         let pruned = match order.pruning {
@@ -218,23 +253,75 @@ impl Syncer {
     }
 }
 
-/// Checks and applies the release. Gives a state only if that has failed.
+/// Checks and applies the release. Gives a state only if that has not come to its end.
 async fn apply(session: &mut Session<'_>, progress: &mut Progress) -> Result<Option<TargetState>> {
     let refused = session.check_if_new().await?;
     if !refused.is_empty() {
         let message = format!("the dry run has failed: {}", listed(&refused));
         return Ok(Some(TargetState::Partial(message)));
     }
+    if let Some(trial) = &mut progress.trial {
+        trial.note_change(Timestamp::now());
+    }
     let applied = session.apply().await?;
+    progress.in_step = Arc::new(applied.in_step);
     if !applied.failures.is_empty() {
+        progress.has_found_fault = applied.is_refused;
         return Ok(Some(TargetState::Partial(listed(&applied.failures))));
     }
+    if applied.held_phase.is_some_and(|phase| phase <= Phase::Main) {
+        progress.has_found_fault = true;
+        let message = format!(
+            "it waits for a hook: {}",
+            listed(&phrases(&applied.unhealthy))
+        );
+        if applied.unhealthy.iter().any(Unhealthy::is_failed_job) {
+            return Ok(Some(TargetState::Partial(message)));
+        }
+        return Ok(Some(TargetState::Pending(message)));
+    }
+
     let listed = session.inventory.entries.keys();
     let leftovers = listed.filter(|id| !applied.wanted.contains(id)).cloned();
     progress.leftovers = Arc::new(leftovers.collect());
     progress.unhealthy = applied.unhealthy.into();
-    progress.applied = Some(session.release.revision.clone());
+    progress.has_held_hooks = applied.held_phase.is_some();
+    progress.left_alone = applied.left_alone.into();
+    progress.is_applied = true;
     Ok(None)
+}
+
+/// How a target stands once its trial, if it has one, has taken this pass into account.
+fn judge_trial(assignment: &mut Assignment, state: TargetState, started: Timestamp) -> TargetState {
+    let progress = &mut assignment.progress;
+    let (Order::Apply(order), Some(trial)) = (&assignment.order, &mut progress.trial) else {
+        return state;
+    };
+    let look = Look {
+        state,
+        has_found_fault: progress.has_found_fault,
+        at: started,
+    };
+    let state = trial.judge(look, order.terms, Timestamp::now());
+    if state.is_ready() {
+        progress.trial = None;
+    }
+    state
+}
+
+fn next_look(assignment: &Assignment) -> Option<Duration> {
+    let Order::Apply(order) = &assignment.order else {
+        return None;
+    };
+    let trial = assignment.progress.trial.as_ref()?;
+    trial.next_look(order.terms, Timestamp::now())
+}
+
+fn phrases(unhealthy: &[Unhealthy]) -> Vec<String> {
+    let phrase = |object: &Unhealthy| format!("{}: {}", object.place.id, object.why);
+    let mut phrases: Vec<_> = unhealthy.iter().map(phrase).collect();
+    phrases.sort();
+    phrases
 }
 
 /// How a target stands that has all of its release.
@@ -242,12 +329,8 @@ fn standing_after(progress: &Progress, pruned: Pruned) -> TargetState {
     if !pruned.failures.is_empty() {
         return TargetState::Partial(listed(&pruned.failures));
     }
-    let unhealthy: BTreeSet<_> = progress
-        .unhealthy
-        .iter()
-        .map(|object| format!("{}: {}", object.place.id, object.why))
-        .collect();
-    let reasons: Vec<_> = unhealthy.into_iter().chain(pruned.waits).collect();
+    let mut reasons = phrases(&progress.unhealthy);
+    reasons.extend(pruned.waits);
     if reasons.is_empty() {
         TargetState::Ready
     } else {
@@ -273,7 +356,7 @@ fn record_pass(
     interval: Duration,
     now: Instant,
 ) -> Duration {
-    if state.is_ready() {
+    if state.is_healthy() {
         progress.tries = 0;
     } else {
         progress.tries = progress.tries.saturating_add(1);
@@ -281,9 +364,9 @@ fn record_pass(
     let until_apply = progress.next_apply.saturating_duration_since(now);
     let poll = || backoff(progress.tries, FIRST_POLL, LONGEST_POLL);
     let delay = match state {
-        TargetState::Ready => until_apply,
+        TargetState::Ready | TargetState::Soaking(_) => until_apply,
         TargetState::Waiting(_) => poll().min(until_apply),
-        TargetState::Pending(_) => poll(),
+        TargetState::Pending(_) | TargetState::Held(_) => poll(),
         TargetState::Error(_) | TargetState::Partial(_) => {
             // After a failure, the next pass applies everything again.
             progress.next_apply = now;
@@ -302,7 +385,7 @@ mod tests {
     async fn a_ready_target_rests_until_its_interval_and_one_that_fails_is_applied_again_soon() {
         let interval = Duration::from_secs(60);
         let now = Instant::now();
-        let mut progress = Progress::new(None);
+        let mut progress = Progress::new(None, None);
         progress.next_apply = now + interval;
         assert_eq!(
             record_pass(&mut progress, TargetState::Ready, interval, now),

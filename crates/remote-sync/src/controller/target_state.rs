@@ -2,7 +2,10 @@
 
 use jiff::Timestamp;
 use kuik_core::{
-    api::sync::TargetStatus,
+    api::{
+        rollout::{SOAKING, WAITING_FOR_READY},
+        sync::TargetStatus,
+    },
     conditions::{self, Condition, Conditions, READY},
 };
 
@@ -10,8 +13,6 @@ use kuik_core::{
 pub const APPLIED: &str = "Applied";
 /// The reason of either condition while objects are not all applied.
 pub const IN_PROGRESS: &str = "UpdateInProgress";
-/// The reason of Ready while applied objects are not all healthy.
-pub const WAITING_FOR_READY: &str = "WaitingForReady";
 
 /// How a target stands, with a message that says why. The worst state sorts first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,10 +21,14 @@ pub enum TargetState {
     Error(String),
     /// Some objects failed, or the pre-flight did.
     Partial(String),
-    /// It has not been tried yet, or is being removed.
+    /// It is on its way, or is being removed.
     Pending(String),
+    /// It must wait for its turn.
+    Held(String),
     /// Every object is applied, and some are not healthy.
     Waiting(String),
+    /// Every object is healthy, and is yet to stay so for long enough.
+    Soaking(String),
     Ready,
 }
 
@@ -36,13 +41,23 @@ impl TargetState {
         let ready = conditions::find(&status.conditions, READY)?;
         if ready.status == "True" {
             Some(Self::Ready)
+        } else if ready.reason == SOAKING {
+            Some(Self::Soaking(ready.message.clone()))
         } else {
             Some(Self::Waiting(ready.message.clone()))
         }
     }
 
     pub fn is_applied(&self) -> bool {
-        matches!(self, Self::Waiting(_) | Self::Ready)
+        matches!(self, Self::Waiting(_)) || self.is_healthy()
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        matches!(self, Self::Soaking(_) | Self::Ready)
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self, Self::Held(_))
     }
 
     pub fn is_ready(&self) -> bool {
@@ -58,7 +73,9 @@ impl TargetState {
             Self::Error(message)
             | Self::Partial(message)
             | Self::Pending(message)
-            | Self::Waiting(message) => message,
+            | Self::Held(message)
+            | Self::Waiting(message)
+            | Self::Soaking(message) => message,
             Self::Ready => "every object is applied and healthy",
         }
     }
@@ -67,16 +84,17 @@ impl TargetState {
     pub fn applied_reason(&self) -> &'static str {
         match self {
             Self::Error(_) => "Error",
-            Self::Partial(_) | Self::Pending(_) => IN_PROGRESS,
-            Self::Waiting(_) | Self::Ready => APPLIED,
+            Self::Partial(_) | Self::Pending(_) | Self::Held(_) => IN_PROGRESS,
+            Self::Waiting(_) | Self::Soaking(_) | Self::Ready => APPLIED,
         }
     }
 
     /// The reason of the condition Ready.
     pub fn ready_reason(&self) -> &'static str {
         match self {
-            Self::Error(_) | Self::Partial(_) | Self::Pending(_) => IN_PROGRESS,
+            Self::Error(_) | Self::Partial(_) | Self::Pending(_) | Self::Held(_) => IN_PROGRESS,
             Self::Waiting(_) => WAITING_FOR_READY,
+            Self::Soaking(_) => SOAKING,
             Self::Ready => READY,
         }
     }

@@ -25,7 +25,7 @@ use kuik_core::{
 use super::targets::label;
 use crate::{
     cluster::Connector,
-    package::{Package, Release, Text, Values, Variant, is_namespace_name, is_value_name},
+    package::{Package, Release, Text, Texts, Values, Variant, is_namespace_name, is_value_name},
 };
 
 const MAX_VALUES: usize = 256;
@@ -33,7 +33,6 @@ const MAX_SOURCES: usize = 32;
 const MAX_TEXT: Limit = Limit::mebibytes(1);
 const LABELS_AT_ONCE: usize = 8;
 
-type Texts = BTreeMap<String, Text>;
 pub type Variants = BTreeMap<ClusterRef, Variant>;
 
 /// One package, as each target gets it.
@@ -46,6 +45,14 @@ pub struct Releases {
 }
 
 impl Releases {
+    /// The name of the revision. Without a target there are no values to tell it by.
+    pub fn name(&self) -> Option<&str> {
+        match self.by_target.values().next() {
+            Some(release) => Some(&release.name),
+            None => self.digest.as_ref().map(Digest::short_hex),
+        }
+    }
+
     /// Takes over those of `last` that still hold. A new one can take seconds to check.
     pub fn new(
         digest: Digest,
@@ -99,11 +106,15 @@ pub async fn read(
             .map_err(unusable)?,
     );
 
+    let label_key = |value: &NamedValue| Some((value.name.clone(), value.target_label.clone()?));
+    let label_keys = Arc::new(spec.values.iter().filter_map(label_key).collect::<Vec<_>>());
+
     let variant_of = async |target: ClusterRef| {
         let own = own_texts(connector, namespace, &spec.values, &target).await;
         let values = Values {
             own: own.map_err(|why| unusable(format!("{}: {why}", label(&target))))?,
             shared: shared.clone(),
+            label_keys: label_keys.clone(),
         };
         let variant = Variant {
             namespace: spec.target_namespace.clone(),
@@ -181,7 +192,12 @@ async fn shared_texts(client: &Client, namespace: &str, spec: &SyncSpec) -> Resu
             (None, Some(choice)) => chosen_image(client, namespace, choice).await?,
             (None, None) => continue,
         };
-        texts.insert(value.name.clone(), text.as_str().into());
+        let text = Text {
+            text,
+            secret_version: None,
+            is_from_image_policy: value.image_policy.is_some(),
+        };
+        texts.insert(value.name.clone(), text);
     }
     check_size(&texts)?;
     Ok(texts)
@@ -256,6 +272,7 @@ fn texts_of_secret(secret: Secret) -> Result<Texts, String> {
             text: String::from_utf8(bytes.0)
                 .map_err(|_| format!("{key} of Secret {name} is not text"))?,
             secret_version: Some(version.clone()),
+            is_from_image_policy: false,
         };
         texts.insert(key, text);
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use image_usage::{images, pods::PodSpec, resources::Rules};
 use kuik_core::{ImageRef, api::cache::Request, text::shorten};
 
-use super::{object::Object, release::Release};
+use super::{marks::Applying, object::Object, release::Release};
 
 const MAX_IMAGES: usize = 500;
 
@@ -24,7 +24,7 @@ impl Release {
     pub fn images(&self, rules: &Rules) -> Result<Images, String> {
         let mut found = Images::new();
         for object in self.objects() {
-            if object.id.defined_group().is_none() {
+            if object.id.defined_group().is_none() && self.applying(object) != Applying::Never {
                 self.add_images_of(rules, object, &mut found)?;
             }
             if found.len() > MAX_IMAGES {

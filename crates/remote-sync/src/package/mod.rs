@@ -6,22 +6,26 @@
 
 mod download;
 mod files;
+mod hooks;
 mod images;
 mod kustomization;
+pub mod marks;
 mod namespace;
 mod object;
 mod packed;
 mod parse;
 mod release;
+mod steps;
 mod values;
 
 pub use self::{
     download::{Error, parse_reference, pull},
     files::Files,
+    hooks::{Hook, Occasion, Phase},
     images::Images,
     namespace::is_namespace_name,
     object::{Id, Object, Stage},
     parse::Package,
-    release::{Release, Revision, Variant},
-    values::{Text, Values, is_value_name},
+    release::{NamedRevision, Release, Revision, Variant},
+    values::{Text, Texts, Values, is_value_name},
 };

@@ -56,7 +56,7 @@ pub fn move_object(
 /// Only the target knows every kind's scope, and it ignores a namespace where there is none. This
 /// keeps the output of `render` tidy.
 fn is_known_to_be_global(id: &Id) -> bool {
-    matches!(id.stage(), Stage::Definitions | Stage::Hooks)
+    matches!(id.stage(), Stage::Definitions | Stage::Webhooks)
         || (id.group.ends_with(".k8s.io")
             && (id.kind.starts_with("ClusterRole") || id.kind.ends_with("Class")))
 }

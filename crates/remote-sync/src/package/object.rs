@@ -8,6 +8,11 @@ use kuik_core::{
 };
 use serde_json::Value;
 
+use super::{
+    hooks::{Hook, Occasion},
+    marks::{self, Applying, is_marked},
+};
+
 /// The API server takes no larger request.
 pub const MAX_OBJECT: Limit = Limit::mebibytes(3);
 /// Each map or list takes hundreds of bytes while its object is applied. The largest definitions
@@ -40,6 +45,9 @@ pub struct Object {
     /// Whether it asks to be deleted and made anew when a change of it is refused.
     pub asks_for_force: bool,
     pub skips_dry_run: bool,
+    pub hook: Option<Hook>,
+    /// This is as it is written. A value may change it, so ask the release.
+    pub(super) applying: Applying,
     /// The kind that it defines, if it is a CustomResourceDefinition.
     defined_kind: Option<String>,
 }
@@ -64,7 +72,7 @@ pub enum Stage {
     Settings,
     Rest,
     /// What would intercept requests before its own server runs.
-    Hooks,
+    Webhooks,
 }
 
 impl Id {
@@ -76,7 +84,7 @@ impl Id {
             ("", "ServiceAccount" | "ConfigMap" | "Secret" | "LimitRange" | "ResourceQuota")
             | ("rbac.authorization.k8s.io", "Role" | "ClusterRole")
             | ("scheduling.k8s.io" | "storage.k8s.io" | "node.k8s.io", _) => Stage::Settings,
-            ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => Stage::Hooks,
+            ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => Stage::Webhooks,
             _ => Stage::Rest,
         }
     }
@@ -186,15 +194,32 @@ impl Object {
         let defined_kind = id
             .defined_group()
             .and(value["spec"]["names"]["kind"].as_str());
+        let hook = Hook::of(&value).map_err(|why| format!("{id}: {why}"))?;
+        let is_job = id.is("batch", "Job");
+        // A chart makes a password in a hook for the install, so that no upgrade changes it.
+        let is_for_install_only = hook
+            .as_ref()
+            .is_some_and(|hook| hook.phase(Occasion::Upgrade).is_none());
+        let applying = match marks::applying(&value) {
+            Applying::Always if is_for_install_only && !is_job => Applying::Once,
+            marked => marked,
+        };
         Ok(Self {
             version,
             takes_values: json.contains("${") && !is_marked(&value, "substitute", "disabled"),
-            asks_for_force: is_marked(&value, "force", "enabled"),
+            asks_for_force: is_marked(&value, "force", "enabled") || (is_job && hook.is_some()),
+            hook,
+            applying,
             skips_dry_run: is_marked(&value, "dry-run", "disabled"),
             defined_kind: defined_kind.map(Into::into),
             id,
             json: json.into(),
         })
+    }
+
+    /// Whether this is a hook that runs anew for each revision.
+    pub fn is_hook_job(&self) -> bool {
+        self.hook.is_some() && self.id.is("batch", "Job")
     }
 
     /// Whether this is the definition of `other`'s kind.
@@ -207,17 +232,6 @@ impl Object {
         // The text was written from a value of bounded depth, so it parses.
         serde_json::from_str(&self.json).unwrap_or_default()
     }
-}
-
-/// Whether a label or an annotation, ours or Flux's, gives an option this setting.
-fn is_marked(object: &Value, option: &str, setting: &str) -> bool {
-    let metadata = &object["metadata"];
-    ["sync.kuik.dev", "kustomize.toolkit.fluxcd.io"]
-        .iter()
-        .any(|prefix| {
-            let key = format!("{prefix}/{option}");
-            metadata["annotations"][&key] == setting || metadata["labels"][&key] == setting
-        })
 }
 
 fn count_collections(value: &Value) -> usize {

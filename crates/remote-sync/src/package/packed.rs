@@ -4,10 +4,7 @@ use std::io::{BufReader, Read, Write};
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 
-use super::{
-    object::Object,
-    parse::{MAX_JSON, Package},
-};
+use super::parse::{Collector, MAX_JSON, Package};
 
 impl Package {
     /// Gives `None` if that would take more than `limit` bytes.
@@ -24,11 +21,11 @@ impl Package {
 
     pub fn unpack(packed: &[u8]) -> Result<Self, String> {
         let lines = BufReader::new(GzDecoder::new(packed).take(MAX_JSON.bytes_to_take()));
-        let mut objects = Vec::new();
+        let mut collector = Collector::default();
         for value in serde_json::Deserializer::from_reader(lines).into_iter() {
-            objects.push(Object::new(value.map_err(|error| error.to_string())?)?);
+            collector.add_value(value.map_err(|error| error.to_string())?, "the copy")?;
         }
-        Ok(Self { objects })
+        Ok(collector.finish())
     }
 }
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::{
     files::Files,
+    hooks::Hook,
     kustomization::{self, is_kustomization},
     object::{Id, Object},
 };
@@ -22,6 +23,8 @@ pub const MAX_JSON: Limit = Limit::mebibytes(64);
 pub struct Package {
     /// The objects, sorted by their stage.
     pub objects: Vec<Object>,
+    /// The kind and the name of each hook that is for no install and no upgrade.
+    pub passed_over: Vec<String>,
 }
 
 impl Package {
@@ -34,14 +37,18 @@ impl Package {
         for (path, content) in files.content {
             collector.add_file(&path, &content)?;
         }
-        let mut objects = collector.objects;
-        objects.sort_by_key(|object| object.id.stage());
-        Ok(Self { objects })
+        Ok(collector.finish())
     }
 
-    /// The objects of each stage that has any, in the order that they are applied.
-    pub fn stages(&self) -> impl Iterator<Item = &[Object]> + Send {
-        self.objects.chunk_by(have_same_stage)
+    /// Says which hooks are never applied, if there are any.
+    pub fn note(&self) -> Option<String> {
+        if self.passed_over.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "hooks for a deletion, a rollback, a failure or a test are passed over: {}",
+            text::some_of(&self.passed_over, 5)
+        ))
     }
 }
 
@@ -52,10 +59,6 @@ impl Package {
         files.add_file("a.yaml", yaml.as_bytes()).unwrap();
         Self::parse(files).unwrap()
     }
-}
-
-fn have_same_stage(first: &Object, second: &Object) -> bool {
-    first.id.stage() == second.id.stage()
 }
 
 enum FileError {
@@ -70,14 +73,23 @@ impl From<InvalidYaml> for FileError {
 }
 
 #[derive(Default)]
-struct Collector {
+pub(super) struct Collector {
     objects: Vec<Object>,
+    passed_over: Vec<String>,
     /// The file, document and line that each object came from.
     origins: HashMap<Id, String>,
     json_bytes: u64,
 }
 
 impl Collector {
+    pub fn finish(mut self) -> Package {
+        self.objects.sort_by_key(|object| object.id.stage());
+        Package {
+            objects: self.objects,
+            passed_over: self.passed_over,
+        }
+    }
+
     fn add_file(&mut self, path: &str, content: &[u8]) -> Result<(), String> {
         // Packages carry dashboards and other JSON, which kpt never applied.
         let is_json = path.to_lowercase().ends_with(".json");
@@ -103,12 +115,21 @@ impl Collector {
     }
 
     /// Adds the items of a list, at any depth, or else the value itself.
-    fn add_value(&mut self, mut value: Value, origin: &str) -> Result<(), String> {
+    pub fn add_value(&mut self, mut value: Value, origin: &str) -> Result<(), String> {
         let kind = value["kind"].as_str().unwrap_or_default();
         let is_list = kind == "List" || (kind.ends_with("List") && value["items"].is_array());
         if !is_list {
             if is_local_config(&value) {
                 return Ok(());
+            }
+            // Such a hook may have no name, or that of another object.
+            if Hook::of(&value).is_ok_and(|hook| hook.is_some_and(|hook| hook.is_never_due())) {
+                let name = value["metadata"]["name"]
+                    .as_str()
+                    .unwrap_or("without a name");
+                let described = text::shorten(&format!("{kind} {name}"), 100).into();
+                self.passed_over.push(described);
+                return self.check_limits();
             }
             let object = Object::new(value).map_err(|why| format!("{origin}: {why}"))?;
             return self.add_object(object, origin);
@@ -138,7 +159,12 @@ impl Collector {
         }
         self.json_bytes += object.json.len() as u64;
         self.objects.push(object);
-        if self.objects.len() > MAX_OBJECTS || self.json_bytes > MAX_JSON.bytes() {
+        self.check_limits()
+    }
+
+    fn check_limits(&self) -> Result<(), String> {
+        let count = self.objects.len() + self.passed_over.len();
+        if count > MAX_OBJECTS || self.json_bytes > MAX_JSON.bytes() {
             return Err(format!(
                 "the package passes the limit of {MAX_OBJECTS} objects, or {MAX_JSON} of them"
             ));
@@ -150,7 +176,8 @@ impl Collector {
 /// Whether the object is marked as input for kpt's own functions, which is never applied.
 fn is_local_config(value: &Value) -> bool {
     let mark = &value["metadata"]["annotations"]["config.kubernetes.io/local-config"];
-    mark == "true" || mark == true
+    // As in kpt, any setting but "false" counts.
+    !mark.is_null() && mark != "false" && mark != false
 }
 
 #[cfg(test)]

@@ -3,17 +3,25 @@
 //! Targets share the package's text. An object is given its values only while it is being used, so
 //! a target with values of its own costs little more memory than one without.
 
-use std::{collections::BTreeSet, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use kuik_core::{Digest, api::sync::TargetStatus};
 use serde_json::{Value, json};
 
 use super::{
+    marks::{self, Applying},
     namespace::move_object,
     object::{Id, Object},
     parse::Package,
-    values::{Substitution, Values},
+    values::{Substitution, Text, Values},
 };
+
+/// On the pods of a hook. A Job cannot change its pods, so this has it made anew for each revision.
+const REVISION_ANNOTATION: &str = "sync.kuik.dev/revision";
 
 /// How one target's objects differ from the package's.
 #[derive(Clone, Default, PartialEq)]
@@ -48,7 +56,17 @@ impl fmt::Display for Revision {
     }
 }
 
+/// One target's revision, with the name that it shares with those of the other targets.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct NamedRevision {
+    pub name: String,
+    pub revision: Revision,
+}
+
 pub struct Release {
+    /// What people approve and roll back. It stands for the package and for every value but the
+    /// target's labels, so it is the same for all targets.
+    pub name: String,
     pub revision: Revision,
     pub package: Arc<Package>,
     pub variant: Variant,
@@ -56,12 +74,17 @@ pub struct Release {
     pub most_added_bytes: usize,
     /// The objects, as they are written, that a Secret's value goes into.
     with_secret_values: BTreeSet<Id>,
+    /// The objects, as they are written, whose values give them a mark.
+    marked_by_values: BTreeMap<Id, Applying>,
+    /// The names that the package refers to.
+    value_names: BTreeSet<String>,
 }
 
 impl Release {
     /// Fails if a value is missing, or makes a name invalid. After that no method can fail.
     pub fn new(digest: Digest, package: Arc<Package>, variant: Variant) -> Result<Self, String> {
         let mut release = Self {
+            name: digest.short_hex().into(),
             revision: Revision {
                 digest,
                 values: None,
@@ -70,17 +93,22 @@ impl Release {
             variant,
             most_added_bytes: 0,
             with_secret_values: BTreeSet::new(),
+            marked_by_values: BTreeMap::new(),
+            value_names: BTreeSet::new(),
         };
-        let mut used = BTreeSet::new();
         for object in &package.objects {
-            let checked = release.check(object, &mut used);
+            let checked = release.check(object);
             checked.map_err(|why| format!("{}: {why}", object.id))?;
         }
-        release.revision.values = release.variant.hash(&used);
+        if release.variant != Variant::default() {
+            release.revision.values = Some(release.variant.hash(&release.value_names));
+            let shared = release.variant.shared_hash(&release.value_names);
+            release.name = format!("{}-{shared}", release.name);
+        }
         Ok(release)
     }
 
-    fn check(&mut self, object: &Object, used: &mut BTreeSet<String>) -> Result<(), String> {
+    fn check(&mut self, object: &Object) -> Result<(), String> {
         if let Some(values) = self.values_for(object) {
             let mut substitution = Substitution::new(values);
             // Names are shown in statuses and kept in inventories.
@@ -88,11 +116,22 @@ impl Release {
             if substitution.has_used_secret {
                 return Err("a Secret's value cannot be part of its name".into());
             }
-            substitution.in_value(&mut object.to_value())?;
+            let mut value = object.to_value();
+            substitution.in_value(&mut value)?;
 
-            let added_bytes = substitution.added_bytes as usize;
-            used.append(&mut substitution.used);
-            if substitution.has_used_secret {
+            let Substitution {
+                added_bytes,
+                mut names,
+                has_used_secret,
+                ..
+            } = substitution;
+            let added_bytes = added_bytes as usize;
+            self.value_names.append(&mut names);
+            let applying = marks::applying(&value);
+            if applying != Applying::Always {
+                self.marked_by_values.insert(object.id.clone(), applying);
+            }
+            if has_used_secret {
                 self.with_secret_values.insert(object.id.clone());
             }
             self.most_added_bytes = self.most_added_bytes.max(added_bytes);
@@ -109,6 +148,31 @@ impl Release {
 
     pub fn objects(&self) -> &[Object] {
         &self.package.objects
+    }
+
+    pub fn named_revision(&self) -> NamedRevision {
+        NamedRevision {
+            name: self.name.clone(),
+            revision: self.revision.clone(),
+        }
+    }
+
+    /// Whether the package refers to the value of this name.
+    pub fn refers_to(&self, name: &str) -> bool {
+        self.value_names.contains(name)
+    }
+
+    /// What it has from ImagePolicies.
+    pub fn chosen_images(&self) -> Vec<String> {
+        let value_of = |name: &String| self.variant.values.as_ref()?.get(name);
+        let values = self.value_names.iter().filter_map(value_of);
+        let chosen = values.filter(|value| value.is_from_image_policy);
+        chosen.map(|value| value.text.clone()).collect()
+    }
+
+    pub fn applying(&self, object: &Object) -> Applying {
+        let marked = self.marked_by_values.get(&object.id);
+        marked.copied().unwrap_or(object.applying)
     }
 
     /// What the object is called on the target. It may have a namespace though its kind has none.
@@ -145,6 +209,9 @@ impl Release {
                 |kind: &str, namespace: &str, name: &str| self.has_written(kind, namespace, name);
             move_object(&mut value, &object.id, namespace, is_in_package);
         }
+        if object.is_hook_job() {
+            stamp_pods(&mut value, &self.revision);
+        }
         value
     }
 
@@ -174,23 +241,51 @@ impl Release {
     }
 }
 
-impl Variant {
-    fn hash(&self, used: &BTreeSet<String>) -> Option<String> {
-        if *self == Self::default() {
-            return None;
+/// A Job that is not shaped like one is left for the API server to refuse.
+fn stamp_pods(job: &mut Value, revision: &Revision) {
+    let path = [
+        "spec",
+        "template",
+        "metadata",
+        "annotations",
+        REVISION_ANNOTATION,
+    ];
+    let mut place = job;
+    for key in path {
+        if !place.is_object() && !place.is_null() {
+            return;
         }
-        // A hash of a short password could be reversed by trying them all.
-        let stands_for = |name: &String| {
-            let value = self.values.as_ref()?.get(name)?;
-            Some(json!([
-                name,
-                value.secret_version.as_ref().unwrap_or(&value.text)
-            ]))
-        };
-        let values: Vec<_> = used.iter().map(stands_for).collect();
-        let all = json!([self.namespace, self.values.is_some(), values]);
-        Some(Digest::of(all.to_string()).short_hex().into())
+        place = &mut place[key];
     }
+    *place = revision.to_string().into();
+}
+
+impl Variant {
+    /// Statuses and inventories hold this hash, so its form must not change.
+    fn hash(&self, names: &BTreeSet<String>) -> String {
+        let entry = |name: &String| Some(stand_in(name, self.values.as_ref()?.get(name)?));
+        let values: Vec<_> = names.iter().filter_map(entry).collect();
+        let all = json!([self.namespace, self.values.is_some(), values]);
+        Digest::of(all.to_string()).short_hex().into()
+    }
+
+    /// A hash of all that does not depend on the target.
+    fn shared_hash(&self, names: &BTreeSet<String>) -> String {
+        let mut parts = vec![json!(self.namespace), json!(self.values.is_some())];
+        if let Some(values) = &self.values {
+            let entry = |name: &String| Some(stand_in(name, values.shared.get(name)?));
+            parts.extend(names.iter().filter_map(entry));
+            let mut label_keys = values.label_keys.to_vec();
+            label_keys.retain(|(name, _)| names.contains(name));
+            parts.push(json!(label_keys));
+        }
+        Digest::of(json!(parts).to_string()).hex()[..8].into()
+    }
+}
+
+/// What stands for a value in a hash. One of a short password could be reversed by trying them all.
+fn stand_in(name: &str, value: &Text) -> Value {
+    json!([name, value.secret_version.as_ref().unwrap_or(&value.text)])
 }
 
 #[cfg(test)]
@@ -205,7 +300,6 @@ impl Release {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::package::Text;
 
     const YAML: &str = "
 {apiVersion: v1, kind: Namespace, metadata: {name: web}}
@@ -262,6 +356,27 @@ subjects:
             let error = release(None, &values).err().unwrap();
             assert!(error.contains(cause), "{error}");
         }
+    }
+
+    #[test]
+    fn targets_whose_labels_differ_share_the_name_of_a_revision() {
+        let with_label = |label: &str| {
+            let values = Values {
+                own: [("app".into(), label.into())].into(),
+                ..Values::default()
+            };
+            let variant = Variant {
+                namespace: None,
+                values: Some(values),
+            };
+            Release::new(Digest::of(YAML), Arc::new(Package::of_yaml(YAML)), variant).unwrap()
+        };
+        let (first, second) = (with_label("a"), with_label("b"));
+        assert_eq!(first.name, second.name);
+        assert_ne!(first.revision, second.revision);
+
+        let name = |app: &str| release(None, &[("app", app.into())]).unwrap().name;
+        assert_ne!(name("a"), name("b"));
     }
 
     #[test]

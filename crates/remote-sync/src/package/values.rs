@@ -1,30 +1,39 @@
 //! Replaces `${name}` in an object's text, as Flux spells it.
 //!
-//! `${name:=text}` has a default, and `$${name}` stands for `${name}` itself. Only strings change,
-//! and never keys, so a value cannot add structure to an object. A value is not searched again.
+//! `${name:=text}` has a default, and `$${name}` stands for `${name}` itself. A string that is
+//! nothing but `${name:integer}`, `${name:number}` or `${name:boolean}` takes that type. Only strings
+//! change, and never keys, so a value cannot add structure to an object. A value is not searched
+//! again.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock},
 };
 
-use regex::Regex;
-use serde_json::Value;
+use regex::{Captures, Regex};
+use serde::{Deserialize, Serialize};
+use serde_json::{Number, Value};
 
 use super::object::MAX_OBJECT;
 
 #[expect(clippy::unwrap_used, reason = "the pattern is a constant")]
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\$(?<escape>\$)?\{(?<name>[A-Za-z_][A-Za-z0-9_]*)(:=(?<default>[^}]*))?\}")
-        .unwrap()
+    Regex::new(concat!(
+        r"\$(?<escape>\$)?\{(?<name>[A-Za-z_][A-Za-z0-9_]*)",
+        r"(:(?<type>integer|number|boolean))?(:=(?<default>[^}]*))?\}",
+    ))
+    .unwrap()
 });
 
+pub type Texts = BTreeMap<String, Text>;
+
 /// What one name stands for.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Text {
     pub text: String,
     /// The version of the Secret that it comes from, if it does. That stands for it in hashes.
     pub secret_version: Option<String>,
+    pub is_from_image_policy: bool,
 }
 
 impl From<&str> for Text {
@@ -32,6 +41,7 @@ impl From<&str> for Text {
         Self {
             text: text.into(),
             secret_version: None,
+            is_from_image_policy: false,
         }
     }
 }
@@ -40,8 +50,10 @@ impl From<&str> for Text {
 #[derive(Clone, Default, PartialEq)]
 pub struct Values {
     /// These win over the shared ones.
-    pub own: BTreeMap<String, Text>,
-    pub shared: Arc<BTreeMap<String, Text>>,
+    pub own: Texts,
+    pub shared: Arc<Texts>,
+    /// Each name that a target's label may give, with that label's key.
+    pub label_keys: Arc<Vec<(String, String)>>,
 }
 
 impl Values {
@@ -73,8 +85,8 @@ pub fn is_value_name(name: &str) -> bool {
 pub struct Substitution<'a> {
     values: &'a Values,
     pub added_bytes: u64,
-    /// The names whose values have been put in.
-    pub used: BTreeSet<String>,
+    /// The names that it refers to, whether or not they have a value.
+    pub names: BTreeSet<String>,
     pub has_used_secret: bool,
 }
 
@@ -83,19 +95,50 @@ impl<'a> Substitution<'a> {
         Self {
             values,
             added_bytes: 0,
-            used: BTreeSet::new(),
+            names: BTreeSet::new(),
             has_used_secret: false,
         }
     }
 
     pub fn in_value(&mut self, value: &mut Value) -> Result<(), String> {
         match value {
-            Value::String(text) => self.in_text(text),
+            Value::String(text) => {
+                match self.typed(text)? {
+                    Some(typed) => *value = typed,
+                    None => self.in_text(text)?,
+                }
+                Ok(())
+            }
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.in_value(item)),
             Value::Object(fields) => fields
                 .values_mut()
                 .try_for_each(|field| self.in_value(field)),
             _ => Ok(()),
+        }
+    }
+
+    /// The number or the boolean that `text` stands for, if all of it is one placeholder with a type.
+    fn typed(&mut self, text: &str) -> Result<Option<Value>, String> {
+        if !text.starts_with("${") {
+            return Ok(None);
+        }
+        let whole = PLACEHOLDER.captures(text).filter(|found| &found[0] == text);
+        let Some(found) = whole.filter(|found| found.name("type").is_some()) else {
+            return Ok(None);
+        };
+        let written = self.look_up(&found)?.trim();
+        let typed = match &found["type"] {
+            "integer" => written.parse::<i64>().ok().map(Value::from),
+            "number" => written.parse::<Number>().ok().map(Value::from),
+            _ => written.parse::<bool>().ok().map(Value::from),
+        };
+        match typed {
+            Some(typed) => Ok(Some(typed)),
+            None => Err(format!(
+                "the value of {} is no {}",
+                shown(&found),
+                &found["type"]
+            )),
         }
     }
 
@@ -111,9 +154,13 @@ impl<'a> Substitution<'a> {
             copied_to = whole.end();
             if found.name("escape").is_some() {
                 replaced += &whole.as_str()[1..];
+            } else if found.name("type").is_some() {
+                return Err(format!(
+                    "{} has a type, so it cannot be part of a text",
+                    shown(&found)
+                ));
             } else {
-                let default = found.name("default").map(|default| default.as_str());
-                replaced += self.look_up(&found["name"], default)?;
+                replaced += self.look_up(&found)?;
             }
         }
         replaced += &text[copied_to..];
@@ -121,13 +168,15 @@ impl<'a> Substitution<'a> {
         Ok(())
     }
 
-    fn look_up<'t>(&mut self, name: &str, default: Option<&'t str>) -> Result<&'t str, String>
+    fn look_up<'t>(&mut self, found: &Captures<'t>) -> Result<&'t str, String>
     where
         'a: 't,
     {
+        let name = &found["name"];
+        self.names.insert(name.into());
         let Some(value) = self.values.get(name) else {
-            let name = kuik_core::text::shorten(name, 100);
-            return default.ok_or_else(|| format!("${{{name}}} has no value"));
+            let default = found.name("default").map(|default| default.as_str());
+            return default.ok_or_else(|| format!("{} has no value", shown(found)));
         };
         self.added_bytes += value.text.len() as u64;
         if self.added_bytes > MAX_OBJECT.bytes() {
@@ -135,10 +184,14 @@ impl<'a> Substitution<'a> {
                 "its values pass the limit of {MAX_OBJECT} for an object"
             ));
         }
-        self.used.insert(name.into());
         self.has_used_secret |= value.secret_version.is_some();
         Ok(&value.text)
     }
+}
+
+/// A placeholder as messages name it.
+fn shown(found: &Captures) -> String {
+    format!("${{{}}}", kuik_core::text::shorten(&found["name"], 100))
 }
 
 #[cfg(test)]
@@ -183,6 +236,42 @@ mod tests {
             substituted(json!("${b}"), "").unwrap_err(),
             "${b} has no value"
         );
+    }
+
+    #[test]
+    fn a_placeholder_with_a_type_gives_that_type_or_an_error() {
+        let object = json!([
+            "${a:integer}",
+            "${a}",
+            "${b:boolean:=true}",
+            "${b:number:=0.5}"
+        ]);
+        assert_eq!(
+            substituted(object, "3\n").unwrap(),
+            json!([3, "3\n", true, 0.5])
+        );
+        assert_eq!(
+            substituted(json!("$${a:integer}"), "").unwrap(),
+            "${a:integer}"
+        );
+
+        for text in [
+            "",
+            "3x",
+            "[1]",
+            "{\"a\": 1}",
+            "null",
+            "1e999",
+            "NaN",
+            "1, 2",
+        ] {
+            for kind in ["integer", "number", "boolean"] {
+                let error = substituted(json!(format!("${{a:{kind}}}")), text).unwrap_err();
+                assert_eq!(error, format!("the value of ${{a}} is no {kind}"));
+            }
+        }
+        let error = substituted(json!("${a:integer}m"), "3").unwrap_err();
+        assert!(error.contains("part of a text"), "{error}");
     }
 
     #[test]

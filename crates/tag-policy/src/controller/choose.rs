@@ -1,23 +1,25 @@
 //! The decisions of a policy's pass that need no registry.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use controller_kit::watch::Key;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
+    Digest,
     api::flux::{
         Caching, Chosen, HeldBack, ImagePolicy, ImagePolicyStatus, ImageRepository,
         NamespaceSelector,
     },
     conditions::{self, READY},
+    text::{shorten, some_of},
 };
 
 use super::{history::ScanRecord, report};
 use crate::{
     policy::{
         Policy,
-        age::{self, TRACKED},
+        age::{self, Sightings, TRACKED},
         dropped::{Dropped, Step},
     },
     tags::Tags,
@@ -87,26 +89,62 @@ pub fn without_tags(
     }
 }
 
+#[derive(Default)]
 pub struct Shortlist<'a> {
     /// The tags that may be chosen, the best first.
     pub tags: Vec<&'a str>,
     pub dropped: Dropped,
     /// Those of the best that have turned out to be withdrawn.
     pub withdrawn: Vec<&'a str>,
-    pub first_seen: BTreeMap<String, Time>,
+    /// Those that have turned out to be unreadable, with the reasons.
+    pub unreadable: BTreeMap<String, String>,
+    /// There is none if it is zero.
+    pub minimum_age: Option<Duration>,
+    pub sightings: Sightings,
+    /// The tracked tags that are too young, the best first.
+    pub waiting: Vec<&'a str>,
     /// When the next tag comes of age.
     pub changes_at: Option<Timestamp>,
     pub held_back: Option<HeldBack>,
 }
 
+impl Shortlist<'_> {
+    /// Notes what a tag stands for now. Gives the time when that comes of age, if it has not.
+    pub fn note_digest(&mut self, tag: &str, digest: &Digest, now: Timestamp) -> Option<Timestamp> {
+        let minimum = self.minimum_age?;
+        let since = self.sightings.note(tag, digest.as_str(), now);
+        let until = since.checked_add(minimum).unwrap_or(Timestamp::MAX);
+        if let Some(held_back) = &mut self.held_back
+            && held_back.tag == tag
+        {
+            held_back.until = Time(until);
+        }
+        (until > now).then_some(until)
+    }
+
+    /// Records that a tag which seemed old enough has new content.
+    pub fn hold_back(&mut self, tag: &str, until: Timestamp) {
+        self.changes_at = Some(self.changes_at.map_or(until, |earlier| earlier.min(until)));
+        self.held_back.get_or_insert(HeldBack {
+            tag: tag.into(),
+            until: Time(until),
+        });
+    }
+}
+
+/// The reason for an unreadable tag, at a length of which a thousand fit in a status.
+pub fn reason_of(error: &oci_registry::Error) -> String {
+    shorten(&error.to_string(), 250).into()
+}
+
 /// Ranks the tags, and leaves out those that are too young.
 ///
-/// `current` is the tag that is chosen now, and `known` is when tags were first seen.
+/// `current` is the tag that is chosen now. A tag's clock starts only once its digest has been noted.
 pub fn shortlist<'a>(
     policy: &mut Policy,
     tags: &'a Tags,
     current: Option<&str>,
-    known: &BTreeMap<String, Time>,
+    mut sightings: Sightings,
     has_withdrawals: bool,
     now: Timestamp,
 ) -> Shortlist<'a> {
@@ -124,12 +162,10 @@ pub fn shortlist<'a>(
         return Shortlist {
             tags: ranked,
             dropped,
-            withdrawn: Vec::new(),
-            first_seen: BTreeMap::new(),
-            changes_at: None,
-            held_back: None,
+            ..Shortlist::default()
         };
     };
+    let known = &sightings.first_seen;
     // Newer tags may have pushed out some that are coming of age. Those still count.
     if ranked.len() == keep {
         let remembered = tags.iter().filter(|tag| {
@@ -153,18 +189,34 @@ pub fn shortlist<'a>(
         }),
         _ => None,
     };
+    sightings.retain(&ages.first_seen);
+    let waiting = ages.waiting.iter().map(|(tag, _)| *tag);
     Shortlist {
         held_back,
         tags: ages.eligible,
         withdrawn: Vec::new(),
+        unreadable: BTreeMap::new(),
         dropped,
-        first_seen: ages.first_seen,
+        minimum_age: Some(minimum).filter(|minimum| !minimum.is_zero()),
+        sightings,
+        waiting: waiting
+            .filter(|tag| ages.first_seen.contains_key(*tag))
+            .collect(),
         changes_at: ages.waiting.iter().map(|(_, at)| *at).min(),
     }
 }
 
 pub fn describe_held_back(HeldBack { tag, until }: &HeldBack) -> String {
     format!("minimumAge holds {tag} back until {}", until.0)
+}
+
+pub fn describe_unreadable(status: &ImagePolicyStatus) -> Option<String> {
+    if status.unreadable.is_empty() {
+        return None;
+    }
+    let tags = status.unreadable.iter();
+    let phrases = tags.map(|(tag, why)| format!("({tag}: {why})"));
+    Some(format!("passed over: {}", some_of(phrases, 3)))
 }
 
 /// Takes the choice off the status, so that nothing rolls it out.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use controller_kit::{KeyedSemaphore, Permit};
+use jiff::Timestamp;
 use kube::ResourceExt;
 use kuik_core::{
     Digest, Platform, Reference,
@@ -10,7 +11,7 @@ use kuik_core::{
     failure::Failure,
 };
 use oci_registry::{
-    Error, Finding, Remote,
+    Error, Remote,
     signatures::{PublicKey, Unverified},
 };
 use registry_access::trust;
@@ -19,7 +20,7 @@ use withdrawals::Withdrawals;
 
 use super::{
     access::Connector,
-    choose::{MAX_PROBES, Shortlist},
+    choose::{self, MAX_PROBES, Shortlist},
     settings::Settings,
 };
 use crate::policy::dropped::Step;
@@ -53,6 +54,8 @@ enum Verdict {
     /// The tag may be announced, with this digest.
     Qualifies(Option<Digest>),
     Dropped(Step),
+    /// The registry's last word is that its image cannot be read.
+    Unreadable(Error),
 }
 
 pub fn cannot_look_up(tag: &str, cause: impl Display) -> Failure {
@@ -85,6 +88,36 @@ impl Lookup<'_> {
         }
     }
 
+    /// Notes what the tags that are too young stand for, which starts their clocks. None of them can be
+    /// chosen yet, so a failure only puts that off.
+    pub async fn watch_young_tags(&self, shortlist: &mut Shortlist<'_>) {
+        let mut tags = Vec::new();
+        for (rank, tag) in shortlist.waiting.iter().enumerate() {
+            if rank < MAX_PROBES || !shortlist.sightings.digests.contains_key(*tag) {
+                tags.push(*tag);
+            }
+        }
+        if tags.is_empty() {
+            return;
+        }
+        let asking = async {
+            let session = self.open().await?;
+            for tag in tags {
+                match session.remote.digest(&Reference::Tag(tag.into())).await {
+                    Ok(digest) => {
+                        shortlist.note_digest(tag, &digest, Timestamp::now());
+                    }
+                    Err(error) if error.is_transient() => return Err(cannot_look_up(tag, error)),
+                    Err(_) => {}
+                }
+            }
+            Ok(())
+        };
+        if let Err(failure) = self.in_time(asking).await {
+            tracing::debug!("the age of some tags does not count yet: {failure}");
+        }
+    }
+
     /// The best tag that has all of `platforms`, and a signature if the policy asks for one. Those
     /// that do not are counted as dropped.
     pub async fn pick(
@@ -107,12 +140,13 @@ impl Lookup<'_> {
     ) -> Result<Option<Chosen>, Failure> {
         // Most policies need nothing of the registry, and so no Secret is read for them.
         let session = OnceCell::new();
-        for &tag in shortlist.tags.iter().take(MAX_PROBES) {
-            let verdict = match self.verdict_without_asking(tag, requirements) {
+        for tag in shortlist.tags.clone().into_iter().take(MAX_PROBES) {
+            let verdict = match self.verdict_without_asking(tag, requirements, shortlist) {
                 Some(verdict) => verdict,
                 None => {
                     let session = session.get_or_try_init(|| self.open()).await?;
-                    let judged = Box::pin(self.judge(&session.remote, tag, requirements)).await;
+                    let judged =
+                        Box::pin(self.judge(&session.remote, tag, requirements, shortlist)).await;
                     judged.or_else(|error| self.verdict_in_outage(tag, requirements, error))?
                 }
             };
@@ -122,6 +156,12 @@ impl Lookup<'_> {
                     if step == Step::Withdrawn {
                         shortlist.withdrawn.push(tag);
                     }
+                }
+                Verdict::Unreadable(error) => {
+                    shortlist.dropped.add(Step::Unreadable, tag);
+                    shortlist
+                        .unreadable
+                        .insert(tag.into(), choose::reason_of(&error));
                 }
                 Verdict::Qualifies(digest) => {
                     return Ok(Some(Chosen {
@@ -135,8 +175,14 @@ impl Lookup<'_> {
         Ok(None)
     }
 
-    fn verdict_without_asking(&self, tag: &str, requirements: &Requirements) -> Option<Verdict> {
-        if !requirements.platforms.is_empty() || requirements.keys.is_some() {
+    fn verdict_without_asking(
+        &self,
+        tag: &str,
+        requirements: &Requirements,
+        shortlist: &Shortlist,
+    ) -> Option<Verdict> {
+        let needs_age = shortlist.minimum_age.is_some() && !self.is_current(tag);
+        if needs_age || !requirements.platforms.is_empty() || requirements.keys.is_some() {
             return None;
         }
         if self.policy.spec.digest_reflection_policy == DigestReflection::Never {
@@ -166,7 +212,7 @@ impl Lookup<'_> {
         let needs_no_answer = requirements.platforms.is_empty()
             && requirements.keys.is_none()
             && self.policy.spec.digest_reflection_policy == DigestReflection::Never;
-        if needs_no_answer && self.current.is_some_and(|current| current.tag == tag) {
+        if needs_no_answer && self.is_current(tag) {
             return Ok(Verdict::Qualifies(None));
         }
         Err(cannot_look_up(tag, error))
@@ -177,25 +223,34 @@ impl Lookup<'_> {
         remote: &Remote,
         tag: &str,
         requirements: &Requirements<'_>,
+        shortlist: &mut Shortlist<'_>,
     ) -> Result<Verdict, Error> {
-        let reference = Reference::Tag(tag.into());
-        let mut probed = None;
-        if !requirements.platforms.is_empty() {
-            match digest_if_complete(remote, &reference, requirements.platforms)
-                .await
-                .into()
-            {
-                Finding::Present(Some(digest)) => probed = Some(digest),
-                Finding::Present(None) | Finding::Absent(_) => {
-                    return Ok(Verdict::Dropped(Step::LacksPlatform));
-                }
-                Finding::Unknown(error) => return Err(error),
+        let (present, is_complete) = match self.inspect(remote, tag, requirements.platforms).await {
+            Ok(found) => found,
+            Err(error) if error.is_final() => return Ok(Verdict::Unreadable(error)),
+            Err(error) => return Err(error),
+        };
+        let mut digest = self.kept_digest(tag);
+        if digest.is_none()
+            && let Some(until) = shortlist.note_digest(tag, &present, Timestamp::now())
+        {
+            if !self.is_current(tag) {
+                shortlist.hold_back(tag, until);
+                return Ok(Verdict::Dropped(Step::TooYoung));
+            }
+            // What is announced stands until its successor under the same tag is of age.
+            digest = self
+                .announced_digest()
+                .filter(|announced| *announced != present);
+            if digest.is_some() {
+                shortlist.hold_back(tag, until);
             }
         }
-        let digest = match self.kept_digest(tag).or(probed) {
-            Some(digest) => digest,
-            None => remote.digest(&reference).await?,
-        };
+        // The platforms of a digest that stands were checked when it was announced.
+        if !is_complete && digest.as_ref().is_none_or(|standing| *standing == present) {
+            return Ok(Verdict::Dropped(Step::LacksPlatform));
+        }
+        let digest = digest.unwrap_or(present);
         if self.withdrawals.of_digest(&digest).is_some() {
             return Ok(Verdict::Dropped(Step::Withdrawn));
         }
@@ -214,25 +269,38 @@ impl Lookup<'_> {
         Ok(Verdict::Qualifies(is_reflected.then_some(digest)))
     }
 
+    /// The digest of a tag, and whether its image has every one of `platforms`.
+    async fn inspect(
+        &self,
+        remote: &Remote,
+        tag: &str,
+        platforms: &[Platform],
+    ) -> Result<(Digest, bool), Error> {
+        let reference = Reference::Tag(tag.into());
+        if platforms.is_empty() {
+            return match self.kept_digest(tag) {
+                Some(kept) => Ok((kept, true)),
+                None => Ok((remote.digest(&reference).await?, true)),
+            };
+        }
+        let content = remote.content(remote.manifest(&reference).await?).await?;
+        let is_offered = |wanted: &Platform| content.manifest_for(wanted).is_some();
+        let is_complete = platforms.iter().all(is_offered);
+        Ok((content.digest, is_complete))
+    }
+
+    fn is_current(&self, tag: &str) -> bool {
+        self.current.is_some_and(|current| current.tag == tag)
+    }
+
+    fn announced_digest(&self) -> Option<Digest> {
+        self.current?.digest.as_ref()?.parse().ok()
+    }
+
     /// Under IfNotPresent, the digest that the status already gives for `tag`.
     fn kept_digest(&self, tag: &str) -> Option<Digest> {
-        let current = self.current?;
-        let reflection = self.policy.spec.digest_reflection_policy;
-        if reflection != DigestReflection::IfNotPresent || current.tag != tag {
-            return None;
-        }
-        current.digest.as_ref()?.parse().ok()
+        let is_kept = self.policy.spec.digest_reflection_policy == DigestReflection::IfNotPresent;
+        self.announced_digest()
+            .filter(|_| is_kept && self.is_current(tag))
     }
-}
-
-/// The digest of a tag, if its image has every one of `platforms`.
-async fn digest_if_complete(
-    remote: &Remote,
-    tag: &Reference,
-    platforms: &[Platform],
-) -> Result<Option<Digest>, Error> {
-    let manifest = remote.manifest(tag).await?;
-    let content = remote.content(manifest).await?;
-    let is_offered = |wanted: &Platform| content.manifest_for(wanted).is_some();
-    Ok(platforms.iter().all(is_offered).then_some(content.digest))
 }

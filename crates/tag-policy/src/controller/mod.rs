@@ -14,7 +14,6 @@ mod history;
 mod lookup;
 mod metrics;
 mod notify;
-mod pass_limit;
 mod policy;
 mod report;
 mod repository;
@@ -25,7 +24,7 @@ mod settings;
 use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
-    Controller, KeyedSemaphore, Process,
+    Controller, KeyedSemaphore, PassLimit, Process,
     queue::{Passes, Queue},
     watch::{Cache, Key, is_edited},
 };
@@ -37,13 +36,13 @@ use withdrawals::Withdrawals;
 pub use self::flags::Flags;
 use self::{
     access::Connector, caching::CacheLink, cloud::CloudAccess, history::ScanHistory,
-    notify::Notifier, pass_limit::PassLimit, policy::PolicyReconciler,
-    repository::RepositoryReconciler, scope::Scope,
+    notify::Notifier, policy::PolicyReconciler, repository::RepositoryReconciler, scope::Scope,
 };
 
 /// The queue's own limit would let a registry that hangs hold up all others. So passes are bounded
-/// by [`pass_limit`] instead, and by a semaphore for each registry.
+/// by a [`PassLimit`] instead, and by a semaphore for each registry.
 const PASSES_AT_ONCE: usize = usize::MAX;
+const PASSES_AT_WORK: usize = 256;
 /// Scans have this many permits at each registry, and so have the look-ups of policies.
 const AT_ONCE_PER_REGISTRY: usize = 16;
 /// Withdrawals from Git come together, and each pass after one asks a registry.
@@ -55,8 +54,8 @@ pub struct TagPolicy {
     choosing: PolicyReconciler,
     repository_queue: Queue<Key>,
     policy_queue: Queue<Key>,
-    scan_limit: PassLimit,
-    choice_limit: PassLimit,
+    scan_limit: PassLimit<()>,
+    choice_limit: PassLimit<()>,
 }
 
 impl TagPolicy {
@@ -120,8 +119,8 @@ impl TagPolicy {
             choosing,
             repository_queue,
             policy_queue,
-            scan_limit: PassLimit::default(),
-            choice_limit: PassLimit::default(),
+            scan_limit: PassLimit::new(PASSES_AT_WORK),
+            choice_limit: PassLimit::new(PASSES_AT_WORK),
         });
         controller.follow_changes();
         controller.follow_the_image_cache();
@@ -228,7 +227,7 @@ impl Controller for TagPolicy {
                 let this = self.clone();
                 async move {
                     let start = || this.scanning.reconcile(&key);
-                    this.scan_limit.run(start).await
+                    this.scan_limit.run((), start).await
                 }
             },
         );
@@ -243,7 +242,7 @@ impl Controller for TagPolicy {
                 let this = self.clone();
                 async move {
                     let start = || this.choosing.reconcile(&key);
-                    this.choice_limit.run(start).await
+                    this.choice_limit.run((), start).await
                 }
             },
         );

@@ -13,6 +13,7 @@ use controller_kit::{
     write,
 };
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     api::flux::{Caching, Chosen, ImagePolicy, ImagePolicyStatus, ImageRepository},
     duration,
@@ -36,7 +37,7 @@ use super::{
     settings::{SHORTEST_INTERVAL, Settings},
 };
 use crate::{
-    policy::{Policy, dropped::Step},
+    policy::{Policy, age::Sightings, dropped::Step},
     tags::Tags,
 };
 
@@ -178,7 +179,9 @@ impl Evaluation<'_> {
             self.come_back_within(interval);
         }
 
+        Box::pin(lookup.watch_young_tags(&mut shortlist)).await;
         let picked = Box::pin(lookup.pick(&mut shortlist, &policy.platforms)).await;
+        self.record_findings(&mut shortlist);
         // Whatever else comes of the pass, a choice that is known to be withdrawn does not stand.
         let is_withdrawn = |chosen: &Chosen| shortlist.withdrawn.contains(&chosen.tag.as_str());
         if current.as_ref().is_some_and(is_withdrawn) {
@@ -186,11 +189,13 @@ impl Evaluation<'_> {
         }
         let picked = self.retry_if_failed(picked)?;
         self.reconciler.failed_lookups.lock().remove(self.key);
-        // A release can gain its last platform or a signature, and a tag can move to withdrawn
-        // content or away from it, with no change to the list of tags.
+        // A release can gain its last platform or a signature, and a tag can move to other content,
+        // with no change to the list of tags.
         let may_change = |step| shortlist.dropped.count(step) > 0;
         if may_change(Step::LacksPlatform)
             || may_change(Step::Unsigned)
+            || may_change(Step::Unreadable)
+            || may_change(Step::TooYoung)
             || !self.reconciler.withdrawals.is_empty()
         {
             self.come_back_within(settings.interval);
@@ -203,6 +208,7 @@ impl Evaluation<'_> {
         let Some(chosen) = picked else {
             let mut sentences = vec![policy.failure(&shortlist.dropped)];
             sentences.extend(held_back);
+            sentences.extend(choose::describe_unreadable(&self.status));
             return Err(Failure::retrying("Failure", sentences.join("; ")));
         };
 
@@ -212,6 +218,7 @@ impl Evaluation<'_> {
         if !shortlist.withdrawn.is_empty() {
             sentences.push(format!("withdrawn: {}", some_of(&shortlist.withdrawn, 3)));
         }
+        sentences.extend(choose::describe_unreadable(&self.status));
         sentences.extend(policy.warning());
         sentences.extend(cache_note);
         Ok(Some(sentences.join("; ")))
@@ -252,13 +259,14 @@ impl Evaluation<'_> {
             self.status.build_times.clear();
             return Ok(());
         };
-        let known = &mut self.status.build_times;
-        let progress = build_times::complete(known, &candidates, lookup).await;
+        let progress = build_times::complete(&mut self.status, &candidates, lookup).await;
         if let Progress::Lacks(count) = self.retry_if_failed(progress)? {
             self.come_back_within(build_times::PAUSE);
             let message = format!("the build times of {count} tags are still to be read");
             return Err(Failure::waiting("ReadingBuildTimes", message));
         }
+        let ranked = build_times::require_a_ranking(&self.status.build_times, lookup).await;
+        self.retry_if_failed(ranked)?;
         policy.set_build_times(self.status.build_times.clone());
         Ok(())
     }
@@ -337,6 +345,7 @@ impl Evaluation<'_> {
         let current = self.status.latest_ref.clone()?;
         if current.name != repository.spec.image {
             self.status.first_seen.clear();
+            self.status.seen_digests.clear();
             self.status.build_times.clear();
             return None;
         }
@@ -349,20 +358,40 @@ impl Evaluation<'_> {
         tags: &'t Tags,
         current: Option<&Chosen>,
     ) -> Shortlist<'t> {
-        let now = Timestamp::now();
-        let current_tag = current.map(|current| current.tag.as_str());
-        let known = &self.status.first_seen;
-        let has_withdrawals = !self.reconciler.withdrawals.is_empty();
-        let mut shortlist =
-            choose::shortlist(policy, tags, current_tag, known, has_withdrawals, now);
-        self.status.first_seen = std::mem::take(&mut shortlist.first_seen);
-        self.status.held_back = shortlist.held_back.take();
-        if let Some(time) = shortlist.changes_at
-            && let Ok(delay) = now.duration_until(time).try_into()
+        let mut sightings = Sightings {
+            first_seen: self.status.first_seen.clone(),
+            digests: self.status.seen_digests.clone(),
+        };
+        if let Some(current) = current
+            && let Some(digest) = &current.digest
         {
-            self.come_back_within(delay);
+            let seen = sightings.digests.entry(current.tag.clone());
+            seen.or_insert_with(|| digest.clone());
         }
-        shortlist
+        let current_tag = current.map(|current| current.tag.as_str());
+        let has_withdrawals = !self.reconciler.withdrawals.is_empty();
+        let now = Timestamp::now();
+        choose::shortlist(policy, tags, current_tag, sightings, has_withdrawals, now)
+    }
+
+    /// What has been seen of the tags is kept, whether or not the pass ends in a choice.
+    fn record_findings(&mut self, shortlist: &mut Shortlist<'_>) {
+        let status = &mut self.status;
+        let sightings = std::mem::take(&mut shortlist.sightings);
+        status.first_seen = sightings.first_seen;
+        status.seen_digests = sightings.digests;
+        status.held_back = shortlist.held_back.take();
+        // A tag's build time is read once, so the reason why that has failed stays.
+        let is_undated = |time: &Time| time.0 == Timestamp::UNIX_EPOCH;
+        status
+            .unreadable
+            .retain(|tag, _| status.build_times.get(tag).is_some_and(is_undated));
+        status.unreadable.append(&mut shortlist.unreadable);
+
+        if let Some(time) = shortlist.changes_at {
+            let delay = Timestamp::now().duration_until(time);
+            self.come_back_within(delay.try_into().unwrap_or_default());
+        }
     }
 
     /// Asks the image cache for the choice, and gives what the Ready message should say of that. An

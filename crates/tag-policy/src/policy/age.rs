@@ -1,9 +1,10 @@
-//! `minimumAge`: when tags were first seen, kept in a status of bounded size.
+//! `minimumAge`: when each tag was first seen with its present content, kept in a status of bounded size.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kuik_core::duration::next_second;
 
 /// How many of the best tags are always tracked. As many again are tracked after newer ones have
 /// pushed them out, so that a busy repository cannot keep every tag young.
@@ -31,8 +32,7 @@ pub fn sort_out<'a>(
     minimum: Duration,
     now: Timestamp,
 ) -> Ages<'a> {
-    // A status holds whole seconds. Rounding up never makes a tag eligible early.
-    let this_second = Timestamp::from_second(now.as_second() + 1).unwrap_or(now);
+    let this_second = next_second(now);
     let seen = |tag: &str| known.get(tag).map_or(this_second, |time| time.0);
     let comes_of_age = |tag: &str| seen(tag).checked_add(minimum).unwrap_or(Timestamp::MAX);
     let is_eligible =
@@ -64,6 +64,33 @@ pub fn sort_out<'a>(
     }
 }
 
+/// Since when each tracked tag has stood for its content.
+#[derive(Default)]
+pub struct Sightings {
+    pub first_seen: BTreeMap<String, Time>,
+    pub digests: BTreeMap<String, String>,
+}
+
+impl Sightings {
+    /// Notes what a tag stands for now, and gives the time since when it has.
+    ///
+    /// A time without a digest stands: an earlier release of kuik has recorded none.
+    pub fn note(&mut self, tag: &str, digest: &str, now: Timestamp) -> Timestamp {
+        let earlier = self.digests.insert(tag.into(), digest.into());
+        if earlier.is_some_and(|earlier| earlier != digest) {
+            self.first_seen.remove(tag);
+        }
+        let first_seen = self.first_seen.entry(tag.into());
+        first_seen.or_insert(Time(next_second(now))).0
+    }
+
+    /// Forgets the tags that are no longer tracked.
+    pub fn retain(&mut self, tracked: &BTreeMap<String, Time>) {
+        self.first_seen.retain(|tag, _| tracked.contains_key(tag));
+        self.digests.retain(|tag, _| tracked.contains_key(tag));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -92,6 +119,15 @@ mod tests {
         };
         assert_eq!(eligible_at(60), ["1"]);
         assert_eq!(eligible_at(61), ["2", "1"]);
+    }
+
+    #[test]
+    fn other_content_starts_the_clock_again() {
+        let mut sightings = Sightings::default();
+        assert_eq!(sightings.note("1", "a", at(0)), at(1));
+        assert_eq!(sightings.note("1", "a", at(50)), at(1));
+        assert_eq!(sightings.note("1", "b", at(60)), at(61));
+        assert_eq!(sightings.note("1", "a", at(70)), at(71));
     }
 
     #[test]

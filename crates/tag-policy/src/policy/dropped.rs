@@ -13,6 +13,7 @@ pub enum Step {
     NotNumber,
     NoBuildTime,
     TooYoung,
+    Unreadable,
     LacksPlatform,
     Unsigned,
     Withdrawn,
@@ -20,7 +21,7 @@ pub enum Step {
 
 impl Step {
     /// In the order of their declaration, which is that of the ranking.
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 11] = [
         Self::Pattern,
         Self::NotSemver,
         Self::Prerelease,
@@ -28,6 +29,7 @@ impl Step {
         Self::NotNumber,
         Self::NoBuildTime,
         Self::TooYoung,
+        Self::Unreadable,
         Self::LacksPlatform,
         Self::Unsigned,
         Self::Withdrawn,
@@ -43,8 +45,11 @@ impl Step {
             Self::NotNumber => {
                 "not numbers, which fails a numerical policy unless filterTags leaves them out"
             }
-            Self::NoBuildTime => "without a build time after 1970",
+            Self::NoBuildTime => {
+                "whose images carry no real build time, as with reproducible builds"
+            }
             Self::TooYoung => "younger than minimumAge",
+            Self::Unreadable => "that cannot be read",
             Self::LacksPlatform => "without one of requirePlatforms",
             Self::Unsigned => "not signed by a trusted key",
             Self::Withdrawn => "withdrawn",

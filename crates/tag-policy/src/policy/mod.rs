@@ -21,7 +21,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Platform,
-    api::flux::{Choice, ImagePolicySpec, Order, TagFilter},
+    api::flux::{Choice, DigestReflection, ImagePolicySpec, Order, TagFilter},
     duration,
     pattern::{Pattern, Template},
     text::{shorten, some_of},
@@ -32,12 +32,20 @@ use version::Version;
 
 const MAX_EXTRACT_LEN: usize = 1024;
 
+/// Reproducible builds claim a fixed time, such as the start of 1970, 1980 or 2000. No image was built
+/// before 2013.
+pub fn is_real_build_time(time: Timestamp) -> bool {
+    const START_OF_2013: i64 = 1_356_998_400;
+    time.as_second() >= START_OF_2013
+}
+
 pub struct Policy {
     filter: Filter,
     rule: Rule,
     pub minimum_age: Option<Duration>,
     pub platforms: Vec<Platform>,
     needs_signature: bool,
+    reflects_digest: bool,
 }
 
 enum Filter {
@@ -98,9 +106,8 @@ impl Rule {
 
     fn sort_key(&self, tag: &str, value: &str) -> Result<SortKey, Step> {
         match self {
-            // Reproducible builds all claim the start of 1970.
             Self::BuildTime(times) => match times.get(tag) {
-                Some(Time(time)) if *time > Timestamp::UNIX_EPOCH => Ok(SortKey::Time(*time)),
+                Some(Time(time)) if is_real_build_time(*time) => Ok(SortKey::Time(*time)),
                 _ => Err(Step::NoBuildTime),
             },
             Self::Alphabetical(_) => Ok(SortKey::Text),
@@ -165,12 +172,13 @@ impl Policy {
             minimum_age: minimum_age.map_err(|why| anyhow!("spec.minimumAge: {why}"))?,
             platforms: platforms.map_err(|why| anyhow!("spec.requirePlatforms: {why}"))?,
             needs_signature: spec.verify.is_some(),
+            reflects_digest: spec.digest_reflection_policy != DigestReflection::Never,
         })
     }
 
     /// Whether the best tag may yet be passed over for what its image lacks.
     pub fn inspects_images(&self) -> bool {
-        self.needs_signature || !self.platforms.is_empty()
+        self.needs_signature || self.reflects_digest || !self.platforms.is_empty()
     }
 
     pub fn ranks_by_build_time(&self) -> bool {

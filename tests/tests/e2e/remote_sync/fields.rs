@@ -1,14 +1,15 @@
 //! What becomes of an object's fields: those that are refused, left behind, or owned by others.
 
 use anyhow::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
 use kuik_tests::{
     api::{Api, text},
-    consistently,
+    consistently, eventually,
     objects::{object, pod_spec, with, workload},
 };
 use serde_json::{Value, json};
 
-use super::{SET, World, map, secrets, summary, target, uid};
+use super::{SET, World, annotated, map, secrets, summary, target, uid};
 
 fn deployment(label: &str) -> Value {
     let deployment = workload("Deployment", label, pod_spec(&["registry.example/web:1"]));
@@ -34,7 +35,7 @@ fn job(image: &str) -> Value {
     )
 }
 
-async fn complete_job(api: &Api) -> Result<Value> {
+pub async fn complete_job(api: &Api) -> Result<Value> {
     let time = "2026-01-01T00:00:00Z";
     let conditions =
         ["SuccessCriteriaMet", "Complete"].map(|kind| json!({"type": kind, "status": "True"}));
@@ -209,5 +210,145 @@ async fn a_job_counts_once_complete_runs_once_and_is_replaced_only_if_asked() ->
         .apply_to_east(&[job("registry.example/migrate:3")])
         .await?;
     assert_eq!(east.list("Job").await?.len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn edits_by_kubectl_are_undone_but_for_a_restart_and_what_is_ignored() -> Result<()> {
+    let world = World::start().await?;
+    let east = &world.east.api;
+    let variables =
+        json!([{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]);
+    let mut web = deployment("web");
+    web["spec"]["template"]["spec"]["containers"][0]["env"] = variables;
+    let merged = annotated(
+        map("merged", "1"),
+        "kustomize.toolkit.fluxcd.io/ssa",
+        "Merge",
+    );
+    let package = |value| [web.clone(), map("plain", value), merged.clone()];
+    let ignored = json!([{"name": "plain", "paths": ["/data/tuned"]}]);
+    world
+        .sync("app", secrets(&["east"]), json!({"ignoreDrift": ignored}))
+        .await?;
+    world.apply_to_east(&package("1")).await?;
+    let template =
+        async || anyhow::Ok(east.get("Deployment", "web").await?["spec"]["template"].take());
+
+    east.kubectl(&["rollout", "restart", "deployment/web"])
+        .await?;
+    let restarted = template().await?;
+    let added = r#"--patch={"data": {"added": "1", "tuned": "1"}}"#;
+    east.kubectl(&["patch", "configmap", "plain", "merged", added])
+        .await?;
+    east.kubectl(&["set", "env", "deployment/web", "NODE=fixed", "DEBUG=1"])
+        .await?;
+    eventually("the variables are restored", async || {
+        Ok(template().await? == restarted)
+    })
+    .await?;
+
+    world.apply_to_east(&package("2")).await?;
+    let data = async |name| anyhow::Ok(east.get("ConfigMap", name).await?["data"].take());
+    assert_eq!(data("plain").await?, json!({"value": "2", "tuned": "1"}));
+    assert_eq!(data("merged").await?["added"], "1");
+    assert_eq!(template().await?, restarted);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_list_with_repeats_ends_up_as_kubectl_apply_leaves_it() -> Result<()> {
+    let mut world = World::start().await?;
+    let (east, west) = (world.east.api.clone(), world.west.api.clone());
+    let variables = |last: &str| json!([{"name": "PATH", "value": "/usr/bin"}, {"name": "PATH", "value": last}]);
+    let with_repeats = |mut workload: Value, last: &str| {
+        let pod = &mut workload["spec"]["template"]["spec"];
+        pod["containers"][0]["env"] = variables(last);
+        pod["containers"][0]["ports"] = json!([{"name": "http", "containerPort": 80}, {"name": "metrics", "containerPort": 80}]);
+        pod["imagePullSecrets"] = json!([{"name": "login"}, {"name": "login"}]);
+        let alias = |name| json!({"ip": "10.0.0.1", "hostnames": [name]});
+        pod["hostAliases"] = json!([alias("a"), alias("b")]);
+        workload
+    };
+    let migration = with_repeats(job("registry.example/migrate:1"), "$(PATH):/opt/tools");
+    world
+        .sync("app", secrets(&["east"]), json!({"force": true}))
+        .await?;
+
+    let first = with_repeats(deployment("web"), "$(PATH):/opt/tools");
+    let mut first_run = None;
+    for web in [
+        with(first, "/spec/template/spec/hostname", "dropped"),
+        with_repeats(deployment("web"), "$(PATH):/opt/other"),
+        deployment("web"),
+        with_repeats(deployment("web"), "$(PATH):/opt/again"),
+    ] {
+        world
+            .apply_to_east(&[web.clone(), migration.clone()])
+            .await?;
+        let file = world.sandbox.write("web.json", web.to_string())?;
+        let _ = west.delete("Deployment", "web").await;
+        west.kubectl(&["apply", "-f", &file]).await?;
+        assert_eq!(
+            east.get("Deployment", "web").await?["spec"],
+            west.get("Deployment", "web").await?["spec"]
+        );
+        let run = uid(&east, "Job", "migrate").await?;
+        assert_eq!(*first_run.get_or_insert(run.clone()), run);
+    }
+
+    let generation =
+        async || anyhow::Ok(east.get("Deployment", "web").await?["metadata"]["generation"].take());
+    let before = generation().await?;
+    world.controller.restart().await?;
+    consistently(3, "nothing is rolled or run again", async || {
+        Ok(generation().await? == before && Some(uid(&east, "Job", "migrate").await?) == first_run)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_change_that_is_accepted_and_not_taken_is_reported_or_forced() -> Result<()> {
+    let world = World::start().await?;
+    let east = &world.east.api;
+    let key = rcgen::KeyPair::generate()?;
+    let request = rcgen::CertificateParams::default()
+        .serialize_request(&key)?
+        .pem()?;
+    // The API server keeps the whole spec of this kind, whatever an update says.
+    let package = |seconds: u32, cpu: &str| {
+        let spec = json!({
+            "request": BASE64_STANDARD.encode(&request),
+            "signerName": "example.com/signer",
+            "usages": ["client auth"],
+            "expirationSeconds": seconds,
+        });
+        let quota = object("v1", "ResourceQuota", "all", json!({"hard": {"cpu": cpu}}));
+        [
+            object(
+                "certificates.k8s.io/v1",
+                "CertificateSigningRequest",
+                "web",
+                spec,
+            ),
+            quota,
+        ]
+    };
+    world.sync("app", secrets(&["east"]), json!({})).await?;
+    world.roll_out("app", &package(600, "500m")).await?;
+    // This comes back in another spelling, which is no refusal.
+    world.roll_out("app", &package(600, "0.5")).await?;
+
+    world.publish("app", &package(900, "0.5")).await?;
+    world
+        .says("app", &["keeps the old value of /spec/expirationSeconds"])
+        .await?;
+    world
+        .api
+        .patch(SET, "app", json!({"spec": {"force": true}}))
+        .await?;
+    world.roll_out("app", &package(900, "0.5")).await?;
+    let seconds = east.kubectl(&["get", "csr/web", "-o=jsonpath={.spec.expirationSeconds}"]);
+    assert_eq!(seconds.await?, "900");
     Ok(())
 }

@@ -3,12 +3,17 @@
 mod applications;
 mod deletions;
 mod fields;
+mod guide;
+mod health;
 mod logins;
+mod marks;
 mod packages;
+mod rollbacks;
 mod rollouts;
 mod sources;
 mod targets;
 mod values;
+mod waves;
 mod withdrawals;
 
 use anyhow::Result;
@@ -42,6 +47,10 @@ fn map(name: &str, value: &str) -> Value {
         "metadata": {"name": name},
         "data": {"value": value},
     })
+}
+
+fn annotated(object: Value, key: &str, value: &str) -> Value {
+    with(object, "/metadata/annotations", json!({key: value}))
 }
 
 fn namespace(name: &str) -> Value {
@@ -91,6 +100,51 @@ fn widgets(versions: &[&str]) -> Value {
         "widgets.example.com",
         spec,
     )
+}
+
+/// A Widget. Under [`widget_health`] it is healthy unless `state` or its status says otherwise.
+fn widget(state: &str) -> Value {
+    object("example.com/v1", "Widget", "app", json!({"state": state}))
+}
+
+fn widget_health() -> Value {
+    json!([{
+        "apiVersion": "example.com/v1",
+        "kind": "Widget",
+        "failed": "spec.state.startsWith('broken')",
+        "current": "!has(spec.sick)",
+    }])
+}
+
+/// Makes a cluster's Widget unhealthy or healthy, as a controller would that has a field of its own.
+async fn set_sick(plane: &ControlPlane, is_sick: bool) -> Result<()> {
+    let patch = json!({"spec": {"sick": is_sick.then_some(true)}});
+    patch_widget(plane, patch).await
+}
+
+async fn patch_widget(plane: &ControlPlane, patch: Value) -> Result<()> {
+    let patch = format!("--patch={patch}");
+    let args = [
+        "patch",
+        "widget/app",
+        "--type=merge",
+        "--field-manager=operator",
+        &patch,
+    ];
+    plane.api.kubectl(&args).await.map(drop)
+}
+
+async fn widget_state(plane: &ControlPlane) -> Result<String> {
+    let args = ["get", "widget/app", "-o=jsonpath={.spec.state}"];
+    plane.api.kubectl(&args).await
+}
+
+/// East is the canary, and west follows.
+fn two_waves() -> Value {
+    json!([
+        {"kind": "Secret", "name": "east"},
+        {"kind": "Secret", "name": "west", "wave": 1},
+    ])
 }
 
 /// The status of one target of a resource.
@@ -205,6 +259,12 @@ impl World {
             .until(SET, name, |set| is_ready_with(set, &digest))
             .await
             .map(drop)
+    }
+
+    /// Runs `kubectl kuik release`, and gives what it has printed.
+    async fn release(&self, args: &[&str]) -> Result<String> {
+        let args = [&["release"], args].concat();
+        self.api.kuik(&args).await?.success()
     }
 
     /// Waits until the message of a resource's Ready condition says all of `parts`.

@@ -79,6 +79,26 @@ async fn only_a_signed_tag_is_chosen_and_an_outage_chooses_no_older_one() -> Res
         &["1.1.0", "503"],
     );
     assert_eq!(in_outage["status"]["latestRef"], status["latestRef"]);
+
+    // The bundle is now where a registry with the referrers API has it, and that API is broken.
+    for code in [500, 403, 401, 400] {
+        let list_tag = format!("/manifests/sha256-{}", signed.hex());
+        let referrers = format!("/referrers/{signed}");
+        world.front.when(move |seen| {
+            if seen.uri.ends_with(&list_tag) {
+                return Fault::status(404);
+            }
+            seen.uri
+                .ends_with(&referrers)
+                .then(|| Fault::status(code))?
+        });
+        let in_outage = world.reconcile(POLICY, "app").await?;
+        assert_eq!(
+            in_outage["status"]["latestRef"], status["latestRef"],
+            "{code}"
+        );
+        assert_eq!(condition(&in_outage, "Ready")["status"], "False", "{code}");
+    }
     Ok(())
 }
 
@@ -122,4 +142,95 @@ async fn the_last_build_is_chosen_and_each_tag_is_read_once() -> Result<()> {
     world.chooses("app", "f00").await?;
     world.front.when(|_| None);
     world.chooses("app", "1").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_tag_is_passed_over_only_for_an_answer_that_is_final() -> Result<()> {
+    let world = World::start(&[]).await?;
+    for (tag, year) in [("1.0.0", 2021), ("1.1.0", 2022), ("1.2.0", 2023)] {
+        let image =
+            Image::for_platform(tag, "linux/amd64").built_at(&format!("{year}-01-01T00:00:00Z"));
+        world.upstream.push(&format!("app:{tag}"), &image).await?;
+    }
+    world
+        .front
+        .when_asked_for("/manifests/1.2.0", Fault::web_page);
+    let by_time = json!({"imageRepositoryRef": {"name": "app"}, "policy": {"buildTime": {}}});
+    let by_platform = with(
+        policy("platform", "app", "*"),
+        "/spec/requirePlatforms",
+        json!(["linux/amd64"]),
+    );
+    for object in [
+        repository("app", &world.app()),
+        flux(POLICY, "time", by_time),
+        by_platform,
+    ] {
+        world.api.create(object).await?;
+    }
+    for name in ["time", "platform"] {
+        assert_mentions(
+            world.api.reason(POLICY, name, "Failure").await?,
+            &["cannot look up the tag 1.2.0"],
+        );
+    }
+
+    let schema_1 = || Fault::reply(json!({"schemaVersion": 1, "fsLayers": []}).to_string());
+    world.front.when_asked_for("/manifests/1.2.0", schema_1);
+    for name in ["time", "platform"] {
+        world.chooses(name, "1.1.0").await?;
+        let again = world.reconcile(POLICY, name).await?;
+        assert_mentions(
+            &condition(&again, "Ready")["message"],
+            &["passed over: (1.2.0", "schema 1"],
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_fixed_date_is_no_build_time() -> Result<()> {
+    let world = World::start(&[]).await?;
+    for (name, time) in [
+        ("buildpacks", "1980-01-01T00:00:01Z"),
+        ("pinned", "2020-02-02T00:00:00Z"),
+    ] {
+        for tag in ["a", "b"] {
+            let image = Image::new(tag).built_at(time);
+            world
+                .upstream
+                .push(&format!("{name}:{tag}"), &image)
+                .await?;
+        }
+        world
+            .api
+            .create(repository(name, &format!("{}/{name}", world.front.host)))
+            .await?;
+        let spec = json!({"imageRepositoryRef": {"name": name}, "policy": {"buildTime": {}}});
+        world.api.create(flux(POLICY, name, spec)).await?;
+        assert_mentions(
+            world.api.reason(POLICY, name, "Failure").await?,
+            &["no real build time"],
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_list_that_is_cut_without_a_link_is_read_to_its_end() -> Result<()> {
+    let world = World::start(&[]).await?;
+    world.front.when(|seen| {
+        let after = seen.param("last").unwrap_or_default();
+        let tags = (1000..3000).map(|number| format!("1.0.{number}"));
+        let page: Vec<_> = tags.filter(|tag| *tag > after).take(1000).collect();
+        Fault::reply(json!({"tags": page}).to_string())
+    });
+    world.api.create(repository("app", &world.app())).await?;
+    world.api.create(policy("app", "app", "*")).await?;
+    world.api.reason(POLICY, "app", "Succeeded").await?;
+    assert_eq!(
+        world.api.get(POLICY, "app").await?["status"]["latestRef"]["tag"],
+        "1.0.2999"
+    );
+    Ok(())
 }

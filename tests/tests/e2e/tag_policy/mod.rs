@@ -1,5 +1,6 @@
 //! The tag policy controller.
 
+mod aging;
 mod choosing;
 mod eval;
 mod flux_flags;

@@ -109,6 +109,34 @@ spec:
                   Deletes an object and makes it anew when a change of it is refused, as that of a Job is.
                   This never covers a Namespace, a CRD or a volume.
                 type: boolean
+              healthCheckExprs:
+                description: When custom resources are healthy.
+                items:
+                  description: When the objects of one kind are healthy, in CEL. The fields are those of Flux's Kustomization.
+                  properties:
+                    apiVersion:
+                      description: The objects' group and version. Only the group is compared.
+                      type: string
+                    current:
+                      description: True once the object is healthy.
+                      type: string
+                    failed:
+                      description: True if the object has failed. This is asked second.
+                      nullable: true
+                      type: string
+                    inProgress:
+                      description: True while the object is on its way. This is asked first.
+                      nullable: true
+                      type: string
+                    kind:
+                      description: Their kind. Without one, this is for every kind of the group that has no check of its own.
+                      nullable: true
+                      type: string
+                  required:
+                  - apiVersion
+                  - current
+                  type: object
+                type: array
               ignoreDrift:
                 description: Fields that are set when their object is created, and then left to the cluster.
                 items:
@@ -179,6 +207,12 @@ spec:
                     description: A label selector as kubectl takes it, such as `pool=gpu`. Without one, every Linux node.
                     type: string
                 type: object
+              rollbackAfter:
+                description: |-
+                  A target that is not healthy this long after a new revision began to change it goes back to
+                  its last good revision, and no other target gets the new one.
+                nullable: true
+                type: string
               suspend:
                 description: Stops applying.
                 type: boolean
@@ -326,6 +360,35 @@ spec:
                   - name
                   type: object
                 type: array
+              waves:
+                description: What each wave of `clusterRefs` must show before the next one starts.
+                items:
+                  description: What a wave must show before the next one starts.
+                  properties:
+                    approval:
+                      description: Holds each new revision back from this wave until a person has approved it.
+                      type: boolean
+                    maxConcurrent:
+                      description: How many of its targets may be on their way to a new revision at once. By default all.
+                      format: int32
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    optional:
+                      description: Lets the rollout go on while this wave has no target.
+                      type: boolean
+                    soak:
+                      description: How long each target must stay healthy with a new revision before it counts as Ready.
+                      nullable: true
+                      type: string
+                    wave:
+                      description: The wave's number, as in `clusterRefs`.
+                      format: int32
+                      type: integer
+                  required:
+                  - wave
+                  type: object
+                type: array
             type: object
           status:
             description: How the rollout stands.
@@ -413,13 +476,62 @@ spec:
                 description: The digest that is being rolled out.
                 nullable: true
                 type: string
+              failed:
+                description: The last revisions that have failed, the latest first. They are not tried again.
+                items:
+                  description: A revision that was not healthy on a target within `rollbackAfter`.
+                  properties:
+                    failedAt:
+                      description: When it was given up.
+                      format: date-time
+                      type: string
+                    images:
+                      description: What it had from ImagePolicies.
+                      items:
+                        type: string
+                      type: array
+                    message:
+                      description: What was wrong there.
+                      type: string
+                    revision:
+                      description: The revision's name.
+                      type: string
+                    target:
+                      description: Where it failed.
+                      properties:
+                        apiVersion:
+                          description: It follows from the kind.
+                          type: string
+                        kind:
+                          description: Secret, Cluster, ContainerCluster or ServiceAccount.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: By default the resource's.
+                          type: string
+                      type: object
+                    values:
+                      description: A hash of that target's namespace and values, if it had any.
+                      nullable: true
+                      type: string
+                  required:
+                  - failedAt
+                  - message
+                  - revision
+                  - target
+                  type: object
+                type: array
               observedGeneration:
                 description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               revision:
-                description: The start of that digest, for tables.
+                description: |-
+                  The name of the revision that is being rolled out: the start of that digest, and a hash of
+                  the values if there are any.
                 nullable: true
                 type: string
               targets:
@@ -427,6 +539,34 @@ spec:
                 items:
                   description: How one target stands.
                   properties:
+                    attempt:
+                      description: The revision that is being tried there.
+                      nullable: true
+                      properties:
+                        changedAt:
+                          description: When it began to change the target. `rollbackAfter` counts from here.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        digest:
+                          description: The package's digest.
+                          type: string
+                        healthySince:
+                          description: Since when the target has been healthy without a break. `soak` counts from here.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        revision:
+                          description: The revision's name.
+                          type: string
+                        values:
+                          description: A hash of the target's namespace and values, if it has any.
+                          nullable: true
+                          type: string
+                      required:
+                      - digest
+                      - revision
+                      type: object
                     conditions:
                       description: Applied and Ready.
                       items:
@@ -471,6 +611,13 @@ spec:
                             type: string
                           digest:
                             description: The package's digest.
+                            type: string
+                          good:
+                            description: Whether the target has been Ready with it. Only such a revision is gone back to.
+                            type: boolean
+                          revision:
+                            description: The revision's name.
+                            nullable: true
                             type: string
                           values:
                             description: A hash of the target's namespace and values, if it has any.

@@ -254,7 +254,9 @@ spec:
                   description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                   format: date-time
                   type: string
-                description: Under `minimumAge`, when each of up to 100 of the best tags was first seen.
+                description: |-
+                  Under `minimumAge`, when each of up to 100 of the best tags was first seen with its
+                  present content.
                 type: object
               heldBack:
                 description: The best tag that `minimumAge` holds back.
@@ -323,6 +325,16 @@ spec:
                 required:
                 - name
                 - tag
+                type: object
+              seenDigests:
+                additionalProperties:
+                  type: string
+                description: The digest that each of those tags has stood for since then.
+                type: object
+              unreadable:
+                additionalProperties:
+                  type: string
+                description: The tags that are passed over because their images cannot be read, each with the reason.
                 type: object
             type: object
         title: ImagePolicy
@@ -566,7 +578,9 @@ spec:
                   description: Time is a wrapper around time.Time which supports correct marshaling to YAML and JSON.  Wrappers are provided for many of the factory methods that the time package offers.
                   format: date-time
                   type: string
-                description: Under `minimumAge`, when each of up to 100 of the best tags was first seen.
+                description: |-
+                  Under `minimumAge`, when each of up to 100 of the best tags was first seen with its
+                  present content.
                 type: object
               heldBack:
                 description: The best tag that `minimumAge` holds back.
@@ -635,6 +649,16 @@ spec:
                 required:
                 - name
                 - tag
+                type: object
+              seenDigests:
+                additionalProperties:
+                  type: string
+                description: The digest that each of those tags has stood for since then.
+                type: object
+              unreadable:
+                additionalProperties:
+                  type: string
+                description: The tags that are passed over because their images cannot be read, each with the reason.
                 type: object
             type: object
         title: ImagePolicy

@@ -122,7 +122,7 @@ impl Connect for Fake {
             }
             let cluster = cluster_behind(&target.name);
             let server = self.serve(move |state, request| state.answer_as_target(cluster, request));
-            Cluster::reach(server.client)
+            Cluster::reach(server.client.into())
                 .await
                 .map_err(|error| error.to_string())
         };

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use controller_kit::{queue::Queue, testing, watch::Key};
+use controller_kit::{PassLimit, queue::Queue, testing, watch::Key};
 use fastrand::Rng;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -25,12 +25,14 @@ use kuik_core::{
 use self::fake::{Fake, REFERENCES, cluster_behind};
 use super::{
     assignments::Assignments,
+    copies::Restored,
     dependencies::{self, Resources},
     desired_state::DesiredState,
     metrics::TargetPasses,
     preflight::Preflight,
     resolution::{Resolution, Resolutions, SpecVersion},
     rollout::Rollout,
+    settings::{RolloutSettings, Wave},
     sync::Syncer,
 };
 use crate::{
@@ -69,6 +71,8 @@ struct World {
     resolutions: Resolutions,
     assignments: Assignments,
     preflight: Arc<Preflight>,
+    /// Every release so far. They outlive a restart, as stored copies do.
+    stored: Restored,
     deletions: usize,
 }
 
@@ -202,12 +206,22 @@ impl World {
         if !does_pull_fail {
             owner.last_good = owner.spec.clone();
         }
+        let numbers = owner.spec.waves.values();
+        let settings = RolloutSettings {
+            waves: numbers.map(|number| (*number, Wave::default())).collect(),
+            ..RolloutSettings::default()
+        };
         let resolution = Resolution {
+            settings: Some(Arc::new(settings)),
             spec_version: SpecVersion::of(&owner.resource),
             targets: Some(owner.spec.waves.clone()),
             releases: Arc::new(releases_of(&owner.last_good)),
             failure: does_pull_fail.then(|| Failure::retrying("PullFailed", "it is down")),
         };
+        for release in resolution.releases.by_target.values() {
+            self.stored
+                .insert(release.named_revision(), Ok(release.clone()));
+        }
         self.resolutions.insert(owner.key.clone(), resolution);
     }
 
@@ -223,6 +237,7 @@ impl World {
             inventories: &self.inventories(),
             assignments: &self.assignments,
             queue: &Queue::default(),
+            restored: &self.stored,
         };
         let report = match self.resolutions.get(&owner.key) {
             _ if owner.is_deleting() => rollout.leave_all(),
@@ -254,6 +269,7 @@ impl World {
             preflight: self.preflight.clone(),
             assignments: self.assignments.clone(),
             queue: Queue::default(),
+            pass_limit: PassLimit::new(1),
             passes: TargetPasses::register(&hub.metrics),
         };
         let deleter = &self.owners[index].key;
@@ -324,6 +340,7 @@ async fn live_through(seed: u64) -> Result<usize, String> {
         resolutions: Resolutions::default(),
         assignments: Assignments::default(),
         preflight: Arc::new(Preflight::new(testing::offline_process(), registry)),
+        stored: Restored::new(),
         deletions: 0,
     };
     for index in 0..world.owners.len() {

@@ -1,5 +1,7 @@
-//! Remote sync's group: a package of 500 objects, applied to one target and to fifty, and the
-//! largest packages that the limits allow.
+//! Remote sync's group: a package of 500 objects, applied to one target and to fifty, the
+//! largest packages that the limits allow, and many small resources.
+
+mod many;
 
 use std::time::Duration;
 
@@ -66,13 +68,15 @@ pub async fn run(local: &Local, report: &mut Report) -> Result<()> {
     report.push(bench.at_rest().await?);
     report.push(bench.fleet_memory().await?);
     report.push(bench.largest_packages().await?);
+    drop(bench);
+    report.extend(many::run().await?);
     Ok(())
 }
 
 /// ConfigMaps whose names start with `prefix`, as one YAML file.
-fn manifests(prefix: &str) -> String {
+fn manifests(prefix: &str, count: usize) -> String {
     let mut yaml = String::new();
-    for n in 0..OBJECTS {
+    for n in 0..count {
         let map = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -90,7 +94,7 @@ fn is_ready(resource: &Value) -> bool {
 
 impl Bench<'_> {
     async fn publish(&self, name: &str) -> Result<()> {
-        self.push(name, &[manifests(name)]).await
+        self.push(name, &[manifests(name, OBJECTS)]).await
     }
 
     /// Pushes a package of these files.
@@ -149,7 +153,7 @@ impl Bench<'_> {
         let mut peer_run = 0;
         let kubectl = async || {
             peer_run += 1;
-            let yaml = manifests(&format!("theirs-{peer_run}"));
+            let yaml = manifests(&format!("theirs-{peer_run}"), OBJECTS);
             let file = self.local.sandbox.write("all.yaml", yaml)?;
             self.target
                 .kubectl(&["apply", "--server-side", "-f", &file])
@@ -192,7 +196,8 @@ impl Bench<'_> {
     /// The peak is that of a new process.
     async fn fleet_memory(&mut self) -> Result<Row> {
         let api = &self.local.api;
-        self.push("fleet", &[manifests("fleet-${site}")]).await?;
+        self.push("fleet", &[manifests("fleet-${site}", OBJECTS)])
+            .await?;
         api.kubectl(&["delete", KIND, "--all"]).await?;
         self.controller.start().await?;
         self.create("fleet", FLEET, "1h").await?;
