@@ -65,7 +65,8 @@ async fn every_yaml_block_is_accepted_by_a_real_api_server() -> Result<()> {
                 !block.language.is_empty(),
                 "a block of {page:?} has no language"
             );
-            if block.language != "yaml" {
+            // A package has no values yet. The scenario of its guide applies it.
+            if block.language != "yaml" || block.introduction.contains("Save this as `package/") {
                 continue;
             }
             let apply = async {

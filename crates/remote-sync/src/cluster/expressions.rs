@@ -4,7 +4,9 @@
 //! the controller, so its length, its time and the size of what it builds are limited.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, LazyLock},
+    thread,
     time::Duration,
 };
 
@@ -18,6 +20,8 @@ use serde_json::Value;
 const MAX_CHECKS: usize = 64;
 const MAX_EXPRESSION_LEN: usize = 2048;
 const MAX_DEPTH: u16 = 32;
+/// Before it reports that an expression is too deep, the parser can recurse once for each of its bytes.
+const PARSER_STACK_BYTES: usize = 64 << 20;
 const MAX_ITERATIONS: u64 = 10_000;
 const MAX_TIME: Duration = Duration::from_millis(500);
 /// Each `+`, and each variable in a list or a map, can double the size of a value.
@@ -50,6 +54,18 @@ impl Expressions {
                 "spec.healthCheckExprs passes the limit of {MAX_CHECKS}"
             ));
         }
+        if written.is_empty() {
+            return Ok(Self::default());
+        }
+        thread::scope(|scope| {
+            let parser = thread::Builder::new().stack_size(PARSER_STACK_BYTES);
+            let parsing = parser.spawn_scoped(scope, || Self::compile_each(written));
+            let outcome = parsing.ok().and_then(|parsing| parsing.join().ok());
+            outcome.unwrap_or_else(|| Err("spec.healthCheckExprs cannot be parsed".into()))
+        })
+    }
+
+    fn compile_each(written: &[HealthCheck]) -> Result<Self, String> {
         let mut checks: Vec<Check> = Vec::new();
         for (index, written) in written.iter().enumerate() {
             let place = format!("spec.healthCheckExprs[{index}]");
@@ -184,7 +200,7 @@ fn to_cel(value: &Value) -> cel::Value {
             let fields = fields
                 .iter()
                 .map(|(key, field)| (key.clone(), to_cel(field)));
-            fields.collect::<std::collections::HashMap<_, _>>().into()
+            fields.collect::<HashMap<_, _>>().into()
         }
     }
 }
@@ -261,7 +277,13 @@ mod tests {
     fn an_expression_that_settles_nothing_is_no_health_and_each_has_limits() {
         let nested = format!("{}true{}", "(".repeat(1000), ")".repeat(1000));
         let chained = format!("status{}", ".a".repeat(1000));
-        let negated = format!("{}true", "!".repeat(2000));
+        let negated = format!("{}false", "!".repeat(2000));
+        let mixed = format!(
+            "{}status{}",
+            "(".repeat(28),
+            format!("{})", ".a".repeat(28)).repeat(28)
+        );
+        let deepest = format!("{}1{}", "int(".repeat(30), ")".repeat(30));
         let doubling = "[spec.password + spec.password].all(a, [a + a].all(b, [b + b] != []))";
         for (current, cause) in [
             ("status.absent == 1", "refers to absent"),
@@ -274,7 +296,9 @@ mod tests {
             (doubling, "more than 4"),
             (&nested, "[0].current"),
             (&chained, "current"),
-            (&negated.replace("true", "false"), "current"),
+            (&negated, "current"),
+            (&mixed, "current"),
+            (&deepest, "no boolean"),
         ] {
             let error = judge(check(current)).unwrap_err();
             assert!(

@@ -255,7 +255,9 @@ async fn the_copy_that_an_earlier_release_has_stored_still_corrects_drift() -> R
         .await?;
     let name = kuik_core::names::with_hash("package-app", "default/app", 63);
     let metadata = json!({"name": name, "namespace": "kuik-remote-sync"});
-    world.api.create(with(copy, "/metadata", metadata)).await?;
+    let copy =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": copy["data"]});
+    world.api.create(copy).await?;
     let mut east = target(&world.api.get(SET, "app").await?, "east").clone();
     east["history"] = json!([{"digest": east["digest"], "appliedAt": "2026-01-01T00:00:00Z"}]);
     world
