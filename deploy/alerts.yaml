@@ -150,7 +150,7 @@ groups:
         expr: max by (resource, revision, images, target, cause) (kuik_remote_sync_failed_revision) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Revision {{ $labels.revision }} of {{ $labels.resource }} has failed on {{ $labels.target }}: {{ $labels.cause }}. Run kubectl kuik status."
+          summary: "Revision {{ $labels.revision }} of {{ $labels.resource }}{{ with $labels.images }}, with {{ . }},{{ end }} has failed on {{ $labels.target }}: {{ $labels.cause }}. Run kubectl kuik status."
           runbook: docs/alerts.md#kuikreleasefailed
       - alert: KuikPackageUnavailable
         expr: max(kuik_remote_sync_unavailable_packages) > 0

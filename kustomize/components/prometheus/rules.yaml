@@ -173,7 +173,7 @@ spec:
     - alert: KuikReleaseFailed
       annotations:
         runbook: docs/alerts.md#kuikreleasefailed
-        summary: 'Revision {{ $labels.revision }} of {{ $labels.resource }} has failed on {{ $labels.target }}: {{ $labels.cause }}. Run kubectl kuik status.'
+        summary: 'Revision {{ $labels.revision }} of {{ $labels.resource }}{{ with $labels.images }}, with {{ . }},{{ end }} has failed on {{ $labels.target }}: {{ $labels.cause }}. Run kubectl kuik status.'
       expr: max by (resource, revision, images, target, cause) (kuik_remote_sync_failed_revision) > 0
       labels:
         severity: warning

@@ -19,11 +19,12 @@ use super::{
     inventory::{Inventory, short_uid},
     locate::{Located, Placed, locate_all},
     ownership::{OtherOwners, conflict_phrase},
+    prune::spare_holders,
     refusal::{Refusal, describe_failure},
     volume_claims,
     write::{Answer, Known, Mode, WriteOptions, Writer},
 };
-use crate::package::{Id, Object, Occasion, Phase, Release};
+use crate::package::{Id, Object, Occasion, Phase, Release, marks::Applying};
 
 /// How long new definitions get to be established.
 const ESTABLISH_TIMEOUT: Duration = Duration::from_secs(20);
@@ -151,8 +152,23 @@ impl<'a> Session<'a> {
                 && (!applied.failures.is_empty() || applied.unhealthy.iter().any(is_of_step));
         }
         self.keep_unwritten(&mut applied.wanted);
+        self.spare_holders_of_ignored().await;
         self.inventory.save().await?;
         Ok(applied)
+    }
+
+    /// An object that is never applied is in no inventory, so no pruning will come across its mark.
+    async fn spare_holders_of_ignored(&mut self) {
+        for object in self.release.objects() {
+            if self.release.applying(object) == Applying::Never
+                && let Ok(Some(place)) = self
+                    .cluster
+                    .locate(&self.release.id(object), &object.version)
+                    .await
+            {
+                spare_holders(&place, &mut self.inventory.entries);
+            }
+        }
     }
 
     /// An object that is in the package is wanted, also when it is not written this time.

@@ -40,7 +40,7 @@ pub use self::{
     locate::{Placed, locate_all},
     ownership::{OtherOwners, conflict_phrase, is_prunable},
     permissions::Permissions,
-    prune::{Pruned, prune},
+    prune::{Pruned, forget, prune},
     refusal::Refusal,
     write::{Answer, Known, Mode, WriteOptions, Writer},
 };

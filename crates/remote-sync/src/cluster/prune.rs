@@ -143,9 +143,37 @@ pub async fn prune(
     pruned
 }
 
-/// A protected object leaves the inventory. Its Namespace or its definition may leave the package
+/// Takes `unwanted` out of `inventory`, and leaves those objects in the cluster.
+pub async fn forget(
+    cluster: &mut Cluster,
+    unwanted: &BTreeSet<Id>,
+    inventory: &mut Entries,
+) -> Pruned {
+    let mut pruned = Pruned::default();
+    let has_holders = inventory.keys().any(|id| id.stage() == Stage::Definitions);
+    for id in unwanted {
+        let Some(entry) = inventory.remove(id).filter(|_| has_holders) else {
+            continue;
+        };
+        match cluster.find(id, &entry.version).await {
+            Ok(Some((place, live))) if marks::forbids_deletion(&live) => {
+                spare_holders(&place, inventory)
+            }
+            Err(error) if !has_code(&error, 403) => {
+                pruned
+                    .failures
+                    .push(format!("cannot read {}", describe_failure(id, error)));
+                inventory.insert(id.clone(), entry);
+            }
+            _ => {}
+        }
+    }
+    pruned
+}
+
+/// A protected object is not in the inventory for good. Its Namespace or its definition may be deleted
 /// much later, and must not take it along then.
-fn spare_holders(protected: &Place, inventory: &mut Entries) {
+pub(super) fn spare_holders(protected: &Place, inventory: &mut Entries) {
     let (_, plural) = protected.collection().rsplit_once('/').unwrap_or_default();
     let definition = format!("{plural}.{}", protected.id.group);
     for (id, entry) in inventory {

@@ -329,6 +329,12 @@ pub fn suspended(old: &SyncStatus, generation: Option<i64>, now: Timestamp) -> S
         .conditions
         .retain(|condition| condition.type_ != SUSPENDED);
     status.conditions.extend(suspended);
+    // Nothing looks at the targets now, so this time is no part of a soak.
+    for target in &mut status.targets {
+        if let Some(attempt) = &mut target.attempt {
+            attempt.healthy_since = None;
+        }
+    }
     status
 }
 

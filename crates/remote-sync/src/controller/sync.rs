@@ -204,8 +204,7 @@ impl Syncer {
                 cluster::prune(&mut session.cluster, &guard, &progress.leftovers, entries).await
             }
             Pruning::Forget => {
-                entries.retain(|id, _| !progress.leftovers.contains(id));
-                Pruned::default()
+                cluster::forget(&mut session.cluster, &progress.leftovers, entries).await
             }
         };
         session.inventory.save().await?;

@@ -156,6 +156,39 @@ async fn what_is_marked_not_to_be_applied_or_only_once_is_left_as_it_is() -> Res
 }
 
 #[tokio::test]
+async fn deleting_the_resource_spares_the_namespace_of_what_was_forgotten_or_never_applied()
+-> Result<()> {
+    let world = World::start().await?;
+    let marked = |namespace: &str, mark: &str| {
+        let object = annotated(map("data", "1"), &format!("{FLUX}/{mark}"), "disabled");
+        with(object, "/metadata/namespace", namespace)
+    };
+    let mut package = ["forgotten", "ignored", "plain"].map(namespace).to_vec();
+    package.extend([marked("ignored", "reconcile"), marked("forgotten", "prune")]);
+    world
+        .sync(
+            "app",
+            secrets(&["east"]),
+            json!({"deletionPolicy": "Delete"}),
+        )
+        .await?;
+    world.roll_out("app", &package).await?;
+    world.roll_out("app", &package[..4]).await?;
+
+    world.api.delete(SET, "app").await?;
+    // Nothing on this target finishes the deletion of a Namespace.
+    let east = &world.east.api;
+    east.phase("Namespace", "plain", "Terminating").await?;
+    for name in ["forgotten", "ignored"] {
+        assert_eq!(
+            east.get("Namespace", name).await?["status"]["phase"],
+            "Active"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn hooks_run_in_their_order_on_their_occasion_and_for_nothing_else() -> Result<()> {
     let mut world = World::start().await?;
     let east = world.east.api.clone();

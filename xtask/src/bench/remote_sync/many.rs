@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use super::{KIND, LONGEST_WAIT, is_ready, manifests};
 use crate::bench::{
     api_server::{count_writes, for_each},
+    on_own_cluster,
     row::Row,
     timing::{Pair, seconds},
 };
@@ -34,8 +35,8 @@ struct Figures {
 }
 
 pub async fn run() -> Result<Vec<Row>> {
-    let few = measure(FEW).await?;
-    let many = measure(MANY).await?;
+    let few = on_own_cluster(async |local| measure(local, FEW).await).await?;
+    let many = on_own_cluster(async |local| measure(local, MANY).await).await?;
     let growth = Pair {
         ours: many.seconds.ours,
         peer: few.seconds.ours,
@@ -65,8 +66,7 @@ pub async fn run() -> Result<Vec<Row>> {
 
 /// Each run has new API servers. The resources exist before the controller starts, as the peer's file
 /// does, and each has a package of its own.
-async fn measure(count: usize) -> Result<Figures> {
-    let local = Local::start().await?;
+async fn measure(local: &Local, count: usize) -> Result<Figures> {
     let target = ControlPlane::api_only(&local.sandbox).await?;
     let mut controller = local.prepare("remote-sync").await?;
     controller.command.arg(local.insecure_flag());
