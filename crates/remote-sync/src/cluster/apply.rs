@@ -19,9 +19,9 @@ use super::{
     inventory::{Inventory, short_uid},
     locate::{Located, Placed, locate_all},
     ownership::{OtherOwners, conflict_phrase},
+    pods,
     prune::spare_holders,
     refusal::{Refusal, describe_failure},
-    volume_claims,
     write::{Answer, Known, Mode, WriteOptions, Writer},
 };
 use crate::package::{Id, Object, Occasion, Phase, Release, marks::Applying};
@@ -77,11 +77,22 @@ impl Applied {
 #[derive(Clone)]
 pub struct Unhealthy {
     pub place: Place,
-    pub why: NotHealthy,
+    why: NotHealthy,
+    /// What its pods say, if it has any.
+    cause: Option<String>,
     fingerprint: Option<String>,
 }
 
 impl Unhealthy {
+    /// Names the object, and says what it lacks.
+    pub fn phrase(&self) -> String {
+        let Self { place, why, .. } = self;
+        match &self.cause {
+            Some(cause) => format!("{}: {why}, and {cause}", place.id),
+            None => format!("{}: {why}", place.id),
+        }
+    }
+
     pub fn is_failed_job(&self) -> bool {
         matches!(self.why, NotHealthy::JobFailed(_))
     }
@@ -93,6 +104,7 @@ struct Observed {
     health: Result<(), NotHealthy>,
     may_vanish: bool,
     content: Fingerprint,
+    pod_selector: Option<String>,
 }
 
 impl Observed {
@@ -100,6 +112,7 @@ impl Observed {
         Self {
             uid: short_uid(&live),
             content: Fingerprint::of(&live),
+            pod_selector: pods::selector_of(&live),
             health: health::check(&live, expressions),
             may_vanish: health::may_vanish(&live),
         }
@@ -323,14 +336,20 @@ impl<'a> Session<'a> {
             return Ok(None);
         };
         if let NotHealthy::Unbound { class } = &why {
-            let is_idle = volume_claims::is_idle(&self.cluster, &place.id, class).await;
+            let is_idle = pods::is_claim_idle(&self.cluster, &place.id, class).await;
             if is_idle.map_err(|error| anyhow!(describe_failure(&place.id, error)))? {
                 return Ok(None);
             }
         }
+        let mut cause = None;
+        if let Some(selector) = &observed.pod_selector {
+            cause =
+                pods::find_cause(&self.cluster, place.id.namespace_or_default(), selector).await;
+        }
         Ok(Some(Unhealthy {
             place,
             why,
+            cause,
             fingerprint,
         }))
     }
@@ -366,6 +385,7 @@ impl<'a> Session<'a> {
                 None if self.has_run(&object.place.id, object.fingerprint.as_ref()) => {}
                 None => still_unhealthy.push(Unhealthy {
                     why: NotHealthy::because("it has been deleted"),
+                    cause: None,
                     ..object
                 }),
             }

@@ -94,10 +94,12 @@ impl<'a> Session<'a> {
             }
         }
 
-        let left_out: BTreeSet<&Id> = (release.objects().iter())
-            .filter(|object| !release.is_due(object, self.occasion))
-            .map(|object| &object.id)
-            .collect();
+        let mut left_out = BTreeSet::new();
+        for object in release.objects() {
+            if !release.is_due(object, self.occasion) {
+                left_out.insert(&object.id);
+            }
+        }
         for (object, id, refusal) in results {
             let mut needed = prerequisites(release, object, refusal.as_ref());
             needed.retain(|id| !applied_early.contains(id) && !left_out.contains(id));

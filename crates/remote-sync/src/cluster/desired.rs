@@ -16,6 +16,10 @@ use crate::package::Id;
 pub fn body(mut object: Value, id: &Id, owner: &Key) -> Value {
     object["metadata"]["annotations"][OWNER_ANNOTATION] = owner.to_string().into();
     remove(&mut object, "/metadata/namespace");
+    if let Some(Value::Array(finalizers)) = object.pointer_mut("/metadata/finalizers") {
+        let mut seen = HashSet::new();
+        finalizers.retain(|finalizer| seen.insert(finalizer.clone()));
+    }
 
     match (id.group.as_str(), id.kind.as_str()) {
         ("", "Secret") => move_string_data(&mut object),

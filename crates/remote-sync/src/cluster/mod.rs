@@ -20,12 +20,12 @@ mod locate;
 mod mend;
 mod ownership;
 mod permissions;
+mod pods;
 mod prune;
 pub mod reference;
 mod refusal;
 mod repeats;
 mod replace;
-mod volume_claims;
 mod write;
 
 pub use self::{

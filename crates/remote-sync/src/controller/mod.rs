@@ -16,6 +16,7 @@ mod dependencies;
 mod desired_state;
 #[cfg(test)]
 mod histories;
+mod history;
 mod metrics;
 mod plan;
 mod preflight;

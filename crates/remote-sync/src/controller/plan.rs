@@ -19,7 +19,7 @@ use super::{
     assignments::Assignments,
     copies::{Copies, Restored},
     dependencies::Resources,
-    resolution::{Resolutions, SpecVersion},
+    resolution::{Resolution, Resolutions, SpecVersion},
     rollout::Rollout,
     status, verdicts,
     work::Work,
@@ -69,13 +69,12 @@ impl Planner {
         }
 
         // Until this spec is resolved the status stays, and its observedGeneration shows that it is
-        // behind.
-        let Some(resolution) = self.resolutions.get(key) else {
-            return Ok(());
+        // behind. Only a rollback does not wait for that, since a registry may hang.
+        let resolution = match self.resolutions.get(key) {
+            Some(resolution) if resolution.spec_version == SpecVersion::of(resource) => resolution,
+            _ if verdicts::is_rollback_due(resource) => Resolution::unfinished(resource),
+            _ => return Ok(()),
         };
-        if resolution.spec_version != SpecVersion::of(resource) {
-            return Ok(());
-        }
 
         // A failure is written down before anything follows from it, so that it cannot be forgotten.
         let now = Timestamp::now();

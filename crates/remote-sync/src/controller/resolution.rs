@@ -34,6 +34,20 @@ pub struct Resolution {
 }
 
 impl Resolution {
+    /// What is known of a resource before its source pass has ended.
+    pub fn unfinished(resource: &RemoteRootSyncSet) -> Self {
+        Self {
+            spec_version: SpecVersion::of(resource),
+            targets: None,
+            settings: RolloutSettings::of(&resource.spec).ok().map(Arc::new),
+            releases: Arc::default(),
+            failure: Some(Failure::waiting(
+                "PullFailed",
+                "its package has not been pulled yet",
+            )),
+        }
+    }
+
     pub fn release(&self, target: &ClusterRef) -> Option<&Arc<Release>> {
         self.releases.by_target.get(target)
     }

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use controller_kit::events::Event;
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Digest,
     api::{
-        rollout::{Attempt, EMPTY_WAVE, SOAKING, WAITING_FOR_APPROVAL, WAITING_FOR_READY},
-        sync::{Aggregated, AppliedRevision, ClusterRef, SyncStatus, TargetStatus},
+        rollout::{EMPTY_WAVE, SOAKING, WAITING_FOR_APPROVAL, WAITING_FOR_READY},
+        sync::{Aggregated, ClusterRef, SyncStatus, TargetStatus},
     },
     conditions::{self, Condition, Conditions, READY},
     failure::{Failure, Remedy},
@@ -18,6 +17,7 @@ use kuik_core::{
 
 use super::{
     assignments::Assignment,
+    history,
     target_state::{APPLIED, IN_PROGRESS, TargetState},
     waves::Hold,
 };
@@ -25,9 +25,8 @@ use crate::{inputs::targets::label, package::NamedRevision};
 
 const SUSPENDED: &str = "Suspended";
 const TARGET_FAILED: &str = "TargetFailed";
-/// With these limits, the status of 500 targets fits in one object.
+/// With this limit, the status of 500 targets fits in one object.
 pub const MAX_TARGET_MESSAGE_LEN: usize = 700;
-const REVISIONS_KEPT: usize = 3;
 
 /// How a rollout stands.
 #[derive(Default)]
@@ -118,7 +117,7 @@ impl Report {
                 ..before
             };
             if let Some(assignment) = &target.assignment {
-                record_progress(&mut status, assignment, now);
+                history::record(&mut status, assignment, now);
             }
             targets.push(status);
         }
@@ -234,65 +233,6 @@ impl Report {
     }
 }
 
-fn record_progress(status: &mut TargetStatus, assignment: &Assignment, now: Timestamp) {
-    let Some(release) = assignment.release() else {
-        return;
-    };
-    let named = release.named_revision();
-    let trial = assignment.progress.trial.as_ref();
-    if assignment.progress.is_applied {
-        record_revision(status, &named, trial.is_none(), now);
-    }
-    // An order that goes back leaves the attempt, whose objects are on the target until it is done.
-    if trial.is_some() || assignment.progress.is_applied {
-        status.attempt = trial.map(|trial| Attempt {
-            revision: named.name,
-            digest: named.revision.digest.to_string(),
-            values: named.revision.values,
-            changed_at: trial.changed_at.map(Time),
-            healthy_since: trial.healthy_since.map(Time),
-        });
-    }
-}
-
-fn record_revision(
-    status: &mut TargetStatus,
-    named: &NamedRevision,
-    is_good: bool,
-    now: Timestamp,
-) {
-    let digest = named.revision.digest.to_string();
-    let values = &named.revision.values;
-    let is_same = |entry: &AppliedRevision| entry.digest == digest && entry.values == *values;
-    let history = &mut status.history;
-    if !history.first().is_some_and(is_same) {
-        history.retain(|entry| !is_same(entry));
-        let applied = AppliedRevision {
-            revision: None,
-            good: false,
-            digest: digest.clone(),
-            values: values.clone(),
-            // The API server keeps whole seconds.
-            applied_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
-        };
-        history.insert(0, applied);
-    }
-    history[0]
-        .revision
-        .get_or_insert_with(|| named.name.clone());
-    history[0].good |= is_good;
-
-    // The last good revision before this one stays, however many have failed since.
-    let last_good = history.iter().skip(1).position(|entry| entry.good);
-    if let Some(position) = last_good.map(|position| position + 1)
-        && position >= REVISIONS_KEPT
-    {
-        history.swap(REVISIONS_KEPT - 1, position);
-    }
-    history.truncate(REVISIONS_KEPT);
-    status.digest = Some(digest);
-}
-
 /// Whether something is wrong with the resource as a whole. Its targets may then be healthy, but
 /// they do not have what it asks for.
 pub fn has_failed_as_a_whole(status: &SyncStatus) -> bool {
@@ -363,7 +303,6 @@ pub fn event(old: &SyncStatus, new: &SyncStatus) -> Option<Event> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::package::Revision;
 
     fn status_of(states: &[TargetState]) -> SyncStatus {
         let mut report = Report {
@@ -408,30 +347,6 @@ mod tests {
             ["False Error", "False UpdateInProgress"]
         );
         assert_eq!(reasons(&[]), ["False UpdateInProgress"; 2]);
-    }
-
-    #[test]
-    fn the_history_has_the_last_changes_and_always_the_last_good_one() {
-        let mut status = TargetStatus::default();
-        let mut record = |package: &str, values: &str, is_good| {
-            let named = NamedRevision {
-                name: format!("{package}{values}"),
-                revision: Revision {
-                    digest: Digest::of(package),
-                    values: Some(values.into()),
-                },
-            };
-            record_revision(&mut status, &named, is_good, Timestamp::UNIX_EPOCH);
-            assert_eq!(status.digest, Some(Digest::of(package).to_string()));
-            let names = status.history.iter().flat_map(|past| past.revision.clone());
-            names.collect::<Vec<_>>()
-        };
-        record("a", "", true);
-        record("b", "", false);
-        record("b", "1", false);
-        assert_eq!(record("b", "1", false), ["b1", "b", "a"]);
-        assert_eq!(record("c", "1", false), ["c1", "b1", "a"]);
-        assert_eq!(record("a", "", true), ["a", "c1", "b1"]);
     }
 
     #[test]

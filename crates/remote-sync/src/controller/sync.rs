@@ -317,8 +317,7 @@ fn next_look(assignment: &Assignment) -> Option<Duration> {
 }
 
 fn phrases(unhealthy: &[Unhealthy]) -> Vec<String> {
-    let phrase = |object: &Unhealthy| format!("{}: {}", object.place.id, object.why);
-    let mut phrases: Vec<_> = unhealthy.iter().map(phrase).collect();
+    let mut phrases: Vec<_> = unhealthy.iter().map(Unhealthy::phrase).collect();
     phrases.sort();
     phrases
 }

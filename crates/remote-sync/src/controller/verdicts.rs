@@ -90,6 +90,21 @@ fn named(entry: &AppliedRevision) -> Option<NamedRevision> {
     })
 }
 
+/// Whether some target has a revision that is barred, and one to go back to.
+pub fn is_rollback_due(resource: &RemoteRootSyncSet) -> bool {
+    let mut targets = resource.status.iter().flat_map(|status| &status.targets);
+    targets.any(|target| {
+        let verdicts = Verdicts {
+            resource,
+            reported: Some(target),
+        };
+        verdicts.last_good().is_some()
+            && verdicts
+                .last_given()
+                .is_some_and(|given| verdicts.bars(&given))
+    })
+}
+
 /// What `status.failed` is to be: with each revision that has just failed its trial, and without
 /// those that are to be tried again.
 pub fn failures(
@@ -105,8 +120,8 @@ pub fn failures(
         // With nothing to go back to, it is better to go on waiting.
         if let Some(assignment) = assignments.get(&key, &target)
             && let Some(release) = assignment.release()
-            && let Some(why) =
-                (assignment.progress.trial.as_ref()).and_then(|trial| trial.failure.as_ref())
+            && let Some(trial) = &assignment.progress.trial
+            && let Some(why) = &trial.failure
             && Verdicts::of(resource, &target).last_good().is_some()
             && failures.iter().all(|known| known.revision != release.name)
         {

@@ -268,6 +268,7 @@ async fn a_list_with_repeats_ends_up_as_kubectl_apply_leaves_it() -> Result<()> 
         pod["imagePullSecrets"] = json!([{"name": "login"}, {"name": "login"}]);
         let alias = |name| json!({"ip": "10.0.0.1", "hostnames": [name]});
         pod["hostAliases"] = json!([alias("a"), alias("b")]);
+        workload["metadata"]["finalizers"] = json!(["orphan", "orphan"]);
         workload
     };
     let migration = with_repeats(job("registry.example/migrate:1"), "$(PATH):/opt/tools");
@@ -287,11 +288,11 @@ async fn a_list_with_repeats_ends_up_as_kubectl_apply_leaves_it() -> Result<()> 
             .apply_to_east(&[web.clone(), migration.clone()])
             .await?;
         let file = world.sandbox.write("web.json", web.to_string())?;
-        let _ = west.delete("Deployment", "web").await;
-        west.kubectl(&["apply", "-f", &file]).await?;
+        let dry_run = ["apply", "--dry-run=server", "-o=json", "-f", &file];
+        let applied: Value = serde_json::from_str(&west.kubectl(&dry_run).await?)?;
         assert_eq!(
             east.get("Deployment", "web").await?["spec"],
-            west.get("Deployment", "web").await?["spec"]
+            applied["spec"]
         );
         let run = uid(&east, "Job", "migrate").await?;
         assert_eq!(*first_run.get_or_insert(run.clone()), run);

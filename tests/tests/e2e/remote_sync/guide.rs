@@ -138,6 +138,7 @@ async fn a_good_tag_reaches_the_fleet_and_a_bad_one_only_the_canary() -> Result<
         "web:1.2.0",
         "Secret canary",
         "Deployment default/web",
+        "the container web is in",
     ];
     let status = world.api.kuik(&["status"]).await?;
     assert_eq!(status.code, 1);

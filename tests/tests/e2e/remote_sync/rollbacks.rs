@@ -8,6 +8,7 @@ use flate2::read::GzDecoder;
 use kuik_tests::{
     api::{items, text},
     consistently, eventually,
+    front::{Fault, Front},
     image::noise,
     objects::{secret, with},
 };
@@ -283,4 +284,32 @@ async fn the_copy_that_an_earlier_release_has_stored_still_corrects_drift() -> R
         })
         .await?;
     Ok(())
+}
+
+#[tokio::test]
+async fn a_rollback_does_not_wait_for_a_registry_that_hangs() -> Result<()> {
+    let mut world = World::prepare().await?;
+    let front = Front::new(&world.sandbox, &world.upstream)?;
+    let insecure = format!("--insecure-registries={}", front.host);
+    world.controller.command.arg(insecure);
+    world.controller.start().await?;
+    let settings = json!({"template": {"oci": {"repository": format!("{}/app:v1", front.host)}}});
+    world.sync("app", secrets(&["east"]), settings).await?;
+    for value in ["1", "2"] {
+        world.roll_out("app", &[map("a", value)]).await?;
+    }
+
+    front.when(|_| Fault::hang());
+    world.controller.restart().await?;
+    world.release(&["rollback", "app"]).await?;
+    world
+        .says("app", &["has not been pulled yet", "rolled back by hand"])
+        .await?;
+    let is_back = |map: &Value| map["data"]["value"] == "1";
+    world
+        .east
+        .api
+        .until("ConfigMap", "a", is_back)
+        .await
+        .map(drop)
 }
