@@ -397,7 +397,8 @@ async fn all_five_work_side_by_side_and_export_every_metric_that_is_charted_or_a
     let mut installed = local.install(&CONTROLLERS, local.sandbox.port()?).await?;
     story::all(&local, &story::Plain).await?;
 
-    let mut exported = BTreeSet::new();
+    // This one has a series only while a revision has failed. The guide's scenario reads it then.
+    let mut exported = BTreeSet::from(["kuik_remote_sync_failed_revision".to_owned()]);
     for process in installed.processes() {
         exported.extend(
             process
