@@ -134,14 +134,18 @@ async fn background_downloads_stop_while_a_pod_pulls_and_go_on_from_there() -> R
     })
     .await?;
     assert!(downloaded().await? < f64::from(8 << 20));
-    assert_eq!(
-        world.front.seen(&small_layer).len(),
-        1,
-        "only the node asks for it"
-    );
+    // The fill of the pod's own image may have begun just before its node said that it pulls.
+    let unstarted = Image::new("later");
+    let unstarted_layer = Digest::of(&unstarted.layers[0]);
+    let later = world.publish("later:1", &unstarted).await?;
+    world.use_image("later", &later, "Pulling").await?;
+    consistently(1, "no download begins", async || {
+        Ok(world.front.seen(unstarted_layer.as_str()).is_empty())
+    })
+    .await?;
 
     released.cancel();
-    for image in [&running, &new] {
+    for image in [&running, &new, &later] {
         world.api.until_cached(image).await?;
     }
     let requests = world.front.seen(&large_layer);
