@@ -12,6 +12,7 @@ pub mod control_plane;
 pub mod controller;
 pub mod cosign;
 pub mod differential;
+pub mod ecr;
 pub mod eraser;
 pub mod front;
 pub mod helm;

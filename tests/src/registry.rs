@@ -125,6 +125,26 @@ impl Registry {
         Ok(())
     }
 
+    /// The directory that has a directory for each repository.
+    pub fn repositories(&self) -> std::path::PathBuf {
+        self.root.join("docker/registry/v2/repositories")
+    }
+
+    /// Makes a repository exist, for a front that takes a push into no other.
+    pub fn create_repository(&self, path: &str) -> Result<()> {
+        Ok(std::fs::create_dir_all(self.repositories().join(path))?)
+    }
+
+    /// Adds tags to the list of a repository, which is far quicker than to push them. They stand for
+    /// nothing.
+    pub fn list_tags_without_content(&self, path: &str, tags: &[String]) -> Result<()> {
+        let directory = self.repositories().join(path).join("_manifests/tags");
+        for tag in tags {
+            std::fs::create_dir_all(directory.join(tag))?;
+        }
+        Ok(())
+    }
+
     /// Deletes an image, and so its tags.
     pub async fn delete(&self, path: &str, image: &Image) -> Result<()> {
         self.delete_digest(path, &image.digest).await

@@ -18,12 +18,9 @@ use kuik_core::{
     Platform, duration, pattern::Pattern, rewrite::DEFAULT_PROXY_PORT, transfer::CACHE_NAME,
 };
 use oci_registry::signatures::{InvalidKey, PublicKey};
-use registry_access::RegistryFlags;
+use registry_access::{RegistryFlags, clouds::CloudFlags};
 
-use crate::{
-    credentials::CloudName,
-    demand::{DefaultTagHold, Defaults, TagHoldPolicy, bytes},
-};
+use crate::demand::{DefaultTagHold, Defaults, TagHoldPolicy, bytes};
 
 const SECONDS_PER_DAY: u64 = 86_400;
 const DIRECTORY_SCRUB_RATE: u64 = 8 << 20;
@@ -120,9 +117,8 @@ pub struct ControllerFlags {
     /// lifted anyway
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = at_least_a_second)]
     pub startup_taint_deadline: Duration,
-    /// A cloud whose registries are logged in to with this pod's own identity there. Repeats
-    #[arg(long, value_name = "CLOUD", value_enum, value_delimiter = ',')]
-    pub cloud_logins: Vec<CloudName>,
+    #[command(flatten)]
+    pub clouds: CloudFlags,
     /// A kubelet CredentialProviderConfig, or a directory of them, whose plugins log in to cloud
     /// registries
     #[arg(

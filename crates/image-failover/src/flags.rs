@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use controller_kit::flags::{ControllerFlags, ExtraAdminFlags, at_least_a_second};
-use registry_access::RegistryFlags;
+use registry_access::{RegistryFlags, clouds::CloudFlags};
 
 #[derive(Args)]
 pub struct Flags {
@@ -19,6 +19,8 @@ pub struct Flags {
     /// How long a repository has to answer a probe
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = at_least_a_second)]
     pub probe_timeout: Duration,
+    #[command(flatten)]
+    pub clouds: CloudFlags,
     #[command(flatten)]
     pub registries: RegistryFlags,
     #[command(flatten)]

@@ -10,7 +10,7 @@ use controller_kit::{
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Api, Resource, api::Patch};
 use kuik_core::{
-    Repo,
+    Platform, Repo,
     api::failover::{AlternateImageSource, ClusterAlternateImageSource, SourceSpec, SourceStatus},
     duration,
     equivalence::{Chosen, List, Lists},
@@ -128,6 +128,8 @@ pub struct FillSettings {
     /// How long a copy may be unused. Without it, none is deleted.
     pub retention: Option<Duration>,
     pub includes_private: bool,
+    /// Every platform is copied if this is empty.
+    pub platforms: Vec<Platform>,
     /// Whether `spec.fill.repositories` names nothing, or something that cannot be filled.
     pub lacks_targets: bool,
 }
@@ -177,7 +179,17 @@ impl Source {
             if written.repositories.is_empty() {
                 invalid.push("it is empty".into());
             }
+            // With a mistyped platform left out, the mirror would lack one that was meant.
+            let platforms: Result<Vec<Platform>, _> =
+                written.platforms.iter().map(|name| name.parse()).collect();
+            let platforms = platforms.unwrap_or_else(|why| {
+                problems.push(format!(
+                    "spec.fill.platforms: {why}; every platform is copied"
+                ));
+                Vec::new()
+            });
             fill = Some(FillSettings {
+                platforms,
                 targets,
                 secret: written.secret_ref.clone().map(|secret| secret.name),
                 interval: interval

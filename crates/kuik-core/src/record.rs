@@ -90,6 +90,10 @@ pub struct Attached {
     /// By subject: the descriptors of its referrers, as upstream listed them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub referrers: BTreeMap<Digest, Vec<Value>>,
+    /// By subject: how many more referrers upstream has listed, past the limits of their number and
+    /// size.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub left_out: BTreeMap<Digest, usize>,
 }
 
 /// What follows the subject's digest in a tag: nothing for a list of referrers, or one of cosign's

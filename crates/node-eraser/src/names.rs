@@ -181,6 +181,15 @@ impl Names {
             .map(String::as_str)
     }
 
+    /// Whether the set could cover an image that has this name. Only a node can tell what an ID or a
+    /// digest stands for.
+    pub fn may_cover(&self, name: &ImageRef) -> bool {
+        let mut aliases = Aliases::default();
+        aliases.add(&name.to_string());
+        let is_by_content = |entry: &String| entry.starts_with("sha256:") || entry.contains('@');
+        self.covers(&aliases) || !self.short_ids.is_empty() || self.exact.iter().any(is_by_content)
+    }
+
     pub fn covers(&self, image: &Aliases) -> bool {
         let covers_repo = |repo: &Repo| {
             self.repos.contains(repo)

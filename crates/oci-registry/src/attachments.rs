@@ -12,7 +12,7 @@ use kuik_core::{
 };
 use serde_json::Value;
 
-use crate::{Error, Finding, Manifest, Referrers, Remote};
+use crate::{Error, Finding, Manifest, Referrers, Remote, signatures::may_be_signature};
 
 /// This many of an image's manifests are asked about, its root first.
 const MAX_SUBJECTS: usize = 32;
@@ -20,6 +20,7 @@ const MAX_SUBJECTS: usize = 32;
 pub const MAX_REFERRERS: usize = 64;
 const MAX_DESCRIPTOR_BYTES: usize = 8 << 10;
 const SUBJECTS_AT_ONCE: usize = 2;
+const NOTARY_SIGNATURE: &str = "application/vnd.cncf.notary.signature";
 
 /// What is attached to an image, as far as is known.
 #[derive(Default)]
@@ -28,8 +29,6 @@ pub struct Discovery {
     pub attached: Attached,
     /// The error of a look-up that has settled nothing.
     pub unsettled: Option<Error>,
-    /// Whether a manifest has more than [`MAX_REFERRERS`], so that some were left out.
-    pub is_cut: bool,
 }
 
 /// Gives the manifests of one repository. A caller that has some at hand can spare their GETs.
@@ -53,11 +52,13 @@ impl ManifestSource for Remote {
 
 impl Discovery {
     fn of_referrers(subject: &Digest, descriptors: Vec<Value>) -> Self {
-        let mut found = Self {
-            is_cut: descriptors.len() > MAX_REFERRERS,
-            ..Self::default()
-        };
+        let mut found = Self::default();
+        let listed = descriptors.len();
         let descriptors = within_limits(descriptors);
+        if listed > descriptors.len() {
+            let left_out = listed - descriptors.len();
+            found.attached.left_out.insert(subject.clone(), left_out);
+        }
         if !descriptors.is_empty() {
             found
                 .attached
@@ -70,8 +71,8 @@ impl Discovery {
     fn merge(&mut self, other: Self) {
         self.attached.tags.extend(other.attached.tags);
         self.attached.referrers.extend(other.attached.referrers);
+        self.attached.left_out.extend(other.attached.left_out);
         self.unsettled = self.unsettled.take().or(other.unsettled);
-        self.is_cut |= other.is_cut;
     }
 }
 
@@ -101,7 +102,6 @@ pub async fn discover(
         Finding::Absent(error) | Finding::Unknown(error) => Discovery {
             attached: search.earlier_of_subjects(),
             unsettled: Some(error),
-            is_cut: false,
         },
     }
 }
@@ -155,6 +155,9 @@ impl<S: ManifestSource> Search<'_, S> {
         attached.tags.retain(|tag, _| tags.contains(tag));
         attached
             .referrers
+            .retain(|subject, _| subjects.contains(&subject));
+        attached
+            .left_out
             .retain(|subject, _| subjects.contains(&subject));
         attached
     }
@@ -239,6 +242,9 @@ impl<S: ManifestSource> Search<'_, S> {
         if let Some(list) = self.earlier.tags.get(&list_tag) {
             kept.attached.tags.insert(list_tag, list.clone());
         }
+        if let Some(left_out) = self.earlier.left_out.get(subject) {
+            kept.attached.left_out.insert(subject.clone(), *left_out);
+        }
         kept.unsettled = Some(error);
         kept
     }
@@ -297,6 +303,11 @@ fn within_limits(mut descriptors: Vec<Value>) -> Vec<Value> {
         Attached::digest(descriptor).is_some()
             && descriptor.to_string().len() <= MAX_DESCRIPTOR_BYTES
     });
+    // Without its signature an image may not be admitted, so those are the last to be left out.
+    let is_signature = |descriptor: &Value| {
+        may_be_signature(descriptor) || descriptor["artifactType"] == NOTARY_SIGNATURE
+    };
+    descriptors.sort_by_key(|descriptor| !is_signature(descriptor));
     descriptors.truncate(MAX_REFERRERS);
     descriptors.sort_by_cached_key(Attached::digest);
     descriptors

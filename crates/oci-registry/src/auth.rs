@@ -31,24 +31,29 @@ const DEFAULT_LIFETIME: Duration = Duration::from_secs(60);
 const MAX_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_TOKEN_REPLY_BYTES: usize = 1 << 20;
 
+/// A challenge, and the URL that has made it.
+pub(crate) struct Challenged {
+    pub url: Url,
+    pub challenge: Challenge,
+}
+
 /// An `Authorization` header, and until when to send it.
 #[derive(Clone)]
 pub(crate) struct Authorization {
     pub header: HeaderValue,
     until: Instant,
+    /// What it answers. With this it can be renewed before the registry asks.
+    pub asked_by: Arc<Challenged>,
+}
+
+fn header(scheme: &str, value: &str) -> Result<HeaderValue, Error> {
+    let mut header = HeaderValue::try_from(format!("{scheme} {value}"))
+        .map_err(|_| Error::Invalid("a token holds characters that a header cannot".into()))?;
+    header.set_sensitive(true);
+    Ok(header)
 }
 
 impl Authorization {
-    fn new(scheme: &str, value: &str, lifetime: Duration) -> Result<Self, Error> {
-        let mut header = HeaderValue::try_from(format!("{scheme} {value}"))
-            .map_err(|_| Error::Invalid("a token holds characters that a header cannot".into()))?;
-        header.set_sensitive(true);
-        Ok(Self {
-            header,
-            until: Instant::now() + lifetime.min(MAX_LIFETIME).mul_f32(0.9),
-        })
-    }
-
     pub fn is_live(&self) -> bool {
         Instant::now() < self.until
     }
@@ -85,33 +90,37 @@ impl Tokens {
     }
 }
 
-/// Answers a challenge from `registry`, or gives `None` if the credential has no answer to it.
+/// Answers a challenge of the registry, or gives `None` if the credential has no answer to it.
 pub(crate) async fn answer(
     transport: &Transport,
-    registry: &Url,
     attempt: Attempt<'_>,
-    challenge: &Challenge,
+    asked_by: &Arc<Challenged>,
 ) -> Result<Option<Authorization>, Error> {
+    let lasting = |header: HeaderValue, lifetime: Duration| Authorization {
+        header,
+        until: Instant::now() + lifetime.min(MAX_LIFETIME).mul_f32(0.9),
+        asked_by: asked_by.clone(),
+    };
     let credential = attempt.credential;
     if let Credential::RegistryToken(token) = credential {
-        return Ok(Some(Authorization::new("Bearer", token, MAX_LIFETIME)?));
+        return Ok(Some(lasting(header("Bearer", token)?, MAX_LIFETIME)));
     }
     let basic = match credential.encoded() {
-        Some(encoded) => Some(Authorization::new("Basic", &encoded, MAX_LIFETIME)?),
+        Some(encoded) => Some(header("Basic", &encoded)?),
         None => None,
     };
     let Challenge::Bearer {
         realm,
         service,
         scope,
-    } = challenge
+    } = &asked_by.challenge
     else {
-        return Ok(basic);
+        return Ok(basic.map(|basic| lasting(basic, MAX_LIFETIME)));
     };
 
     let scopes = attempt.access.scopes(attempt.repo, scope.as_deref());
     let service = service.as_deref().map(|service| ("service", service));
-    let mut url = transport.follow(registry, realm)?;
+    let mut url = transport.follow(&asked_by.url, realm)?;
     let request = if let Credential::IdentityToken(token) = credential {
         // OAuth takes all scopes in one parameter.
         let scopes = scopes.join(" ");
@@ -124,13 +133,14 @@ pub(crate) async fn answer(
             .extend_pairs(service);
         let mut request = Request::new(Method::GET, url);
         if let Some(basic) = basic {
-            request.headers.insert(AUTHORIZATION, basic.header);
+            request.headers.insert(AUTHORIZATION, basic);
         }
         request
     };
     let host = authority(&request.url).to_owned();
     let reply = transport.send(request).await?;
-    Ok(Some(read_token(&host, reply, credential).await?))
+    let token = read_token(&host, reply, credential).await?;
+    Ok(Some(lasting(token.header, token.lifetime)))
 }
 
 /// Answers the challenge of a host that the registry has redirected to. That host and its token
@@ -139,7 +149,7 @@ pub(crate) async fn answer_anonymously(
     transport: &Transport,
     from: &Url,
     challenge: &Challenge,
-) -> Result<Option<Authorization>, Error> {
+) -> Result<Option<HeaderValue>, Error> {
     let Challenge::Bearer {
         realm,
         service,
@@ -158,9 +168,8 @@ pub(crate) async fn answer_anonymously(
     let reply = transport
         .send_elsewhere(Request::new(Method::GET, url))
         .await?;
-    Ok(Some(
-        read_token(&host, reply, &Credential::Anonymous).await?,
-    ))
+    let token = read_token(&host, reply, &Credential::Anonymous).await?;
+    Ok(Some(token.header))
 }
 
 /// OAuth's request that trades a refresh token for an access token.
@@ -178,11 +187,16 @@ fn refresh_request(url: Url, params: &[(&str, &str)], refresh_token: &str) -> Re
     request
 }
 
+struct Token {
+    header: HeaderValue,
+    lifetime: Duration,
+}
+
 async fn read_token(
     host: &str,
     reply: reqwest::Response,
     credential: &Credential,
-) -> Result<Authorization, Error> {
+) -> Result<Token, Error> {
     #[derive(Deserialize)]
     struct TokenReply {
         token: Option<String>,
@@ -232,5 +246,8 @@ async fn read_token(
         Some(seconds) if seconds > 0 => Duration::from_secs(seconds),
         _ => DEFAULT_LIFETIME,
     };
-    Authorization::new("Bearer", &token, lifetime)
+    Ok(Token {
+        header: header("Bearer", &token)?,
+        lifetime,
+    })
 }

@@ -10,7 +10,7 @@ use kuik_core::Repo;
 
 use crate::{
     ConfigError, Credential, ProxySetting, RegistryHealth, Remote, Retry, Tls, auth::Tokens,
-    health::HealthTracker, transport::Transport,
+    health::HealthTracker, summaries::Summaries, transport::Transport,
 };
 
 /// The settings of a [`Client`].
@@ -51,6 +51,7 @@ pub struct Client {
     pub(crate) transport: Arc<Transport>,
     pub(crate) tokens: Arc<Tokens>,
     pub(crate) health: Arc<HealthTracker>,
+    pub(crate) summaries: Arc<Summaries>,
     pub(crate) retry: Retry,
     pub(crate) stall_timeout: Duration,
 }
@@ -62,6 +63,7 @@ impl Client {
             retry: config.retry,
             stall_timeout: config.stall_timeout,
             health: Arc::default(),
+            summaries: Arc::default(),
             transport: Arc::new(Transport::new(config)?),
             tokens: Arc::default(),
         })
@@ -71,6 +73,7 @@ impl Client {
     pub fn with_config(&self, config: Config) -> Result<Self, ConfigError> {
         Ok(Self {
             health: self.health.clone(),
+            summaries: self.summaries.clone(),
             ..Self::new(config)?
         })
     }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use kuik_core::{Digest, text::root_cause};
 
+use crate::Quota;
+
 /// A failed exchange with a registry. No message holds a credential or the query of a URL.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -53,6 +55,18 @@ pub enum Error {
         /// The registry's own words after a colon, or nothing.
         detail: String,
     },
+    /// The request was not sent, since it [can wait](crate::Remote::in_background).
+    #[error(
+        "{host} has {} of {} pulls left in its quota, and those are kept for pods",
+        quota.remaining,
+        quota.limit
+    )]
+    QuotaLow {
+        /// Whose quota it is.
+        host: String,
+        /// What it last announced.
+        quota: Quota,
+    },
     /// The bytes are not the ones asked for.
     #[error("the content sent for {expected} is corrupt: {cause}")]
     Corrupt {
@@ -97,9 +111,19 @@ impl Error {
         }
     }
 
+    /// Whether the registry has answered 403.
+    pub(crate) fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Unauthorized { status: 403, .. })
+    }
+
+    /// Whether the registry has answered with this status, which is not one of 401, 403 and 404.
+    pub fn has_status(&self, code: u16) -> bool {
+        matches!(self, Self::Status { status, .. } if status.as_u16() == code)
+    }
+
     /// Whether the registry has answered 429.
     pub fn is_rate_limit(&self) -> bool {
-        matches!(self, Self::Status { status, .. } if status.as_u16() == 429)
+        self.has_status(429)
     }
 
     /// How long the registry asked to be left alone.
@@ -120,6 +144,7 @@ impl Error {
             Self::Status { .. } if self.is_rate_limit() => "RateLimited",
             Self::Status { .. } if self.is_refusal() => "Refused",
             Self::Status { .. } => "RegistryError",
+            Self::QuotaLow { .. } => "QuotaLow",
             Self::Corrupt { .. } => "Corrupt",
             Self::Unreadable(_) | Self::Invalid(_) => "InvalidReply",
         }

@@ -1,38 +1,31 @@
 //! One request with one credential: it keeps to the registry's pauses, answers a challenge, and
 //! adds to the registry's health.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use reqwest::{Method, Response, StatusCode, header::AUTHORIZATION};
 
 use crate::{
     Client, Credential, Error, RequestKind,
-    auth::{self, Authorization},
+    auth::{self, Authorization, Challenged, Slot},
     challenge::Challenge,
     health::Attempt,
     reply::{quota, require_success},
-    transport::{Request, is_registry_of},
+    transport::{Body, Request, is_registry_of},
 };
 
 pub(crate) struct Exchange<'a> {
-    client: &'a Client,
-    attempt: Attempt<'a>,
+    pub client: &'a Client,
+    pub attempt: Attempt<'a>,
     /// See [`crate::Remote::afresh`].
-    is_afresh: bool,
-    /// What the request is sent with.
-    authorization: Option<Authorization>,
+    pub is_afresh: bool,
+    /// Whether an earlier request to the repository has succeeded, so that it is not hidden.
+    pub has_seen_repository: bool,
+    /// What the request is sent with. The exchange finds that itself.
+    pub authorization: Option<Authorization>,
 }
 
-impl<'a> Exchange<'a> {
-    pub fn new(client: &'a Client, attempt: Attempt<'a>, is_afresh: bool) -> Self {
-        Self {
-            client,
-            attempt,
-            is_afresh,
-            authorization: None,
-        }
-    }
-
+impl Exchange<'_> {
     /// Gives a successful reply, or else the error that the reply stands for.
     pub async fn send(mut self, request: &Request) -> Result<Response, Error> {
         let health = &self.client.health;
@@ -53,23 +46,23 @@ impl<'a> Exchange<'a> {
     /// The reply after any challenge has been answered.
     async fn final_reply(&mut self, request: &Request) -> Result<Response, Error> {
         let slot = self.client.tokens.slot(self.attempt);
-        self.authorization = slot.lock().await.clone().filter(Authorization::is_live);
+        let held = slot.lock().await.clone();
+        match held {
+            Some(held) if held.is_live() => self.authorization = Some(held),
+            // A streamed body can be sent only once, so it cannot wait for a refusal.
+            Some(expired) if matches!(request.body, Some(Body::Streamed(_))) => {
+                self.authorize(&slot, &expired.asked_by).await?;
+            }
+            _ => {}
+        }
         let mut reply = self.send_to_registry(request.clone()).await?;
 
-        if self.is_refused_at_home(&reply)
-            && let Some(challenge) = self.challenge(&reply).await?
-        {
-            let mut shared = slot.lock().await;
-            // Another request may have renewed the authorization while this one was refused.
-            let refused = self.authorization.as_ref().map(|refused| &refused.header);
-            let is_renewed = shared
-                .as_ref()
-                .is_some_and(|other| other.is_live() && Some(&other.header) != refused);
-            if !is_renewed {
-                *shared = self.log_in(&reply, &challenge).await?;
-            }
-            self.authorization = shared.clone();
-            drop(shared);
+        if let Some(challenge) = self.challenge(&reply).await? {
+            let asked_by = Arc::new(Challenged {
+                url: reply.url().clone(),
+                challenge,
+            });
+            self.authorize(&slot, &asked_by).await?;
             if self.authorization.is_some() {
                 reply = self.send_to_registry(request.clone()).await?;
             }
@@ -85,9 +78,23 @@ impl<'a> Exchange<'a> {
         reply.status() == StatusCode::UNAUTHORIZED && is_registry_of(self.attempt.repo, reply.url())
     }
 
-    /// Some registries state their challenge only at `/v2/`. If that does not answer, no login has
-    /// been shown yet, so the refusal settles nothing.
+    /// Whether a 404 may be due to a credential that has not been shown yet.
+    fn may_be_hidden(&self, reply: &Response) -> bool {
+        reply.status() == StatusCode::NOT_FOUND
+            && is_registry_of(self.attempt.repo, reply.url())
+            && *self.attempt.credential != Credential::Anonymous
+            && self.authorization.is_none()
+            && !self.has_seen_repository
+    }
+
+    /// The challenge that `refusal` makes, or stands for.
+    ///
+    /// Some registries state theirs only at `/v2/`, and some of those answer an anonymous request with
+    /// 404. If `/v2/` does not answer, no login has been shown yet, so the refusal settles nothing.
     async fn challenge(&self, refusal: &Response) -> Result<Option<Challenge>, Error> {
+        if !self.is_refused_at_home(refusal) && !self.may_be_hidden(refusal) {
+            return Ok(None);
+        }
         if let Some(challenge) = Challenge::of(refusal) {
             return Ok(Some(challenge));
         }
@@ -108,13 +115,22 @@ impl<'a> Exchange<'a> {
         Ok(None)
     }
 
-    async fn log_in(
-        &self,
-        refusal: &Response,
-        challenge: &Challenge,
-    ) -> Result<Option<Authorization>, Error> {
-        let transport = &self.client.transport;
-        let answer = auth::answer(transport, refusal.url(), self.attempt, challenge).await;
+    /// Replaces the authorization, unless another request has just done so.
+    async fn authorize(&mut self, slot: &Slot, asked_by: &Arc<Challenged>) -> Result<(), Error> {
+        let mut shared = slot.lock().await;
+        let refused = self.authorization.as_ref().map(|refused| &refused.header);
+        let is_renewed = shared
+            .as_ref()
+            .is_some_and(|other| other.is_live() && Some(&other.header) != refused);
+        if !is_renewed {
+            *shared = self.log_in(asked_by).await?;
+        }
+        self.authorization = shared.clone();
+        Ok(())
+    }
+
+    async fn log_in(&self, asked_by: &Arc<Challenged>) -> Result<Option<Authorization>, Error> {
+        let answer = auth::answer(&self.client.transport, self.attempt, asked_by).await;
         if let Err(error @ Error::Unauthorized { .. }) = &answer {
             self.client
                 .health
@@ -142,7 +158,7 @@ impl<'a> Exchange<'a> {
             url: refusal.url().clone(),
             ..request.clone()
         };
-        request.headers.insert(AUTHORIZATION, token.header);
+        request.headers.insert(AUTHORIZATION, token);
         transport.send_elsewhere(request).await
     }
 
@@ -166,8 +182,12 @@ impl<'a> Exchange<'a> {
         // Registries also answer 401 for a route that they lack, as many do the list of referrers.
         let may_lack_route =
             self.attempt.kind == RequestKind::List && !request.url.path().ends_with("/tags/list");
-        let is_failed_login =
-            self.is_refused_at_home(&reply) && self.authorization.is_some() && !may_lack_route;
+        // ECR Public answers so to every HEAD of a blob. The GET that follows decides.
+        let is_blob_head = self.attempt.kind == RequestKind::Blob && request.method == Method::HEAD;
+        let is_failed_login = self.is_refused_at_home(&reply)
+            && self.authorization.is_some()
+            && !may_lack_route
+            && !is_blob_head;
         let secrets = || {
             let mut secrets = self.attempt.credential.secrets();
             secrets.extend(self.authorization.as_ref().and_then(Authorization::secret));

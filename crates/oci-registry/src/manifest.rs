@@ -132,6 +132,8 @@ impl Manifest {
     /// Reads `bytes`. The body's own media type wins over `content_type`, and its shape stands in
     /// for both.
     pub fn parse(digest: Digest, content_type: Option<&str>, bytes: Bytes) -> Result<Self, Error> {
+        let message =
+            |why: &str| format!("the manifest {digest} is unusable: {}", shorten(why, 200));
         match parse_content(content_type, &bytes) {
             Ok((media_type, content)) => Ok(Self {
                 digest,
@@ -139,24 +141,37 @@ impl Manifest {
                 bytes,
                 content,
             }),
-            Err(why) => {
-                let message = format!("the manifest {digest} is unusable: {}", shorten(&why, 200));
-                if why == SCHEMA_1 {
-                    Err(Error::Unreadable(message))
-                } else {
-                    Err(Error::Invalid(message))
-                }
-            }
+            Err(Unusable::Schema1) => Err(Error::Unreadable(message(
+                "Docker schema 1 is not supported; push the image again with a current tool",
+            ))),
+            Err(Unusable::Malformed(why)) => Err(Error::Invalid(message(&why))),
+        }
+    }
+
+    /// Whether runtimes fetch one of its layers from a URL of that layer's own.
+    pub fn has_foreign_layers(&self) -> bool {
+        match &self.content {
+            Content::Image { layers, .. } => layers.iter().any(|layer| layer.is_foreign),
+            Content::Index(_) => false,
         }
     }
 }
 
-const SCHEMA_1: &str = "Docker schema 1 is not supported; push the image again with a current tool";
+enum Unusable {
+    Schema1,
+    Malformed(String),
+}
+
+impl From<String> for Unusable {
+    fn from(why: String) -> Self {
+        Self::Malformed(why)
+    }
+}
 
 fn parse_content(
     content_type: Option<&str>,
     bytes: &[u8],
-) -> Result<(&'static str, Content), String> {
+) -> Result<(&'static str, Content), Unusable> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Body {
@@ -169,21 +184,27 @@ fn parse_content(
 
     let body: Body = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
     if body.schema_version == Some(1) {
-        return Err(SCHEMA_1.into());
+        return Err(Unusable::Schema1);
     }
     let content = match (body.manifests, body.config) {
         (Some(children), None) => {
             let children = children.into_iter().map(parse_child);
-            Content::Index(children.collect::<Result<_, _>>()?)
+            Content::Index(children.collect::<Result<_, String>>()?)
         }
         (None, Some(config)) => {
             let layers = body.layers.unwrap_or_default().into_iter();
             Content::Image {
-                layers: layers.map(TryInto::try_into).collect::<Result<_, _>>()?,
+                layers: layers
+                    .map(TryInto::try_into)
+                    .collect::<Result<_, String>>()?,
                 config: config.try_into()?,
             }
         }
-        _ => return Err("it must have either `manifests` or `config`".into()),
+        _ => {
+            return Err(Unusable::Malformed(
+                "it must have either `manifests` or `config`".into(),
+            ));
+        }
     };
     let in_header = content_type.and_then(|value| value.split(';').next());
     let stated = body.media_type.as_deref().or(in_header).map(str::trim);
@@ -216,6 +237,7 @@ impl Remote {
         fields(repository = %self.repo, %reference),
     )]
     pub async fn manifest(&self, reference: &Reference) -> Result<Manifest, Error> {
+        self.spare_quota()?;
         let request = self.manifest_request(Method::GET, reference)?;
         let kind = RequestKind::ManifestGet;
         let attempt = || async {

@@ -22,13 +22,29 @@ impl Remote {
         let attempt = || async {
             let reply = self.send(RequestKind::List, &request).await?;
             let next = match headers(&reply, LINK).find_map(next_link) {
-                Some(link) => Some(self.client.transport.follow(reply.url(), link)?),
+                Some(link) => {
+                    let link = with_path_of(reply.url(), link);
+                    Some(self.client.transport.follow(reply.url(), &link)?)
+                }
                 None => None,
             };
             let body = read_body(reply, limit, what).await?;
             Ok(Page { body, next })
         };
         self.retrying(attempt).await
+    }
+}
+
+/// Nexus and Artifactory can link to the list of another repository, under a path that they use
+/// inside. To follow that would fail or mix two lists, so only the query of such a link is taken.
+fn with_path_of(page: &Url, link: &str) -> String {
+    let ending =
+        |url: &Url| -> Vec<String> { url.path().rsplit('/').take(2).map(Into::into).collect() };
+    match page.join(link) {
+        Ok(linked) if linked.path() != page.path() && ending(&linked) == ending(page) => {
+            format!("?{}", linked.query().unwrap_or_default())
+        }
+        _ => link.into(),
     }
 }
 
@@ -88,6 +104,27 @@ mod tests {
             ("", None),
         ] {
             assert_eq!(next_link(header), next, "{header}");
+        }
+    }
+
+    #[test]
+    fn only_a_link_to_the_same_list_of_another_path_is_changed() {
+        let page = "https://r.example/v2/team/app/tags/list?n=2"
+            .parse()
+            .unwrap();
+        for (link, followed) in [
+            ("/v2/app/tags/list?last=b", "?last=b"),
+            (
+                "http://inner/repository/a/v2/team/app/tags/list?last=b",
+                "?last=b",
+            ),
+            (
+                "https://cdn.example/v2/team/app/tags/list?last=b",
+                "https://cdn.example/v2/team/app/tags/list?last=b",
+            ),
+            ("/pages/2", "/pages/2"),
+        ] {
+            assert_eq!(with_path_of(&page, link), followed);
         }
     }
 }

@@ -45,21 +45,20 @@ impl Remote {
         reference: &Reference,
         platforms: &[Platform],
     ) -> Result<ImageContent, Error> {
-        let root = self.manifest(reference).await?;
-        let content = self.content(root.clone()).await?;
+        let root = self.summary(reference).await?;
+        let content = &root.content;
         let manifests = content.manifests_for(platforms).map_err(|mismatch| {
             Error::Invalid(format!("{reference} of {}: {mismatch}", self.repo))
         })?;
         for digest in manifests {
-            let blobs = if *digest == root.digest {
-                root.blob_sizes()
+            let image = if *digest == content.digest {
+                root.clone()
             } else {
-                let reference = Reference::Digest(digest.clone());
-                self.manifest(&reference).await?.blob_sizes()
+                self.summary(&Reference::Digest(digest.clone())).await?
             };
-            self.check_blobs(&blobs).await?;
+            self.check_blobs(&image.blob_sizes).await?;
         }
-        Ok(content)
+        Ok(content.clone())
     }
 
     async fn check_blob(&self, digest: &Digest, size: u64) -> Result<(), Error> {

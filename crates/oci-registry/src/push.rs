@@ -42,18 +42,35 @@ impl Remote {
 
     /// Deletes a manifest, and with it **every** tag that stands for it. One that is gone already
     /// counts as deleted.
+    ///
+    /// Artifact Registry keeps a manifest for as long as it has a tag. There, those of `own_tags` that
+    /// stand for it are deleted first, in their order.
     #[tracing::instrument(
         name = "registry.delete_manifest",
         skip_all,
         fields(repository = %self.repo, %digest),
     )]
-    pub async fn delete_manifest(&self, digest: &Digest) -> Result<(), Error> {
-        let request = self.request(Method::DELETE, &format!("manifests/{digest}"))?;
-        let deleter = self.with_access(Access::Delete);
-        let refusal = deleter.open(RequestKind::Write, &request).await.err();
+    pub async fn delete_manifest(
+        &self,
+        digest: &Digest,
+        own_tags: &[Reference],
+    ) -> Result<(), Error> {
+        let reference = Reference::Digest(digest.clone());
+        let mut refusal = self.delete(&reference).await.err();
+        if refusal
+            .as_ref()
+            .is_some_and(|refusal| refusal.has_status(400))
+        {
+            for tag in own_tags {
+                if self.find_by_list(tag).await.into_answer()?.as_ref() == Some(digest) {
+                    self.delete(tag).await?;
+                }
+            }
+            refusal = self.delete(&reference).await.err();
+        }
 
         // Registries that cannot delete answer 404 too.
-        match self.find(&Reference::Digest(digest.clone())).await {
+        match self.find(&reference).await {
             Finding::Absent(_) => Ok(()),
             Finding::Unknown(error) => Err(refusal.unwrap_or(error)),
             Finding::Present(_) => Err(refusal.unwrap_or_else(|| {
@@ -63,5 +80,11 @@ impl Remote {
                 ))
             })),
         }
+    }
+
+    async fn delete(&self, reference: &Reference) -> Result<(), Error> {
+        let request = self.request(Method::DELETE, &format!("manifests/{reference}"))?;
+        let deleter = self.with_access(Access::Delete);
+        deleter.open(RequestKind::Write, &request).await.map(drop)
     }
 }

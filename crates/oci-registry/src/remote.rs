@@ -34,6 +34,8 @@ pub struct Remote {
     pub(crate) access: Access,
     /// See [`Self::afresh`].
     is_afresh: bool,
+    /// See [`Self::in_background`].
+    can_wait: bool,
     credentials: Arc<[Credential]>,
     /// The position of the credential that last worked, which the next request starts with.
     accepted: Arc<Mutex<Option<usize>>>,
@@ -51,6 +53,7 @@ impl Remote {
             repo,
             access: Access::Pull,
             is_afresh: false,
+            can_wait: false,
             credentials: credentials.into(),
             accepted: Arc::default(),
         }
@@ -109,6 +112,25 @@ impl Remote {
         self.client
             .health
             .quota(&self.repo, self.accepted_credential()?, Instant::now())
+    }
+
+    /// The same repository, for work that no pod waits for. While its quota is low, the GET of a
+    /// manifest fails with [`Error::QuotaLow`]. Only a reply tells the quota, so a HEAD should come first.
+    pub fn in_background(self) -> Self {
+        Self {
+            can_wait: true,
+            ..self
+        }
+    }
+
+    pub(crate) fn spare_quota(&self) -> Result<(), Error> {
+        if self.can_wait
+            && let Some(quota) = self.quota().filter(|quota| quota.is_low())
+        {
+            let host = self.repo.registry().into();
+            return Err(Error::QuotaLow { host, quota });
+        }
+        Ok(())
     }
 
     /// The same repository, asked as a runtime asks at the start of a pull.
@@ -194,6 +216,7 @@ impl Remote {
                 .await?;
             return require_success(reply, Vec::new).await;
         }
+        let accepted = *self.accepted.lock();
         let send_as = |index: usize| {
             let attempt = Attempt {
                 repo: &self.repo,
@@ -201,12 +224,17 @@ impl Remote {
                 access: &self.access,
                 kind,
             };
-            let exchange = Exchange::new(&self.client, attempt, self.is_afresh);
+            let exchange = Exchange {
+                client: &self.client,
+                attempt,
+                is_afresh: self.is_afresh,
+                has_seen_repository: accepted.is_some(),
+                authorization: None,
+            };
             // This is boxed so that it is not part of every caller's future twice.
             Box::pin(exchange.send(request))
         };
 
-        let accepted = *self.accepted.lock();
         let first = accepted.unwrap_or(0);
         let mut error = match send_as(first).await {
             Ok(reply) => return Ok(self.accept(first, reply)),

@@ -2,10 +2,10 @@
 
 use std::{borrow::Cow, collections::HashSet};
 
-use kuik_core::Digest;
+use kuik_core::{Digest, Reference, record::Attached};
 use serde::Deserialize;
 
-use crate::{Error, Remote};
+use crate::{Error, Finding, Remote};
 
 /// The most tags that a repository may list, repeats included.
 pub const MAX_TAGS: usize = 2_000_000;
@@ -26,6 +26,46 @@ struct TagList<'a> {
 struct Tag<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl Remote {
+    /// Like [`Self::find`], but the list of tags settles two answers that can stand for an absent tag.
+    /// Artifactory refuses such a tag with 403, and GitLab answers `sha256-<hex>` with the manifest of
+    /// that digest.
+    ///
+    /// A pod's pull must not go by this, since a runtime believes both answers.
+    pub async fn find_by_list(&self, reference: &Reference) -> Finding<Digest> {
+        let finding = self.find(reference).await;
+        let Reference::Tag(tag) = reference else {
+            return finding;
+        };
+        let may_be_absent = match &finding {
+            Finding::Present(digest) => **tag == Attached::tag(digest, ""),
+            Finding::Unknown(error) => error.is_forbidden(),
+            Finding::Absent(_) => false,
+        };
+        if may_be_absent && self.lacks_tag(tag).await {
+            return Finding::Absent(Error::NotFound {
+                host: self.repo.registry().into(),
+                detail: format!(": its list of tags lacks {tag}"),
+            });
+        }
+        finding
+    }
+
+    /// Whether the whole list has been read without `wanted`, or the repository does not exist.
+    pub(crate) async fn lacks_tag(&self, wanted: &str) -> bool {
+        let mut count = 0;
+        let mut is_listed = false;
+        let note = |tag: &str| {
+            count += 1;
+            is_listed |= tag == wanted;
+        };
+        match self.tags(note).await {
+            Ok(()) => !is_listed,
+            // A 404 for a later page says nothing of the repository.
+            Err(Error::NotFound { .. }) => count == 0,
+            Err(_) => false,
+        }
+    }
+
     /// Passes every tag to `each`, in the registry's order and with its repeats.
     ///
     /// After an error, the tags passed so far are only a part of the list.

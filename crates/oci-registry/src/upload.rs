@@ -17,7 +17,7 @@ use tokio::{sync::mpsc, time::timeout};
 use url::Url;
 
 use crate::{
-    Error, Remote, RequestKind,
+    Error, Finding, Remote, RequestKind,
     access::Access,
     reply::header,
     transport::{Body, Request},
@@ -31,8 +31,16 @@ const MAX_RESUMES: u32 = 100;
 /// many bytes.
 const BYTES_FINISHED_PER_SECOND: u64 = 10 << 20;
 
-/// The bytes of a blob, from its start. A stream must end with an error if it stalls.
+/// Bytes of a blob. A stream must end with an error if it stalls.
 pub type BlobStream = BoxStream<'static, Result<Bytes, Error>>;
+
+/// The bytes of a blob from some offset to its end.
+pub struct BlobRest {
+    /// The offset of the first byte. It may lie before the one that was asked for.
+    pub start: u64,
+    /// The bytes.
+    pub chunks: BlobStream,
+}
 
 /// Which side of a push has failed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -43,6 +51,10 @@ pub enum PushError {
     /// The registry did not take it.
     #[error(transparent)]
     Write(Error),
+    /// The registry has answered the start of an upload with 404, as one does that takes a push only
+    /// into a repository that has been created.
+    #[error(transparent)]
+    NoRepository(Error),
 }
 
 /// How a repository has come to have a blob.
@@ -59,7 +71,8 @@ pub enum Pushed {
 impl Remote {
     /// Gives the repository a blob. `holder` is a repository of the same registry that may have it.
     ///
-    /// `open` is called only if bytes must be sent, and again if the upload has to go back.
+    /// `open` is given the offset of the next byte to send. It is called only if bytes must be sent, and
+    /// again if the upload has to go back. The registry checks the whole against `digest`.
     #[tracing::instrument(
         name = "registry.push_blob",
         skip_all,
@@ -70,7 +83,7 @@ impl Remote {
         digest: &Digest,
         size: u64,
         holder: Option<&Repo>,
-        open: impl Fn() -> BoxFuture<'a, Result<BlobStream, Error>> + Send + Sync,
+        open: impl Fn(u64) -> BoxFuture<'a, Result<BlobRest, Error>> + Send + Sync,
     ) -> Result<Pushed, PushError> {
         let pusher = self.with_access(Access::Push);
         if pusher
@@ -106,14 +119,16 @@ impl Remote {
 
     async fn has_blob(&self, digest: &Digest, size: u64) -> Result<bool, Error> {
         let request = self.request(Method::HEAD, &format!("blobs/{digest}"))?;
-        match self.open(RequestKind::Blob, &request).await {
-            Ok(reply) => {
-                let length = header(&reply, CONTENT_LENGTH);
-                Ok(length.is_none_or(|length| length.parse() == Ok(size)))
+        let length = match self.open(RequestKind::Blob, &request).await {
+            Ok(reply) => Ok(header(&reply, CONTENT_LENGTH).and_then(|length| length.parse().ok())),
+            // ECR Public refuses every HEAD of a blob, so a download is begun.
+            Err(Error::Unauthorized { .. }) => {
+                self.blob(digest, None).await.map(|blob| blob.size())
             }
-            Err(Error::NotFound { .. }) => Ok(false),
             Err(error) => Err(error),
-        }
+        };
+        let found = Finding::from(length).into_answer()?;
+        Ok(found.is_some_and(|length| length.is_none_or(|length| length == size)))
     }
 
     async fn mount(&self, digest: &Digest, holder: &Repo) -> Result<Response, Error> {
@@ -202,7 +217,10 @@ impl Upload<'_, '_> {
     async fn send_the_rest(&mut self) -> Result<(), PushError> {
         let mut location = match self.location.clone() {
             Some(location) => location,
-            None => self.begin().await.map_err(PushError::Write)?,
+            None => self.begin().await.map_err(|error| match error {
+                Error::NotFound { .. } => PushError::NoRepository(error),
+                _ => PushError::Write(error),
+            })?,
         };
         while self.takes_chunks && self.offset < self.size {
             let end = self.size.min(self.offset + CHUNK_BYTES);
@@ -301,7 +319,7 @@ fn may_refuse_chunks(error: &Error) -> bool {
     !error.is_transient() && !error.is_refusal()
 }
 
-type Opener<'a, 'f> = dyn Fn() -> BoxFuture<'f, Result<BlobStream, Error>> + Send + Sync + 'a;
+type Opener<'a, 'f> = dyn Fn(u64) -> BoxFuture<'f, Result<BlobRest, Error>> + Send + Sync + 'a;
 
 /// Reads a blob from any offset.
 struct Reader<'a, 'f> {
@@ -323,11 +341,11 @@ impl<'a, 'f> Reader<'a, 'f> {
         }
     }
 
-    /// A blob is checked against its digest as it is read, so going back means reading it anew.
     async fn seek(&mut self, offset: u64) -> Result<(), Error> {
         if self.stream.is_none() || offset < self.position {
-            self.stream = Some((self.open)().await?);
-            self.position = 0;
+            let rest = (self.open)(offset).await?;
+            self.stream = Some(rest.chunks);
+            self.position = rest.start;
             self.unread.clear();
         }
         while self.position < offset {

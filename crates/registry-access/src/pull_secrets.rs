@@ -78,11 +78,22 @@ pub struct Found {
     pub credentials: Vec<Credential>,
     /// A sentence for each secret that is missing or unreadable. The kubelet passes over those too.
     pub problems: Vec<String>,
-    /// Whether the API server has left a read unanswered, so that there may be more credentials.
+    /// Whether the API server has left a read unanswered, or a cloud a login, so that there may be more credentials.
     pub is_incomplete: bool,
 }
 
 impl Found {
+    /// Adds what was found for another identity, less the credentials that are here already.
+    pub fn extend(&mut self, other: Self) {
+        for credential in other.credentials {
+            if !self.credentials.contains(&credential) {
+                self.credentials.push(credential);
+            }
+        }
+        self.problems.extend(other.problems);
+        self.is_incomplete |= other.is_incomplete;
+    }
+
     /// What a registry's error means, given these credentials. A refusal or a 404 settles nothing
     /// while a login is unread, since registries hide private images that way.
     pub fn interpret(&self, error: Error) -> Error {

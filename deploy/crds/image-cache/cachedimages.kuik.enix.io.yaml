@@ -357,6 +357,11 @@ spec:
                   How far each request to pull ahead has come: `spec` for this object's own, and the others by
                   their key in `spec.requests`.
                 type: object
+              referrersLeftOut:
+                description: How many referrers are not cached, since a manifest has more than 64. Signatures are kept first.
+                format: int64
+                nullable: true
+                type: integer
               size:
                 description: The bytes that it takes, some of which it may share with other images.
                 format: int64

@@ -26,7 +26,8 @@ spec:
             # Downloads wait here until they are verified.
             - {name: TMPDIR, value: /var/lib/kuik}
           envFrom:
-            - secretRef: {name: kuik-image-cache-s3}
+            # With this prefix, the bucket's keys and endpoint do not reach a cloud's login.
+            - {prefix: KUIK_S3_, secretRef: {name: kuik-image-cache-s3}}
       volumes:
         - name: store
           persistentVolumeClaim: null

@@ -2,6 +2,8 @@
 //! requests.
 
 mod auth;
+pub mod profile;
+mod quirks;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -20,6 +22,7 @@ use parking_lot::Mutex;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use self::{profile::Profile, quirks::Imitation};
 use crate::{
     registry::Registry,
     sandbox::{self, Sandbox},
@@ -137,6 +140,7 @@ struct Shared {
     rule: Mutex<Rule>,
     token_rule: Mutex<Rule>,
     auth: Mutex<auth::Authenticator>,
+    imitation: Mutex<Option<Arc<Imitation>>>,
     seen: Mutex<Vec<Seen>>,
 }
 
@@ -165,6 +169,7 @@ impl Front {
             rule: Mutex::new(Box::new(|_| None)),
             token_rule: Mutex::new(Box::new(|_| None)),
             auth: Mutex::default(),
+            imitation: Mutex::default(),
             seen: Mutex::default(),
         });
         let router = Router::new().fallback(handle).with_state(shared.clone());
@@ -222,6 +227,13 @@ impl Front {
         self.shared.auth.lock().require(auth);
     }
 
+    /// Answers as the registry of `profile` from now on. `behind` is the one behind this front.
+    pub fn imitate(&self, profile: &Profile, behind: &Registry) {
+        self.require(profile.auth.clone());
+        let imitation = Imitation::new(profile.quirks, behind.repositories());
+        *self.shared.imitation.lock() = Some(Arc::new(imitation));
+    }
+
     /// How many manifests have been asked for by GET with a token. That is what Docker Hub meters.
     pub fn metered_requests(&self) -> usize {
         let is_metered =
@@ -275,9 +287,11 @@ async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response
         }
         other => other,
     };
-    let mut reply = match own_reply {
-        Some(reply) => reply,
-        None => forward(&shared, seen).await,
+    let imitation = shared.imitation.lock().clone();
+    let mut reply = match (own_reply, imitation) {
+        (Some(reply), _) => reply,
+        (None, Some(imitation)) => imitation.answer(&shared, seen).await,
+        (None, None) => forward(&shared, seen).await,
     };
     match fault {
         None => reply,
@@ -308,7 +322,11 @@ async fn forward(shared: &Shared, seen: Seen) -> Response {
         return StatusCode::OK.into_response();
     };
     let url = format!("http://{behind}{}", seen.uri);
-    let request = shared.http.request(seen.method, url).headers(seen.headers);
+    let mut request = shared.http.request(seen.method, url).headers(seen.headers);
+    // The registry names the place of an upload by this.
+    if shared.origin.starts_with("https") {
+        request = request.header("x-forwarded-proto", "https");
+    }
     match request.body(seen.body).send().await {
         Ok(reply) => http::Response::from(reply).map(Body::new),
         Err(_) => StatusCode::BAD_GATEWAY.into_response(),

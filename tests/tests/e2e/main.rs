@@ -4,6 +4,7 @@ mod air_gap;
 mod alerts;
 mod audit;
 mod charts;
+mod clouds;
 mod custom_resources;
 mod differential;
 mod image_cache;

@@ -539,3 +539,21 @@ async fn a_certificate_on_p521_is_taken_as_nodes_take_it() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_login_is_shown_to_a_registry_that_challenges_only_at_its_root() -> Result<()> {
+    let bench = Bench::start().await?;
+    bench.front.when(|seen| match seen.uri.as_str() {
+        _ if seen.is_logged_in() => None,
+        "/v2/" => Fault::reply((StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic")])),
+        _ => Fault::status(404),
+    });
+    let remote = bench.remote(&[Credential::basic("user", "right")])?;
+    assert_eq!(remote.digest(&tag()).await?, bench.image.digest);
+
+    let asked = bench.front.seen("").len();
+    let anonymous = bench.remote(&[])?.find(&tag()).await;
+    assert!(matches!(anonymous, Finding::Absent(_)), "{anonymous:?}");
+    assert_eq!(bench.front.seen("").len(), asked + 1);
+    Ok(())
+}

@@ -13,7 +13,7 @@ use kuik_tests::{
     registry::Registry,
     sandbox::Sandbox,
 };
-use oci_registry::{Client, Config, Credential, Error, PushError, Pushed, Remote};
+use oci_registry::{BlobRest, Client, Config, Credential, Error, PushError, Pushed, Remote};
 
 const MIB: usize = 1 << 20;
 
@@ -76,8 +76,8 @@ async fn push(
     holder: Option<&Remote>,
     pause: Duration,
 ) -> Result<Pushed, PushError> {
-    let open = || {
-        let pieces: Vec<_> = blob
+    let open = |start: u64| {
+        let pieces: Vec<_> = blob[start as usize..]
             .chunks(MIB)
             .map(|piece| blob.slice_ref(piece))
             .collect();
@@ -85,7 +85,8 @@ async fn push(
             tokio::time::sleep(pause).await;
             Ok(piece)
         });
-        ready(Ok(paced.boxed())).boxed()
+        let chunks = paced.boxed();
+        ready(Ok(BlobRest { start, chunks })).boxed()
     };
     let holder = holder.map(Remote::repo);
     remote
@@ -168,7 +169,10 @@ async fn a_blob_that_is_cut_short_or_changed_is_not_stored() -> Result<()> {
     let remote = mirror.remote("app")?;
     let digest = Digest::of(&blob);
     let push_instead = async |bytes: Bytes| {
-        let open = || ready(Ok(stream::iter([Ok(bytes.clone())]).boxed())).boxed();
+        let open = |_offset| {
+            let chunks = stream::iter([Ok(bytes.clone())]).boxed();
+            ready(Ok(BlobRest { start: 0, chunks })).boxed()
+        };
         remote.push_blob(&digest, MIB as u64, None, open).await
     };
     assert!(matches!(
@@ -198,5 +202,23 @@ async fn a_login_that_may_not_push_still_pulls() -> Result<()> {
         Err(PushError::Write(Error::Unauthorized { .. }))
     ));
     assert!(mirror.has("app", &blob).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_token_that_runs_out_during_an_upload_is_renewed_before_the_next_chunk() -> Result<()> {
+    let mirror = Mirror::patient().await?;
+    mirror.front.require(Auth::Token {
+        secret: Some("sesame"),
+        field: "token",
+        expires_in: Some(1),
+    });
+    let blob = noise("large", 33 * MIB);
+    let slowly = Duration::from_millis(70);
+    push(&mirror.remote("app")?, &blob, None, slowly).await?;
+    let uploads = mirror.front.seen("/uploads/");
+    let mut chunks = uploads.iter().filter(|seen| seen.method == Method::PATCH);
+    assert!(chunks.all(|seen| !seen.header("authorization").is_empty()));
+    assert_eq!(mirror.bodies("app"), [16, 16, 1]);
     Ok(())
 }

@@ -8,6 +8,7 @@ use controller_kit::{Process, lease, server};
 use image_usage::nodes;
 use oci_registry::logins::CredentialProviders;
 use oci_serve::Server;
+use registry_access::clouds::Clouds;
 use tokio::{sync::Notify, time::sleep};
 use tokio_rustls::TlsAcceptor;
 
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{
     certificate::{self, CertificateSource, configuration::Configurations},
-    credentials::{Clouds, Credentials, Grants, PullSecrets},
+    credentials::{Credentials, Grants, PullSecrets},
     demand::{CachedImageEntry, Demand},
     fill::{Background, Capacity, Equivalences, Filler, NodeAccess, Planner},
     flags::ControllerFlags,
@@ -155,7 +156,7 @@ impl Shared {
         let credentials = Arc::new(Credentials {
             secrets: PullSecrets::new(process.client.clone()),
             providers: credential_providers(flags)?,
-            clouds: Clouds::new(flags.cloud_logins.clone()),
+            clouds: Clouds::new(&flags.clouds),
             registry: flags.registries.client_with_metrics(&process.metrics)?,
             demand: demand.clone(),
             grants: Grants::new(store.clone()),

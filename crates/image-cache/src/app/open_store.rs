@@ -1,6 +1,6 @@
 //! Opens the store that `--store` names.
 
-use std::time::Duration;
+use std::{ffi::OsString, time::Duration};
 
 use controller_kit::{Gate, Process};
 use object_store::aws::AmazonS3Builder;
@@ -10,6 +10,10 @@ use crate::{
     flags::ControllerFlags,
     store::{Bucket, OpenError, Store},
 };
+
+/// The manifests put this before each key of the store's Secret. Without it, AWS's library would sign
+/// the login at ECR with the bucket's keys, and send it to the bucket's endpoint.
+const STORE_PREFIX: &str = "KUIK_S3_";
 
 /// A lease in the bucket lasts this many times as long as the election's, since taking a living
 /// replica for dead does more harm there.
@@ -39,7 +43,7 @@ async fn open_bucket(
     let authorities = flags.registries.config()?.tls.authorities;
     let lease_duration = flags.common.lease.lease_duration * BUCKET_LEASE_FACTOR;
     let bucket = Bucket::new(
-        AmazonS3Builder::from_env(),
+        bucket_settings(std::env::vars_os()),
         location,
         &authorities,
         lease_duration,
@@ -52,4 +56,20 @@ async fn open_bucket(
         }
         sleep(RETRY).await;
     }
+}
+
+/// The usual `AWS_*` variables, and over them those with [`STORE_PREFIX`] before their names.
+fn bucket_settings(variables: impl Iterator<Item = (OsString, OsString)>) -> AmazonS3Builder {
+    let mut builder = AmazonS3Builder::from_env();
+    for (name, value) in variables {
+        let name = name
+            .to_str()
+            .and_then(|name| name.strip_prefix(STORE_PREFIX));
+        if let Some(name) = name.filter(|name| name.starts_with("AWS_"))
+            && let Ok(key) = name.to_ascii_lowercase().parse()
+        {
+            builder = builder.with_config(key, value.to_string_lossy());
+        }
+    }
+    builder
 }

@@ -6,7 +6,6 @@
 //! private image during an outage.
 
 mod check;
-mod cloud;
 mod grants;
 mod login;
 mod pull_secrets;
@@ -19,11 +18,11 @@ use std::{
 
 use kuik_core::{ImageRef, Repo};
 use oci_registry::{Credential, Remote, logins::CredentialProviders};
+use registry_access::clouds::Clouds;
 use registry_access::pull_secrets::PullIdentity;
 
 pub use self::{
     check::{CHECK_DEADLINE, Recheck, Verdict},
-    cloud::{CloudName, Clouds},
     grants::Grants,
     login::Login,
     pull_secrets::PullSecrets,

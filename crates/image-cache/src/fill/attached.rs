@@ -7,7 +7,7 @@ use kuik_core::{
 };
 use oci_registry::{
     Child, Error, GatherError,
-    attachments::{self, Discovery, MAX_REFERRERS},
+    attachments::{self, Discovery},
 };
 
 use crate::fill::{manifests::Manifests, resolve::Resolved};
@@ -15,11 +15,7 @@ use crate::fill::{manifests::Manifests, resolve::Resolved};
 /// What is attached to `image`, and to each of its platforms. `earlier` is what the stored copy has.
 pub async fn discover(source: &Manifests<'_>, image: &Record, earlier: &Attached) -> Discovery {
     let manifests: Vec<_> = image.manifests.keys().cloned().collect();
-    let discovery = attachments::discover(source, &image.root, &manifests, earlier).await;
-    if discovery.is_cut {
-        tracing::warn!("only {MAX_REFERRERS} referrers of each manifest are cached");
-    }
-    discovery
+    attachments::discover(source, &image.root, &manifests, earlier).await
 }
 
 /// The image with those of its build attestations and of `wanted` that can be had, and the first
@@ -41,7 +37,10 @@ pub async fn include(
         is_obtainable,
         failure: None,
     };
-    let mut attached = Attached::default();
+    let mut attached = Attached {
+        left_out: wanted.left_out.clone(),
+        ..Attached::default()
+    };
 
     for (tag, digest) in &wanted.tags {
         for candidate in [Some(digest), earlier.tags.get(tag)].into_iter().flatten() {

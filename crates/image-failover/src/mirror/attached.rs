@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kuik_core::{Digest, api::failover::ImageCopy, record::Attached};
 use oci_registry::{
-    Manifest, OCI_INDEX, Referrers,
+    Finding, Manifest, OCI_INDEX, Referrers,
     attachments::{self, MAX_REFERRERS, list_tag},
 };
 use serde_json::{Value, json};
@@ -25,7 +25,7 @@ pub async fn find(
     if let Some(error) = discovery.unsettled {
         return Err(FillError::Read(error));
     }
-    if discovery.is_cut {
+    if !discovery.attached.left_out.is_empty() {
         return Err(FillError::Limit(format!(
             "{root} has more than the limit of {MAX_REFERRERS} referrers"
         )));
@@ -63,11 +63,9 @@ pub async fn copy(
         let copying = async {
             let manifest = origin.manifest(digest).await.map_err(FillError::Read)?;
             mirror.push_content(origin, &manifest).await?;
-            mirror
-                .write_tag(&mirror.named(tag), &manifest, record)
-                .await
+            write_tag(mirror, tag, &manifest, record).await
         };
-        outcomes.push(copying.await.map(drop));
+        outcomes.push(copying.await);
     }
     outcomes.into_iter().collect()
 }
@@ -96,6 +94,25 @@ async fn copy_referrers(
     let index = json!({"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": descriptors});
     let bytes = index.to_string();
     let index = Manifest::parse(Digest::of(&bytes), None, bytes.into()).map_err(FillError::Read)?;
-    let name = mirror.named(&list_tag(subject));
-    mirror.write_tag(&name, &index, record).await.map(drop)
+    write_tag(mirror, &list_tag(subject), &index, record).await
+}
+
+/// GitLab answers the tag of a list with the image that the list is about. That is no tag of anyone
+/// else's, and whoever deleted it would delete the image.
+async fn write_tag(
+    mirror: &Mirror<'_>,
+    tag: &str,
+    manifest: &Manifest,
+    record: &ImageCopy,
+) -> Result<(), FillError> {
+    let name = mirror.named(tag);
+    let Err(error) = mirror.write_tag(&name, manifest, record).await else {
+        return Ok(());
+    };
+    match mirror.remote().await?.find(&name.reference()).await {
+        Finding::Present(found) if list_tag(&found) == tag => {
+            Err(FillError::ListNotKept { tag: tag.into() })
+        }
+        _ => Err(error),
+    }
 }

@@ -15,7 +15,7 @@ use kuik_core::{
     api::failover::ImageCopy,
     mirror_tags::{is_mark, pinned_tag},
 };
-use oci_registry::{Content, Error, MAX_NESTING};
+use oci_registry::{Content, Error, MAX_NESTING, attachments::list_tag};
 
 use super::{destination::Mirror, error::FillError, ownership, records::Records};
 use crate::usage::{Needed, Uses};
@@ -156,11 +156,7 @@ pub async fn delete_expired(
             && ownership::is_ours(Some(&copy), &found)
             && !is_held(&found)
         {
-            let remote = mirror.remote().await?;
-            remote
-                .delete_manifest(&found)
-                .await
-                .map_err(FillError::Write)?;
+            mirror.delete(&found).await?;
             mirror.shared.counters.deletions.inc();
             tracing::info!("deleted {name}, which was unused for {retention:?}");
         }
@@ -181,7 +177,11 @@ pub async fn held_by_other_tags(
         if let Some(found) = mirror.look_up(&name.reference()).await?
             && !ownership::is_ours(due.get(&name), &found)
         {
-            level.push(found);
+            // GitLab answers with the image for a list of referrers that we have written.
+            let is_own_list = *tag == list_tag(&found) && mirror.records.get(&name).is_some();
+            if !is_own_list {
+                level.push(found);
+            }
         }
     }
     let mut held: BTreeSet<Digest> = level.iter().cloned().collect();

@@ -7,9 +7,8 @@ use kuik_core::{
     api::failover::ImageCopy,
     record::{Attached, Visibility},
 };
-use oci_registry::{Content, Credential, Error, Finding, Manifest, Remote, attachments};
-use registry_access::pull_secrets;
-use serde_json::Value;
+use oci_registry::{Credential, Error, Finding, Manifest, Remote, attachments};
+use registry_access::pull_secrets::{self, Found};
 use tokio::time::Instant;
 use withdrawals::{Withdrawals, refuse_withdrawn};
 
@@ -19,6 +18,7 @@ use super::{
     destination::{Mirror, Tagged},
     error::FillError,
     fetched::{Fetched, Upstream},
+    omitted::{Omitted, has_manifest, without_children},
     origin::{CachedImage, Origin},
     ownership,
     shared::Shared,
@@ -38,9 +38,8 @@ pub struct Seen {
     pub digest: Digest,
     /// The tags that are attached to `digest` itself.
     attached: BTreeMap<String, Digest>,
-    /// The entries of its index that the registry did not have.
-    pub missing: Vec<Digest>,
-    /// What the mirror was given. That is `digest`, unless something was missing.
+    pub omitted: Omitted,
+    /// What the mirror was given. That is `digest`, unless something was omitted.
     copy: Digest,
 }
 
@@ -126,7 +125,7 @@ impl Copier<'_> {
         self.mirror
             .check_writable(&self.desired.target, found.as_ref(), &digest)?;
         let mut earlier_copy = None;
-        if found.as_ref() == Some(&digest) {
+        if found.is_some() {
             earlier_copy = Some(self.mirror.remote().await?.clone());
         }
         self.fetched.begin(&digest);
@@ -176,27 +175,26 @@ impl Copier<'_> {
         }
     }
 
-    /// The image's own repository, with the pull secrets of those who use it.
+    /// The image's own repository, with the pull secrets of those who use it, and the controller's login
+    /// in a cloud.
     async fn upstream(&self) -> Remote {
         let client = &self.shared.process.client;
         let repo = self.desired.origin.repo();
-        let mut credentials = Vec::new();
+        let mut found = Found::default();
         let identities: Vec<_> = self.desired.identities.iter().flatten().collect();
         for identity in identities.into_iter().take(MAX_IDENTITIES) {
-            let found = pull_secrets::credentials(client, identity, repo).await;
-            if found.is_incomplete {
-                // A refusal for want of a login settles nothing, and so changes no copy.
-                tracing::warn!(%repo, "{}", found.problems.join("; "));
-            }
-            for credential in found.credentials {
-                if !credentials.contains(&credential) {
-                    credentials.push(credential);
-                }
-            }
+            found.extend(pull_secrets::credentials(client, identity, repo).await);
         }
-        credentials.push(Credential::Anonymous);
+        if let Some(clouds) = self.shared.clouds_for(self.mirror.source) {
+            clouds.add_login(repo, &mut found).await;
+        }
+        if found.is_incomplete {
+            // A refusal for want of a login settles nothing, and so changes no copy.
+            tracing::warn!(%repo, "{}", found.problems.join("; "));
+        }
+        found.credentials.push(Credential::Anonymous);
         let registry = self.shared.registry_for(self.mirror.source);
-        registry.remote(repo, credentials)
+        registry.remote(repo, found.credentials).in_background()
     }
 
     /// What the record of a whole copy says.
@@ -239,35 +237,60 @@ impl Copier<'_> {
         let root = origin.manifest(&digest).await.map_err(FillError::Read)?;
         // These are read first, so that a signature which comes during the copy shows as a change.
         let attached = attachments::tags_of(upstream, &digest).await;
-        let mut missing = Vec::new();
-        let mut copy = digest.clone();
-        match self.push(origin, &root, &self.record()).await {
+        let (copy, omitted) = if self.desired.origin.digest().is_some() {
             // A pinned image is of use only under its own digest.
-            Err(FillError::Read(error @ Error::NotFound { .. }))
-                if self.desired.origin.digest().is_none() =>
-            {
-                missing = missing_children(upstream, &root).await?;
-                if missing.is_empty() {
-                    return Err(FillError::Read(error));
-                }
-                let rest = without_children(&root, |child| missing.contains(child))?;
-                let mut record = self.record();
-                record.stands_for.insert(digest.to_string());
-                record.cut_from = Some(digest.to_string());
-                self.push(origin, &rest, &record).await?;
-                copy = rest.digest;
-            }
-            outcome => outcome?,
-        }
+            self.push(origin, &root, &self.record()).await?;
+            (digest.clone(), Omitted::default())
+        } else {
+            self.push_what_can_be_had(origin, upstream, &root).await?
+        };
         let attached =
             attached.map_err(|error| FillError::Signatures(FillError::Read(error).into()))?;
         Ok(Outcome::Current(Seen {
             at: Instant::now(),
             digest,
             attached,
-            missing,
+            omitted,
             copy,
         }))
+    }
+
+    /// Pushes `root`, less the entries that are unwanted, missing or refused. Gives the digest of what
+    /// the mirror has got.
+    async fn push_what_can_be_had(
+        &self,
+        origin: &Origin,
+        upstream: &Remote,
+        root: &Manifest,
+    ) -> Result<(Digest, Omitted), FillError> {
+        let mut omitted = Omitted::for_platforms(root, &self.fill.platforms);
+        loop {
+            let copy = omitted.cut(root)?;
+            let mut record = self.record();
+            if copy.digest != root.digest {
+                record.stands_for.insert(root.digest.to_string());
+                record.cut_from = Some(root.digest.to_string());
+            }
+            let Err(error) = self.push(origin, &copy, &record).await else {
+                return Ok((copy.digest, omitted));
+            };
+            match &error {
+                FillError::Read(Error::NotFound { .. }) => {
+                    omitted
+                        .add_missing(upstream, root)
+                        .await
+                        .map_err(FillError::Read)?;
+                }
+                FillError::ForeignLayers { manifests, .. } => {
+                    omitted.refused.extend(manifests.clone())
+                }
+                _ => return Err(error),
+            }
+            // Each round has fewer entries than the last, or is the last.
+            if !omitted.leaves_an_image(root) || omitted.cut(root)?.digest == copy.digest {
+                return Err(error);
+            }
+        }
     }
 
     /// `registry` is what the image's own registry has answered.
@@ -369,51 +392,11 @@ impl Seen {
 
     /// Whether a signature has come or gone, or a missing manifest has come. This sends only HEADs.
     async fn has_changed(&self, upstream: &Remote) -> Result<bool, Error> {
-        for digest in &self.missing {
+        for digest in &self.omitted.missing {
             if has_manifest(upstream, digest).await? {
                 return Ok(true);
             }
         }
         Ok(attachments::tags_of(upstream, &self.digest).await? != self.attached)
     }
-}
-
-async fn has_manifest(remote: &Remote, digest: &Digest) -> Result<bool, Error> {
-    let finding = remote.find(&Reference::Digest(digest.clone())).await;
-    Ok(finding.into_answer()?.is_some())
-}
-
-/// The entries of an index that its registry lacks. There are none if the rest has nothing to run.
-async fn missing_children(upstream: &Remote, root: &Manifest) -> Result<Vec<Digest>, FillError> {
-    let Content::Index(children) = &root.content else {
-        return Ok(Vec::new());
-    };
-    let mut missing = Vec::new();
-    let mut has_image = false;
-    for child in children {
-        let digest = &child.descriptor.digest;
-        if has_manifest(upstream, digest)
-            .await
-            .map_err(FillError::Read)?
-        {
-            has_image |= child.attests().is_none();
-        } else {
-            missing.push(digest.clone());
-        }
-    }
-    Ok(if has_image { missing } else { Vec::new() })
-}
-
-/// An index with fewer entries. A registry takes none that lists a manifest which it lacks.
-fn without_children(
-    index: &Manifest,
-    is_missing: impl Fn(&Digest) -> bool,
-) -> Result<Manifest, FillError> {
-    let mut json: Value = serde_json::from_slice(&index.bytes).unwrap_or_default();
-    if let Some(Value::Array(children)) = json.get_mut("manifests") {
-        children.retain(|child| Attached::digest(child).is_some_and(|digest| !is_missing(&digest)));
-    }
-    let bytes = json.to_string();
-    Manifest::parse(Digest::of(&bytes), Some(index.media_type), bytes.into())
-        .map_err(FillError::Read)
 }

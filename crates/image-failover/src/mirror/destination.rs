@@ -11,8 +11,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Digest, ImageRef, Reference, api::failover::ImageCopy, mirror_tags::Mark, record::Record,
 };
-use oci_registry::{Child, Content, Manifest, Pushed, Remote, gather};
-use registry_access::pull_secrets::{self, PullIdentity};
+use oci_registry::{
+    Child, Content, Credential, Error, Manifest, PushError, Pushed, Remote, gather,
+};
+use registry_access::{
+    clouds::Clouds,
+    pull_secrets::{self, PullIdentity},
+};
 use tokio::sync::OnceCell;
 
 use super::{
@@ -58,35 +63,64 @@ impl<'a> Mirror<'a> {
     }
 
     async fn log_in(&self) -> Result<Remote, FillError> {
-        let process = &self.shared.process;
         let repo = self.records.repo;
         let mut credentials = Vec::new();
-        if let Some(secret) = self
-            .source
-            .fill
-            .as_ref()
-            .and_then(|fill| fill.secret.as_deref())
+        if let Some(secret) = self.secret() {
+            credentials = self.read_secret(secret).await?;
+        } else if let Some(clouds) = self.clouds()
+            && let Some(cloud) = clouds.hosting(repo)
         {
-            let namespace = match self.source.key.namespace() {
-                "" => &process.namespace,
-                own => own,
-            };
-            let identity = PullIdentity {
-                namespace: namespace.into(),
-                service_account: None,
-                secrets: vec![secret.into()],
-            };
-            let mut found = pull_secrets::credentials(&process.client, &identity, repo).await;
-            if found.credentials.is_empty() {
-                let no_login = || format!("Secret {namespace}/{secret} has no login for {repo}");
-                return Err(FillError::Secret(
-                    found.problems.pop().unwrap_or_else(no_login),
-                ));
-            }
-            credentials = found.credentials;
+            let login = clouds.log_in(cloud, repo).await;
+            credentials.push(login.map_err(FillError::CloudLogin)?);
         }
         let registry = self.shared.registry_for(self.source);
         Ok(registry.remote(repo, credentials).for_pushing())
+    }
+
+    fn secret(&self) -> Option<&str> {
+        self.source.fill.as_ref()?.secret.as_deref()
+    }
+
+    /// The controller's own identities. A source that names a Secret writes with that alone.
+    fn clouds(&self) -> Option<&Clouds> {
+        let clouds = self.shared.clouds_for(self.source);
+        clouds.filter(|_| self.secret().is_none())
+    }
+
+    async fn read_secret(&self, secret: &str) -> Result<Vec<Credential>, FillError> {
+        let process = &self.shared.process;
+        let repo = self.records.repo;
+        let namespace = match self.source.key.namespace() {
+            "" => &process.namespace,
+            own => own,
+        };
+        let identity = PullIdentity {
+            namespace: namespace.into(),
+            service_account: None,
+            secrets: vec![secret.into()],
+        };
+        let mut found = pull_secrets::credentials(&process.client, &identity, repo).await;
+        if found.credentials.is_empty() {
+            let no_login = || format!("Secret {namespace}/{secret} has no login for {repo}");
+            return Err(FillError::Secret(
+                found.problems.pop().unwrap_or_else(no_login),
+            ));
+        }
+        Ok(found.credentials)
+    }
+
+    /// `cause` is how the registry has said that the repository is missing.
+    async fn create_repository(&self, cause: Error) -> Result<(), FillError> {
+        let repo = self.records.repo.clone();
+        let outcome = match self.clouds() {
+            Some(clouds) => clouds.create_repository(&repo).await,
+            None => None,
+        };
+        match outcome {
+            Some(Ok(())) => Ok(()),
+            Some(Err(cause)) => Err(FillError::NotCreated { repo, cause }),
+            None => Err(FillError::NoRepository { repo, cause }),
+        }
     }
 
     pub fn named(&self, tag: &str) -> ImageRef {
@@ -104,7 +138,7 @@ impl<'a> Mirror<'a> {
 
     /// What a name stands for. An answer that settles nothing is an error.
     pub async fn look_up(&self, reference: &Reference) -> Result<Option<Digest>, FillError> {
-        let finding = self.remote().await?.find(reference).await;
+        let finding = self.remote().await?.find_by_list(reference).await;
         finding.into_answer().map_err(FillError::Write)
     }
 
@@ -161,10 +195,34 @@ impl<'a> Mirror<'a> {
             below.push(manifest.map_err(FillError::Read)?);
         }
         below.sort_by_key(|manifest| matches!(manifest.content, Content::Index(_)));
-        for manifest in &below {
-            self.push_by_digest(manifest).await?;
-        }
+        self.push_manifests(&below).await?;
         Ok(gathered.into_iter().map(|(digest, _)| digest).collect())
+    }
+
+    /// Pushes each under its digest. All that are refused for their foreign layers are told at once.
+    async fn push_manifests(&self, manifests: &[Manifest]) -> Result<(), FillError> {
+        let mut refused = Vec::new();
+        let mut last_refusal = None;
+        for manifest in manifests {
+            match self.push_by_digest(manifest).await {
+                // Distribution answers 400 or 500, by its version.
+                Err(FillError::Write(error))
+                    if manifest.has_foreign_layers()
+                        && (error.has_status(400) || error.has_status(500)) =>
+                {
+                    refused.push(manifest.digest.clone());
+                    last_refusal = Some(error);
+                }
+                outcome => outcome?,
+            }
+        }
+        match last_refusal {
+            Some(cause) => Err(FillError::ForeignLayers {
+                manifests: refused,
+                cause,
+            }),
+            None => Ok(()),
+        }
     }
 
     async fn push_blob(
@@ -185,10 +243,17 @@ impl<'a> Mirror<'a> {
             .filter(|other| other.registry() == repo.registry());
         let _lock = self.shared.blob_locks.acquire(key.clone()).await;
         let holder = self.shared.holder_of(&key).filter(|holder| holder != repo);
-        let open = || origin.blob(digest, size).boxed();
-        let pushed = remote
-            .push_blob(digest, size, holder.as_ref().or(beside), open)
-            .await?;
+        let open = |offset| origin.blob(digest, size, offset).boxed();
+        let push = || remote.push_blob(digest, size, holder.as_ref().or(beside), open);
+        let mut outcome = push().await;
+        if let Err(PushError::NoRepository(cause)) = outcome {
+            self.create_repository(cause).await?;
+            outcome = push().await;
+        }
+        let pushed = outcome.map_err(|error| match error {
+            PushError::Read(error) => FillError::Read(error),
+            PushError::Write(error) | PushError::NoRepository(error) => FillError::Write(error),
+        })?;
         self.shared.note_holder(key, repo.clone());
 
         match pushed {
@@ -218,6 +283,28 @@ impl<'a> Mirror<'a> {
         self.note_write();
         let pushing = self.remote().await?.push_manifest(reference, manifest);
         pushing.await.map_err(FillError::Write)
+    }
+
+    /// Deletes a manifest, and so each of its tags.
+    pub async fn delete(&self, digest: &Digest) -> Result<(), FillError> {
+        let mut own_tags = Vec::new();
+        for (name, copy) in self.records.all() {
+            if name.tag().is_some() && ownership::is_ours(Some(&copy), digest) {
+                // The tag itself comes last, so that a deletion which is cut short is found again.
+                own_tags.extend([Mark::Next, Mark::Current].map(|mark| mark.of(&name, &copy.from)));
+                own_tags.push(name.reference());
+            }
+        }
+        match self
+            .remote()
+            .await?
+            .delete_manifest(digest, &own_tags)
+            .await
+        {
+            Ok(()) => Ok(()),
+            Err(error) if error.has_status(405) => Err(FillError::CannotDelete(error)),
+            Err(error) => Err(FillError::Write(error)),
+        }
     }
 
     /// Points `name` at a manifest whose content is there, unless someone else has written that tag.

@@ -6,6 +6,7 @@
 //! | module | job |
 //! |---|---|
 //! | [`copy`] | brings one name up to date, from its [`origin`] |
+//! | [`omitted`] | cuts from an index what the copy goes without |
 //! | [`attached`] | finds an image's signatures and attestations |
 //! | [`destination`] | pushes content, and then the tag |
 //! | [`marks`] | recognises a copy from the mirror alone |
@@ -22,6 +23,7 @@ mod destination;
 mod error;
 mod fetched;
 mod marks;
+mod omitted;
 mod origin;
 mod ownership;
 mod progress;
@@ -60,6 +62,8 @@ use crate::{
 const PASSES_AT_ONCE: usize = 1024;
 /// How many images of one repository are copied at once.
 const IMAGES_AT_ONCE: usize = 4;
+/// Each try at a clean-up reads every tag, so a registry that cannot delete is seldom asked again.
+const PAUSE_WITHOUT_DELETION: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, PartialEq, Eq, Hash, Display)]
 enum FillWork {
@@ -239,10 +243,18 @@ impl Filler {
         }
 
         let outcome = clean_up::delete_expired(mirror, &self.uses, retention).await;
-        let describe = |error: &FillError| shorten(&format!("{repo}: {error}"), 1024).into();
+        let (pause, advice) = match outcome {
+            Err(FillError::CannotDelete(_)) => (
+                fill.interval.max(PAUSE_WITHOUT_DELETION),
+                "; remove spec.fill.deleteUnusedAfter, and use the registry's own rules of retention",
+            ),
+            _ => (fill.interval, ""),
+        };
+        let describe =
+            |error: &FillError| shorten(&format!("{repo}: {error}{advice}"), 1024).into();
         let failure = outcome.as_ref().err().map(describe);
-        let retry_at = Instant::now() + fill.interval;
-        self.progress.set_clean_up(source, repo, failure, retry_at);
-        Ok(outcome.unwrap_or(Some(fill.interval)))
+        self.progress
+            .set_clean_up(source, repo, failure, Instant::now() + pause);
+        Ok(outcome.unwrap_or(Some(pause)))
     }
 }

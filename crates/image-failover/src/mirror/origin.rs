@@ -12,7 +12,9 @@ use kuik_core::{
     text::root_cause,
     transfer::{CONTENT_PATH, IMAGE_PATH, MAX_HEADER_BYTES, TransferHeader},
 };
-use oci_registry::{BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, attachments::ManifestSource};
+use oci_registry::{
+    BlobRest, BlobStream, Error, MAX_MANIFEST_BYTES, Manifest, attachments::ManifestSource,
+};
 use registry_access::pull_secrets::PullIdentity;
 use tokio::time::timeout;
 
@@ -38,16 +40,22 @@ impl Origin {
         }
     }
 
-    pub async fn blob(&self, digest: &Digest, size: u64) -> Result<BlobStream, Error> {
-        match self {
-            Self::Registry(upstream) => {
+    /// A blob from `offset` on, or from its start. The mirror checks the whole against its digest.
+    pub async fn blob(&self, digest: &Digest, size: u64, offset: u64) -> Result<BlobRest, Error> {
+        let named = |error| naming("the blob", digest, error);
+        let (start, chunks) = match self {
+            // A blob that is read whole is checked here too, so that a corrupt one is blamed on its origin.
+            Self::Registry(upstream) if offset == 0 => {
                 let blob = upstream.remote.blob(digest, Some(size)).await;
-                let blob = blob.map_err(|error| naming("the blob", digest, error))?;
-                Ok(blob.into_stream().boxed())
+                (0, blob.map_err(named)?.into_stream().boxed())
             }
-            // The mirror checks it against its digest.
-            Self::Cache(cached) => cached.content(digest).await,
-        }
+            Self::Registry(upstream) => {
+                let rest = upstream.remote.blob_bytes(digest, size, offset..size).await;
+                (offset, rest.map_err(named)?.into_stream().boxed())
+            }
+            Self::Cache(cached) => (0, cached.content(digest).await?),
+        };
+        Ok(BlobRest { start, chunks })
     }
 
     /// The repository that has the blobs, unless they come from the cache.

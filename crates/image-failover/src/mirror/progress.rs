@@ -13,11 +13,7 @@ use controller_kit::{
     queue::{Queue, backoff},
     watch::Key,
 };
-use kuik_core::{
-    ImageRef, Repo,
-    api::failover::Unfilled,
-    text::{shorten, some_of},
-};
+use kuik_core::{ImageRef, Repo, api::failover::Unfilled, text::shorten};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -115,14 +111,7 @@ impl Attempt {
         if self.is_private {
             return Some("the image is private; set spec.fill.includePrivate to copy it".into());
         }
-        let missing = &self.seen.as_ref()?.missing;
-        (!missing.is_empty()).then(|| {
-            format!(
-                "its index lists {}, which the original's registry lacks, so the copy has the rest under \
-                 another digest",
-                some_of(missing, 5)
-            )
-        })
+        self.seen.as_ref()?.omitted.message()
     }
 
     /// A pod or a check that shows new content is a sign that the tag has moved, and a new pull secret

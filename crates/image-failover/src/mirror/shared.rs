@@ -15,6 +15,7 @@ use controller_kit::{
 use kuik_core::{Digest, Repo, expiring::ExpiringMap, transfer::EXPORTER};
 use oci_registry::Client;
 use parking_lot::Mutex;
+use registry_access::clouds::Clouds;
 use tokio::sync::Semaphore;
 
 use super::fetched::KEPT_BYTES;
@@ -38,6 +39,7 @@ pub struct Shared {
     registry: Client,
     /// This shows no client certificate.
     tenants_registry: Client,
+    clouds: Clouds,
     /// How long an image's own registry has to say what its tag stands for.
     pub resolve_timeout: Duration,
     /// A blob is locked here while it is pushed, so that an image with the same layer waits, and
@@ -77,6 +79,7 @@ impl Shared {
             process: process.clone(),
             registry,
             tenants_registry,
+            clouds: Clouds::new(&flags.clouds),
             resolve_timeout: flags.probe_timeout,
             blob_locks: KeyedSemaphore::new(1),
             holders: Mutex::default(),
@@ -108,6 +111,11 @@ impl Shared {
         } else {
             &self.tenants_registry
         }
+    }
+
+    /// Nor with its identity in a cloud.
+    pub fn clouds_for(&self, source: &Source) -> Option<&Clouds> {
+        source.key.namespace().is_empty().then_some(&self.clouds)
     }
 
     /// Each pair of registries has permits of its own, so one that hangs holds up no other.

@@ -216,8 +216,7 @@ async fn delete(mirror: &Mirror<'_>, digest: &Digest) -> Result<(), FillError> {
     let remote = mirror.remote().await?;
     let manifest = remote.manifest(&Reference::Digest(digest.clone())).await;
     let content = manifest.map_err(FillError::Write)?.content;
-    let deleted = remote.delete_manifest(digest).await;
-    deleted.map_err(FillError::Write)?;
+    mirror.delete(digest).await?;
     mirror.shared.counters.deletions.inc();
     tracing::info!("deleted {}@{digest}, which is withdrawn", remote.repo());
 
@@ -229,9 +228,9 @@ async fn delete(mirror: &Mirror<'_>, digest: &Digest) -> Result<(), FillError> {
         if held.contains(child) {
             continue;
         }
-        match remote.delete_manifest(child).await {
-            Ok(()) | Err(Error::NotFound { .. }) => {}
-            Err(error) => return Err(FillError::Write(error)),
+        match mirror.delete(child).await {
+            Ok(()) | Err(FillError::Write(Error::NotFound { .. })) => {}
+            Err(error) => return Err(error),
         }
     }
     Ok(())

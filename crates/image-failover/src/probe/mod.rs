@@ -19,7 +19,10 @@ use kuik_core::{
 };
 use oci_registry::{Error, Remote, Retry};
 use parking_lot::Mutex;
-use registry_access::pull_secrets::{self, Found};
+use registry_access::{
+    clouds::Clouds,
+    pull_secrets::{self, Found},
+};
 use tokio::time::timeout;
 use withdrawals::{Withdrawals, refuse_withdrawn};
 
@@ -57,6 +60,7 @@ pub struct Judgement {
 pub struct Prober {
     api: kube::Client,
     registry: oci_registry::Client,
+    clouds: Clouds,
     answers: Memo<(ImageRef, Identity), Answer>,
     digests: Memo<(ImageRef, Identity), Result<Digest, Refusal>>,
     copies: Copies,
@@ -84,6 +88,7 @@ impl Prober {
         Self {
             api: process.client.clone(),
             registry,
+            clouds: Clouds::new(&flags.clouds),
             written_at: Mutex::default(),
             answers: Memo::new(KEEP_ANSWERS),
             digests: Memo::new(KEEP_ANSWERS),
@@ -175,7 +180,8 @@ impl Prober {
         }
     }
 
-    /// Calls `ask` with the repository of `image`, and the pull secrets of `identity`.
+    /// Calls `ask` with the repository of `image`, and the pull secrets of `identity`. The controller's
+    /// login in a cloud stands in for that of the nodes.
     async fn with_remote<T, F: Future<Output = Result<T, Error>>>(
         &self,
         image: &ImageRef,
@@ -186,6 +192,7 @@ impl Prober {
         if let Some(identity) = identity {
             found = pull_secrets::credentials(&self.api, identity, image.repo()).await;
         }
+        self.clouds.add_login(image.repo(), &mut found).await;
         let remote = self
             .registry
             .remote(image.repo(), found.credentials.clone());

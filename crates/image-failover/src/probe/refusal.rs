@@ -11,8 +11,8 @@ pub enum Refusal {
     #[error("{0}")]
     Registry(Error),
     #[error(
-        "{0}; the pod has no pull secret that {1} accepts, and cannot gain one: set skipProbe if \
-         the nodes hold it"
+        "{0}; the pod has no pull secret that {1} accepts, and cannot gain one: if the nodes hold \
+         the login, start the controller with --cloud-logins or set skipProbe"
     )]
     Credentials(Error, String),
     #[error("it shows the image, but does not serve all of it: {0}")]

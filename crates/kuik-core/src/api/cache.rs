@@ -337,6 +337,8 @@ pub struct CachedImageStatus {
     /// The platforms that upstream offers and that are not cached, up to 64.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_platforms: Vec<String>,
+    /// How many referrers are not cached, since a manifest has more than 64. Signatures are kept first.
+    pub referrers_left_out: Option<i64>,
     /// The bytes that it takes, some of which it may share with other images.
     pub size: Option<i64>,
     /// The equivalent repository that it was filled from, while its own was down.

@@ -103,7 +103,8 @@ pub struct Fill {
     /// The entries of the lists that are written to. Nothing else ever is.
     pub repositories: Vec<String>,
     /// A pull secret that may push there. It is in the source's namespace, or for a
-    /// ClusterAlternateImageSource in the controller's.
+    /// ClusterAlternateImageSource in the controller's. Without one, that kind pushes to a cloud's registry with the
+    /// identity of `--cloud-logins`.
     pub secret_ref: Option<NamedReference>,
     /// How often each image is asked whether its tag has moved. By default `1h`.
     pub interval: Option<String>,
@@ -113,6 +114,11 @@ pub struct Fill {
     /// Copies the images that need a login too. Whoever can read the mirror can then read those.
     #[serde(default, skip_serializing_if = "is_default")]
     pub include_private: bool,
+    /// Copies only these platforms of an index, such as `linux/amd64`. The copy then has another digest,
+    /// and so lacks the index's signature. An image that is pinned by digest is still copied whole.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub platforms: Vec<String>,
 }
 
 /// The same settings, for every namespace.

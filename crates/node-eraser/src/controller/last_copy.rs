@@ -12,10 +12,13 @@ use image_usage::{images, in_use, nodes, pods::Pod, resources::Rules};
 use kube::{ResourceExt, api::ListParams};
 use kuik_core::{ImageRef, Platform};
 use oci_registry::{Credential, Finding, Retry};
-use registry_access::pull_secrets::{self, PullIdentity};
+use registry_access::{
+    clouds::Clouds,
+    pull_secrets::{self, Found, PullIdentity},
+};
 use tokio::time::{Instant, timeout_at};
 
-use crate::task;
+use crate::{names::Names, task};
 
 const PROBES_AT_ONCE: usize = 32;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,11 +33,22 @@ type Named = BTreeMap<ImageRef, BTreeSet<PullIdentity>>;
 pub struct LastCopies {
     pub client: kube::Client,
     pub registry: oci_registry::Client,
+    pub clouds: Clouds,
+}
+
+/// What a registry is asked about one image.
+struct Question<'a> {
+    image: ImageRef,
+    identities: BTreeSet<PullIdentity>,
+    /// The platforms that it must serve whole. An image that the job does not list can be removed only
+    /// as another name of one that it does, which is checked whole. So for it a HEAD is enough.
+    platforms: Option<&'a [Platform]>,
 }
 
 impl LastCopies {
-    /// Their names, or patterns as wide as it takes to fit in `room` bytes.
-    pub async fn find(&self, room: usize) -> kube::Result<Vec<String>> {
+    /// Their names, or patterns as wide as it takes to fit in `room` bytes. `listed` is what the job is
+    /// to remove.
+    pub async fn find(&self, listed: &[String], room: usize) -> kube::Result<Vec<String>> {
         let rules = Rules::read(&self.client).await?;
         // Any image may be one that an invalid rule was meant to find.
         if let Some(problem) = rules.problems().first() {
@@ -52,11 +66,16 @@ impl LastCopies {
 
         let platforms = &nodes::list_platforms(&self.client).await?;
         let deadline = Instant::now() + TOTAL_TIMEOUT;
+        // An invalid list fails its job, which then removes nothing.
+        let listed = &Names::parse("images", listed).unwrap_or_default();
         let probes = futures::stream::iter(named).map(|(image, identities)| async move {
-            let is_upstream = self
-                .is_upstream_by(deadline, &image, &identities, platforms)
-                .await;
-            (image, is_upstream)
+            let question = Question {
+                platforms: listed.may_cover(&image).then_some(platforms),
+                image,
+                identities,
+            };
+            let is_upstream = self.is_upstream_by(deadline, &question).await;
+            (question.image, is_upstream)
         });
         let mut answers = probes.buffer_unordered(PROBES_AT_ONCE);
         let mut last_copies = Vec::new();
@@ -78,49 +97,44 @@ impl LastCopies {
     }
 
     /// Only a clear yes lets an image be removed. Any other answer, or none in time, keeps it.
-    async fn is_upstream_by(
-        &self,
-        deadline: Instant,
-        image: &ImageRef,
-        identities: &BTreeSet<PullIdentity>,
-        platforms: &[Platform],
-    ) -> bool {
+    async fn is_upstream_by(&self, deadline: Instant, question: &Question<'_>) -> bool {
         let now = Instant::now();
         let until = deadline.min(now + PROBE_TIMEOUT);
-        let asking = Box::pin(self.is_upstream(image, identities, platforms));
+        let asking = Box::pin(self.is_upstream(question));
         now < until && timeout_at(until, asking).await == Ok(true)
     }
 
     /// Secrets are read only for an image that is not shown without them.
-    async fn is_upstream(
-        &self,
-        image: &ImageRef,
-        identities: &BTreeSet<PullIdentity>,
-        platforms: &[Platform],
-    ) -> bool {
+    async fn is_upstream(&self, question: &Question<'_>) -> bool {
+        let image = &question.image;
         let ask = async |credentials: Vec<Credential>| {
             let remote = self.registry.remote(image.repo(), credentials);
-            let remote = remote.with_retry(Retry::NEVER);
-            Finding::from(remote.check_image(&image.reference(), platforms).await)
+            let remote = remote.with_retry(Retry::NEVER).in_background();
+            let reference = image.reference();
+            Finding::from(match question.platforms {
+                Some(platforms) => remote.check_image(&reference, platforms).await.map(drop),
+                None => remote.find(&reference).await.into_result().map(drop),
+            })
         };
         match ask(Vec::new()).await {
-            Finding::Present(_) => return true,
+            Finding::Present(()) => return true,
             // A login has a rate limit of its own, but is of no help against an outage.
             Finding::Unknown(error) if error.is_transient() && !error.is_rate_limit() => {
                 return false;
             }
             Finding::Unknown(_) | Finding::Absent(_) => {}
         }
-        let mut credentials = Vec::new();
-        for identity in identities.iter().take(MAX_IDENTITIES) {
-            let found = pull_secrets::credentials(&self.client, identity, image.repo()).await;
-            if found.is_incomplete {
-                // Without the right login the answer is no, which keeps the image.
-                tracing::warn!(%image, "{}", found.problems.join("; "));
-            }
-            credentials.extend(found.credentials);
+        let mut found = Found::default();
+        for identity in question.identities.iter().take(MAX_IDENTITIES) {
+            found.extend(pull_secrets::credentials(&self.client, identity, image.repo()).await);
         }
-        !credentials.is_empty() && matches!(ask(credentials).await, Finding::Present(_))
+        self.clouds.add_login(image.repo(), &mut found).await;
+        if found.is_incomplete {
+            // Without the right login the answer is no, which keeps the image.
+            tracing::warn!(%image, "{}", found.problems.join("; "));
+        }
+        !found.credentials.is_empty()
+            && matches!(ask(found.credentials).await, Finding::Present(()))
     }
 }
 

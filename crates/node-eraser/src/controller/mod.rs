@@ -36,7 +36,10 @@ use controller_kit::{
 };
 use image_usage::pods::Pod;
 use kube::{Api, runtime::watcher};
-use registry_access::RegistryFlags;
+use registry_access::{
+    RegistryFlags,
+    clouds::{CloudFlags, Clouds},
+};
 use withdrawals::Withdrawals;
 
 use self::{
@@ -79,6 +82,8 @@ pub struct Flags {
     )]
     trivy_image: String,
     #[command(flatten)]
+    pub clouds: CloudFlags,
+    #[command(flatten)]
     pub registries: RegistryFlags,
     #[command(flatten)]
     pub common: ControllerFlags,
@@ -117,6 +122,7 @@ impl Eraser {
             last_copies: LastCopies {
                 client: process.client.clone(),
                 registry: flags.registries.client_with_metrics(&process.metrics)?,
+                clouds: Clouds::new(&flags.clouds),
             },
         };
 

@@ -138,7 +138,7 @@ impl Templates {
         task.proxy_port = self.unusual_proxy_port().await?;
         if keep_last_copy {
             let room = MAX_TASK_BYTES.saturating_sub(json!(task).to_string().len());
-            task.last_copies = self.last_copies.find(room).await?;
+            task.last_copies = self.last_copies.find(&task.images, room).await?;
         }
         Ok(Some(task))
     }

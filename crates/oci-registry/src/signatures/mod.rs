@@ -22,7 +22,7 @@ use serde_json::Value;
 pub use self::key::{InvalidKey, PublicKey};
 use self::signature::{BUNDLE_TYPE, SIGNATURE_ANNOTATION, Signature};
 use crate::{
-    Content, Descriptor, Error, Referrers, Remote,
+    Content, Descriptor, Error, Manifest, Referrers, Remote,
     attachments::{descriptors_in, list_tag},
 };
 
@@ -77,8 +77,8 @@ struct Search<'a> {
 impl Search<'_> {
     /// Whether a layer of this manifest is a good signature.
     async fn is_signed_in(&mut self, manifest: &Reference) -> bool {
-        let manifest = self.remote.manifest(manifest).await;
-        let Some(Content::Image { layers, .. }) = self.found(manifest).map(|found| found.content)
+        let Some(Content::Image { layers, .. }) =
+            self.manifest(manifest).await.map(|found| found.content)
         else {
             return false;
         };
@@ -135,8 +135,21 @@ impl Search<'_> {
 
     async fn listed_under_tag(&mut self) -> Option<Vec<Value>> {
         let tag = Reference::Tag(list_tag(self.subject).into());
-        let index = self.remote.manifest(&tag).await;
-        Some(descriptors_in(&self.found(index)?))
+        let index = self.manifest(&tag).await?;
+        // GitLab answers that tag with the image itself.
+        (index.digest != *self.subject).then(|| descriptors_in(&index))
+    }
+
+    async fn manifest(&mut self, reference: &Reference) -> Option<Manifest> {
+        let answer = self.remote.manifest(reference).await;
+        // Artifactory refuses a tag that it lacks.
+        if let Reference::Tag(tag) = reference
+            && answer.as_ref().is_err_and(Error::is_forbidden)
+            && self.remote.lacks_tag(tag).await
+        {
+            return None;
+        }
+        self.found(answer)
     }
 
     /// Notes an answer that settles nothing.
@@ -152,7 +165,7 @@ impl Search<'_> {
 
 /// Some clients list a referrer by the type of its empty configuration, or by none. cosign 2 can keep
 /// its own kind of signature as a referrer too.
-fn may_be_signature(descriptor: &Value) -> bool {
+pub(crate) fn may_be_signature(descriptor: &Value) -> bool {
     match descriptor["artifactType"].as_str() {
         None | Some("application/vnd.oci.empty.v1+json") => true,
         Some("application/vnd.dev.cosign.artifact.sig.v1+json") => true,

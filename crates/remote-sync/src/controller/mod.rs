@@ -44,7 +44,10 @@ use controller_kit::{
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, core::PartialObjectMeta, runtime::watcher};
 use kuik_core::api::sync::RemoteRootSyncSet;
-use registry_access::RegistryFlags;
+use registry_access::{
+    RegistryFlags,
+    clouds::{CloudFlags, Clouds},
+};
 
 use self::{
     assignments::Assignments,
@@ -80,6 +83,8 @@ pub struct Flags {
     #[command(flatten)]
     permissions: Permissions,
     #[command(flatten)]
+    pub clouds: CloudFlags,
+    #[command(flatten)]
     pub registries: RegistryFlags,
     #[command(flatten)]
     pub common: ControllerFlags,
@@ -104,7 +109,8 @@ impl RemoteSync {
             process.config.clone(),
             flags.permissions.clone(),
         ));
-        let preflight = Arc::new(Preflight::new(process.clone(), registry.clone()));
+        let clouds = Clouds::new(&flags.clouds);
+        let preflight = Arc::new(Preflight::new(process.clone(), registry.clone(), clouds));
         preflight.withdrawals.watch(&process);
         let copies = Copies::new(&process);
         let resources = dependencies::cache();

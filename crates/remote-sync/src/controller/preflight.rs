@@ -24,7 +24,10 @@ use kuik_core::{
     text::some_of,
 };
 use oci_registry::Finding;
-use registry_access::pull_secrets::{self, PullIdentity};
+use registry_access::{
+    clouds::Clouds,
+    pull_secrets::{self, PullIdentity},
+};
 use withdrawals::{WITHDRAWN, Withdrawals};
 
 use super::target_state::TargetState;
@@ -53,6 +56,7 @@ const SECONDS_PER_HOUR: i64 = 3600;
 pub struct Preflight {
     process: Process,
     registry: oci_registry::Client,
+    clouds: Clouds,
     /// What each image stands for, or what was said if it was not found.
     lookups: Memo<Lookup, Result<Digest, NotShown>>,
     pub withdrawals: Withdrawals,
@@ -99,10 +103,11 @@ pub fn checks(key: &Key, spec: &SyncSpec) -> Option<Arc<Checks>> {
 }
 
 impl Preflight {
-    pub fn new(process: Process, registry: oci_registry::Client) -> Self {
+    pub fn new(process: Process, registry: oci_registry::Client, clouds: Clouds) -> Self {
         Self {
             process,
             registry,
+            clouds,
             lookups: Memo::new(LOOKUP_REUSE),
             withdrawals: Withdrawals::default(),
         }
@@ -173,7 +178,9 @@ impl Preflight {
 
     async fn ask_registry(&self, lookup: &Lookup) -> Result<Digest, NotShown> {
         let Lookup { image, identity } = lookup;
-        let found = pull_secrets::credentials(&self.process.client, identity, image.repo()).await;
+        let mut found =
+            pull_secrets::credentials(&self.process.client, identity, image.repo()).await;
+        self.clouds.add_login(image.repo(), &mut found).await;
         let remote = self
             .registry
             .remote(image.repo(), found.credentials.clone());

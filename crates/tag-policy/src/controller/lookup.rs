@@ -283,10 +283,10 @@ impl Lookup<'_> {
                 None => Ok((remote.digest(&reference).await?, true)),
             };
         }
-        let content = remote.content(remote.manifest(&reference).await?).await?;
+        let content = &remote.summary(&reference).await?.content;
         let is_offered = |wanted: &Platform| content.manifest_for(wanted).is_some();
         let is_complete = platforms.iter().all(is_offered);
-        Ok((content.digest, is_complete))
+        Ok((content.digest.clone(), is_complete))
     }
 
     fn is_current(&self, tag: &str) -> bool {

@@ -1,7 +1,6 @@
 //! The image cache.
 
 mod admission;
-mod clouds;
 mod damage;
 mod doctor;
 mod faults;

@@ -8,7 +8,7 @@ use kuik_tests::{
     cosign::{self, Format},
     eventually,
     front::Fault,
-    image::{INDEX, Image, MANIFEST},
+    image::{INDEX, Image, MANIFEST, descriptor},
 };
 use serde_json::{Value, json};
 
@@ -313,5 +313,35 @@ async fn no_attachment_fails_its_image_and_the_image_is_never_taken_for_one() ->
         let object = world.use_image(&name, &image, "Ready").await?;
         assert_eq!(condition(&object, "UpToDate")["reason"], "SignaturesFailed");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn of_too_many_referrers_the_signatures_are_kept_and_the_rest_is_counted() -> Result<()> {
+    const SIGNATURE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
+    let world = World::start(&[]).await?;
+    let content = Image::new("app");
+    let image = world.publish("app:1", &content).await?;
+    let mut descriptors = Vec::new();
+    for index in 0..70 {
+        let referrer = Image::new(&format!("referrer-{index}"));
+        world.publish("app:referrer", &referrer).await?;
+        let mut listed = descriptor(MANIFEST, &referrer.manifest);
+        listed["artifactType"] = json!(if index == 69 { SIGNATURE } else { "text/spdx" });
+        descriptors.push(listed);
+    }
+    let listed = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": descriptors});
+    let route = format!("referrers/{}", content.digest);
+    world
+        .front
+        .when_asked_for(&route, move || Fault::reply(listed.to_string()));
+    world.retain("app", &image).await?;
+    let is_counted = |object: &Value| object["status"]["referrersLeftOut"] == 6;
+    world.api.until("CachedImage", "app", is_counted).await?;
+
+    world.front.when(|_| Fault::status(503));
+    let served = world.get(&image, &route).await?.text().await?;
+    assert_mentions(served, &[SIGNATURE]);
+    assert_eq!(world.count_referrers(&image, &content).await?, 64);
     Ok(())
 }

@@ -111,11 +111,11 @@ async fn only_an_own_copy_that_nothing_needs_is_deleted() -> Result<()> {
     assert!(deletes_nothing().await?);
     world
         .second
-        .when(|seen| Fault::status(405).filter(|_| seen.method == Method::DELETE));
+        .when(|seen| Fault::status(409).filter(|_| seen.method == Method::DELETE));
     let is_refused = |source: &Value| {
         condition(source, "CleanUpFailed")
             .to_string()
-            .contains("405")
+            .contains("409")
     };
     world.api.until(SOURCE, "all", is_refused).await?;
 

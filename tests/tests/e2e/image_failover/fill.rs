@@ -12,7 +12,7 @@ use kuik_tests::{
     consistently,
     cosign::{self, Format},
     eventually,
-    front::{Auth, Fault, Front},
+    front::{Auth, Fault, Front, Seen},
     image::{Image, MANIFEST, descriptor, host_arch, noise},
     objects::{pod, pod_spec, pull_secret, with, with_secret, workload},
 };
@@ -32,12 +32,17 @@ impl World {
     /// Puts a front before the upstream registry, and restarts the controller to accept it.
     pub(super) async fn add_origin(&mut self) -> Result<Front> {
         let origin = Front::new(&self.sandbox, &self.upstream)?;
+        self.accept_registry(&origin.host).await?;
+        Ok(origin)
+    }
+
+    /// Restarts the controller, so that it speaks plain HTTP to one more registry.
+    pub(super) async fn accept_registry(&mut self, host: &str) -> Result<()> {
         self.controller.process()?.terminate().await?;
         self.controller
             .command
-            .args(["--insecure-registries", &origin.host]);
-        self.controller.start().await?;
-        Ok(origin)
+            .args(["--insecure-registries", host]);
+        self.controller.start().await
     }
 
     pub(super) async fn filled(&self, reason: &str) -> Result<Value> {
@@ -458,4 +463,30 @@ async fn referrers_are_listed_under_a_tag_where_the_mirror_has_no_api() -> Resul
         &["text/spdx", sbom.digest.as_str()],
     );
     world.filled("InvalidSpec").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_chunk_that_the_mirror_refuses_is_read_again_from_its_own_start() -> Result<()> {
+    let mut world = World::start(&[]).await?;
+    let origin = world.add_origin().await?;
+    let content = Image::with_layers(vec![noise("large", 33 << 20)]);
+    world.upstream.push("app:1", &content).await?;
+    let mut fault = Fault::status(503);
+    let is_second_chunk = |seen: &Seen| seen.header("content-range").starts_with("16777216-");
+    world
+        .second
+        .when(move |seen| fault.take_if(|_| is_second_chunk(seen)));
+    let image = format!("{}/app:1", origin.host);
+    world.api.create(pod("web", "elsewhere", &[&image])).await?;
+    world
+        .api
+        .create(world.filling(&origin.host, json!({})))
+        .await?;
+
+    world.filled("Copied").await?;
+    world.pull_whole("app:1").await?;
+    let reads = origin.seen(Digest::of(&content.layers[0]).as_str());
+    let ranges: Vec<_> = reads.iter().map(|seen| seen.header("range")).collect();
+    assert_eq!(ranges, ["", "bytes=16777215-"]);
+    Ok(())
 }

@@ -6,8 +6,9 @@ use kuik_tests::{
     api::{condition, items, text},
     eventually,
     front::{Auth, Fault},
-    image::Image,
+    image::{Image, host_arch},
     objects::{pod, pull_secret, with, with_secret},
+    registry::Registry,
 };
 use serde_json::{Value, json};
 
@@ -148,4 +149,113 @@ async fn the_bytes_of_status_that_a_fill_writes_do_not_grow_with_the_square_of_i
     let last = sizes[sizes.len() - 1];
     assert!(sizes.iter().sum::<usize>() <= 40 * last, "{sizes:?}");
     Ok(())
+}
+
+/// An index with an image for each of these platforms.
+fn index_of(platforms: &[&str]) -> Image {
+    let image = |platform: &&str| Image::for_platform(platform, platform);
+    Image::index(platforms.iter().map(image).collect())
+}
+
+#[tokio::test]
+async fn a_manifest_whose_layers_have_urls_is_left_out_where_the_mirror_refuses_it() -> Result<()> {
+    let mut world = World::start(&[]).await?;
+    let allows_urls = json!({"validation": {"manifests": {"urls": {"allow": ["^https://"]}}}});
+    let origin = Registry::with_settings(&world.sandbox, allows_urls).await?;
+    world.accept_registry(&origin.host).await?;
+    let windows = Image::for_platform("windows", "windows/amd64").edited(|manifest| {
+        let layer = &mut manifest["layers"][0];
+        layer["mediaType"] = json!("application/vnd.oci.image.layer.nondistributable.v1.tar+gzip");
+        layer["urls"] = json!(["https://layers.example/base"]);
+    });
+    let refused = windows.digest.clone();
+    let mut children = index_of(&["linux/amd64", "linux/arm64"]).children;
+    children.push(windows);
+    let image = origin.push("app:1", &Image::index(children)).await?;
+    world.api.create(pod("web", "elsewhere", &[&image])).await?;
+    world
+        .api
+        .create(world.filling(&origin.host, json!({})))
+        .await?;
+
+    let filled = world.filled("Copied").await?;
+    let told = [refused.as_str(), "validation.manifests.urls.allow"];
+    assert_mentions(&filled["status"]["leftOut"], &told);
+    world.pull_whole("app:1").await?;
+    let api = &world.api;
+    api.until_condition(SOURCE, "all", "Covered", "AlternatesWork")
+        .await
+        .map(drop)
+}
+
+#[tokio::test]
+async fn only_the_chosen_platforms_are_copied_unless_a_digest_is_pinned() -> Result<()> {
+    let world = World::start(&[]).await?;
+    let native = format!("linux/{}", host_arch());
+    let content = index_of(&[&native, "linux/s390x", "linux/ppc64le"]);
+    let by_tag = world.upstream.push("app:1", &content).await?;
+    world.upstream.push("pinned:1", &content).await?;
+    let pinned = format!("pinned@{}", content.digest);
+    let by_digest = format!("{}/{pinned}", world.upstream.host);
+    let new_pod = |name, node| pod(name, node, &[&by_tag, &by_digest]);
+    world.api.create(new_pod("first", "node-a")).await?;
+    world.api.phase("Pod", "first", "Running").await?;
+
+    let source = world.filling(&world.upstream.host, json!({"platforms": [native]}));
+    world.api.create(source).await?;
+    let filled = world.filled("Copied").await?;
+    assert!(filled["status"]["leftOut"].is_null());
+    for (child, is_copied) in content.children.iter().zip([true, false, false]) {
+        let found = world.in_mirror(&format!("app@{}", child.digest)).await?;
+        assert_eq!(found.is_some(), is_copied);
+    }
+    world.pull_whole(&pinned).await?;
+
+    // A wider choice takes effect although the original has not changed.
+    let everything = json!({"spec": {"fill": {"platforms": null}}});
+    world.api.patch(SOURCE, "all", everything).await?;
+    world
+        .until_in_mirror("app:1", Some(&content.digest))
+        .await?;
+    let none_of_its = json!({"spec": {"fill": {"platforms": ["linux/riscv64"]}}});
+    world.api.patch(SOURCE, "all", none_of_its).await?;
+    let failed = world.filled("CopyFailed").await?;
+    assert_mentions(&failed["status"]["unfilled"], &["spec.fill.platforms"]);
+    assert_eq!(
+        world.in_mirror("app:1").await?,
+        Some(content.digest.clone())
+    );
+
+    let narrow = json!({"spec": {"fill": {"platforms": [native]}}});
+    world.api.patch(SOURCE, "all", narrow).await?;
+    world.filled("Copied").await?;
+    assert_ne!(
+        world.in_mirror("app:1").await?,
+        Some(content.digest.clone())
+    );
+    world.upstream.stop();
+    world.api.create(new_pod("second", "node-b")).await?;
+    let copy = format!("{}/app:1", world.second.host);
+    world.running("second", 1, &copy).await.map(drop)
+}
+
+#[tokio::test]
+async fn copying_waits_while_the_quota_of_the_original_is_low() -> Result<()> {
+    let mut world = World::start(&[]).await?;
+    let origin = world.add_origin().await?;
+    origin.when(|_| Fault::quota(100, 20));
+    let content = Image::multi_platform("app");
+    world.upstream.push("app:1", &content).await?;
+    let image = format!("{}/app:1", origin.host);
+    world.api.create(pod("web", "elsewhere", &[&image])).await?;
+    let source = world.filling(&origin.host, json!({"interval": "1s"}));
+    world.api.create(source).await?;
+
+    let waiting = world.filled("CopyFailed").await?;
+    assert_mentions(&waiting["status"]["unfilled"], &["20 of 100"]);
+    let requests = origin.seen("/manifests/");
+    assert!(requests.iter().all(|seen| seen.method == Method::HEAD));
+
+    origin.when(|_| Fault::quota(100, 90));
+    world.until_in_mirror("app:1", Some(&content.digest)).await
 }

@@ -5,6 +5,7 @@ mod coverage;
 mod fill;
 mod following;
 mod left_out;
+mod registries;
 mod withdrawals;
 
 use anyhow::{Context, Result, ensure};

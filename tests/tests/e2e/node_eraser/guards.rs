@@ -1,6 +1,7 @@
 //! Guards that depend on what lies beyond the node: the image cache, and registries.
 
 use anyhow::Result;
+use http::Method;
 use kuik_tests::{
     cache::ImageCache,
     controller::withhold,
@@ -96,4 +97,61 @@ async fn a_job_waits_while_the_rules_for_images_may_not_be_read() -> Result<()> 
     world.outcome("all").await?;
     assert!(world.a.runtime.state().tags().is_empty());
     world.controller.ready().await
+}
+
+#[tokio::test]
+async fn last_copies_are_found_with_one_get_for_each_manifest_that_a_list_may_remove() -> Result<()>
+{
+    let mut world = World::prepare(&[]).await?;
+    let front = Front::new(&world.sandbox, &world.upstream)?;
+    world
+        .controller
+        .command
+        .args(["--insecure-registries", &front.host]);
+    world.configure(
+        json!({"keepLastCopy": true}),
+        json!({"collector": {"enabled": false}}),
+    )?;
+    world.controller.start().await?;
+    let mut images = Vec::new();
+    for index in 0..50 {
+        let name = format!("app-{index}");
+        world
+            .upstream
+            .push(&format!("{name}:1"), &Image::new(&name))
+            .await?;
+        let image = format!("{}/{name}:1", front.host);
+        let deployment = workload("Deployment", &name, pod_spec(&[&image]));
+        world
+            .api
+            .create(with(deployment, "/spec/replicas", 0))
+            .await?;
+        world.a.runtime.state().add(&[&image]);
+        images.push(image);
+    }
+    let gets = || {
+        let requests = front.seen("/manifests/");
+        requests
+            .iter()
+            .filter(|seen| seen.method == Method::GET)
+            .count()
+    };
+    let left = || world.a.runtime.state().tags().len();
+
+    world.erase("one", json!({"images": [images[0]]})).await?;
+    assert_eq!((gets(), left()), (1, 49));
+
+    // What cannot be checked without the quota that pods need is kept.
+    front.when(|_| Fault::quota(100, 10));
+    world
+        .erase("short-of-quota", json!({"images": ["*"]}))
+        .await?;
+    assert_eq!((gets(), left()), (1, 49));
+
+    front.when(|_| Fault::quota(1000, 1000));
+    for name in ["all", "again"] {
+        world.erase(name, json!({"images": ["*"]})).await?;
+        assert_eq!((gets(), left()), (50, 0));
+    }
+    Ok(())
 }

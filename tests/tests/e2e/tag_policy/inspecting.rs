@@ -6,9 +6,10 @@ use anyhow::Result;
 use kuik_tests::{
     api::condition,
     cosign::{self, Format},
-    front::Fault,
+    front::{Auth, Fault, profile},
     image::Image,
     objects::{secret, with},
+    sandbox,
 };
 use serde_json::json;
 
@@ -233,4 +234,85 @@ async fn a_list_that_is_cut_without_a_link_is_read_to_its_end() -> Result<()> {
         "1.0.2999"
     );
     Ok(())
+}
+
+#[tokio::test]
+async fn the_platforms_of_an_unchanged_repository_cost_no_get() -> Result<()> {
+    let world = World::start(&[]).await?;
+    let complete = Image::multi_platform("complete");
+    world.upstream.push("app:1.0.0", &complete).await?;
+    for minor in 1..10 {
+        let tag = format!("app:1.{minor}.0");
+        world
+            .upstream
+            .push(&tag, &Image::for_platform(&tag, "linux/amd64"))
+            .await?;
+    }
+    world.api.create(repository("app", &world.app())).await?;
+    let needs_arm = with(
+        policy("app", "app", "*"),
+        "/spec/requirePlatforms",
+        json!(["linux/arm64"]),
+    );
+    world.api.create(needs_arm).await?;
+    world.chooses("app", "1.0.0").await?;
+    let gets = || {
+        let requests = world.front.seen("/manifests/");
+        requests
+            .iter()
+            .filter(|seen| seen.method == http::Method::GET)
+            .count()
+    };
+    world.reconcile(POLICY, "app").await?;
+    assert_eq!(gets(), 10);
+
+    world
+        .upstream
+        .push("app:1.5.0", &Image::multi_platform("mended"))
+        .await?;
+    world.reconcile(POLICY, "app").await?;
+    world.chooses("app", "1.5.0").await?;
+    assert_eq!(gets(), 11);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_signature_of_the_older_kind_counts_as_a_referrer_too() -> Result<()> {
+    let world = World::start(&["1.0.0", "1.1.0"]).await?;
+    world.front.imitate(&profile::HARBOR, &world.upstream);
+    world.front.require(Auth::Open);
+    world.cosign(&["generate-key-pair"]).await?;
+    let mut cosign = world.sandbox.command("cosign")?;
+    cosign
+        .args([
+            "sign",
+            "--yes",
+            "--key=cosign.key",
+            "--registry-referrers-mode=oci-1-1",
+        ])
+        .args([
+            "--use-signing-config=false",
+            "--tlog-upload=false",
+            "--new-bundle-format=false",
+        ])
+        .arg(format!("{}@{}", world.app(), Image::new("1.0.0").digest))
+        .envs([("COSIGN_PASSWORD", ""), ("COSIGN_EXPERIMENTAL", "1")])
+        .current_dir(world.sandbox.directory());
+    sandbox::output(cosign).await?.success()?;
+    let requests = world.front.seen(".sig");
+    assert!(requests.iter().all(|seen| seen.method != http::Method::PUT));
+
+    let public_key = fs::read_to_string(world.sandbox.directory().join("cosign.pub"))?;
+    world
+        .api
+        .create(secret("keys", json!({"cosign.pub": public_key})))
+        .await?;
+    world.api.create(repository("app", &world.app())).await?;
+    let verified = with(
+        policy("app", "app", "*"),
+        "/spec/verify/secretRef/name",
+        "keys",
+    );
+    world.api.create(verified).await?;
+    world.chooses("app", "1.0.0").await.map(drop)
 }

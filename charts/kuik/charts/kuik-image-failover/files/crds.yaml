@@ -75,6 +75,14 @@ spec:
                     description: How often each image is asked whether its tag has moved. By default `1h`.
                     nullable: true
                     type: string
+                  platforms:
+                    description: |-
+                      Copies only these platforms of an index, such as `linux/amd64`. The copy then has another digest,
+                      and so lacks the index's signature. An image that is pinned by digest is still copied whole.
+                    items:
+                      type: string
+                    maxItems: 64
+                    type: array
                   repositories:
                     description: The entries of the lists that are written to. Nothing else ever is.
                     items:
@@ -83,7 +91,8 @@ spec:
                   secretRef:
                     description: |-
                       A pull secret that may push there. It is in the source's namespace, or for a
-                      ClusterAlternateImageSource in the controller's.
+                      ClusterAlternateImageSource in the controller's. Without one, that kind pushes to a cloud's registry with the
+                      identity of `--cloud-logins`.
                     nullable: true
                     properties:
                       name:
@@ -421,6 +430,14 @@ spec:
                     description: How often each image is asked whether its tag has moved. By default `1h`.
                     nullable: true
                     type: string
+                  platforms:
+                    description: |-
+                      Copies only these platforms of an index, such as `linux/amd64`. The copy then has another digest,
+                      and so lacks the index's signature. An image that is pinned by digest is still copied whole.
+                    items:
+                      type: string
+                    maxItems: 64
+                    type: array
                   repositories:
                     description: The entries of the lists that are written to. Nothing else ever is.
                     items:
@@ -429,7 +446,8 @@ spec:
                   secretRef:
                     description: |-
                       A pull secret that may push there. It is in the source's namespace, or for a
-                      ClusterAlternateImageSource in the controller's.
+                      ClusterAlternateImageSource in the controller's. Without one, that kind pushes to a cloud's registry with the
+                      identity of `--cloud-logins`.
                     nullable: true
                     properties:
                       name:

@@ -171,6 +171,10 @@ fn describe_stored_copy(status: &mut CachedImageStatus, observed: &Observed) {
     status.size = stored.and_then(|stored| stored.size().try_into().ok());
     status.last_successful_pull = stored.map(|stored| stored.stored_at.clone());
     status.missing_platforms = stored.map(missing_platforms).unwrap_or_default();
+    let left_out = stored.map(|stored| stored.attached.left_out.values().sum::<usize>());
+    status.referrers_left_out = left_out
+        .filter(|count| *count > 0)
+        .map(|count| count as i64);
     let equivalent = stored.and_then(|stored| stored.source.as_ref());
     status.filled_from = equivalent.map(ToString::to_string);
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aws_config::{BehaviorVersion, ConfigLoader, Region, SdkConfig, sts::AssumeRoleProvider};
 use aws_credential_types::{Credentials, provider::ProvideCredentials};
 use aws_sigv4::{
@@ -17,7 +17,9 @@ use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
+use kuik_core::{Repo, text::shorten};
 use serde::Deserialize;
+use serde_json::{Value, json};
 use url::Url;
 
 use super::{FederatedAccount, exchange};
@@ -46,6 +48,12 @@ pub struct Service<'a> {
     /// The domain of the registry's partition.
     domain: &'a str,
     endpoint: String,
+}
+
+impl Service<'_> {
+    fn is_public(&self) -> bool {
+        self.name == "ecr-public"
+    }
 }
 
 fn service(registry: &str) -> Option<Service<'_>> {
@@ -156,6 +164,72 @@ fn configured_endpoint(config: &SdkConfig, variable: &str) -> Option<String> {
     std::env::var(variable).ok().or(for_all)
 }
 
+/// A call to the API of ECR.
+struct Call {
+    action: &'static str,
+    body: Value,
+}
+
+impl Call {
+    fn signed(
+        self,
+        http: &reqwest::Client,
+        config: &SdkConfig,
+        service: Service<'_>,
+        keys: Credentials,
+    ) -> Result<reqwest::RequestBuilder> {
+        let api = if service.is_public() {
+            "SpencerFrontendService"
+        } else {
+            "AmazonEC2ContainerRegistry_V20150921"
+        };
+        let Service { name, region, .. } = service;
+        let endpoint =
+            configured_endpoint(config, "AWS_ENDPOINT_URL_ECR").unwrap_or(service.endpoint);
+        let target = format!("{api}.{}", self.action);
+        let headers = [
+            ("content-type", "application/x-amz-json-1.1"),
+            ("x-amz-target", &target),
+        ];
+        let body = self.body.to_string();
+        let signable = SignableBody::Bytes(body.as_bytes());
+        let request = SignableRequest::new("POST", &endpoint, headers.into_iter(), signable)?;
+        let signed = signature(request, keys, name, region, SigningSettings::default())?;
+        let mut request = http.post(&endpoint).body(body);
+        for (name, value) in signed.headers().chain(headers) {
+            request = request.header(name, value);
+        }
+        Ok(request)
+    }
+}
+
+pub async fn create_repository(http: &reqwest::Client, repo: &Repo) -> Result<()> {
+    let service = required_service(repo.registry())?;
+    ensure!(!service.is_public(), "a public repository is not created");
+    // Without the account, ECR would create it in that of the identity, which may be another.
+    let account = repo.registry().split('.').next();
+    let call = Call {
+        action: "CreateRepository",
+        body: json!({"registryId": account, "repositoryName": repo.path()}),
+    };
+    let config = loader(service.region).load().await;
+    let keys = own_keys(&config).await?;
+    let reply = call.signed(http, &config, service, keys)?.send().await?;
+    let status = reply.status();
+    if status.is_success() {
+        return Ok(());
+    }
+    // Only the kind of error is told, since AWS's own message names the identity.
+    let error: Value = reply.json().await.unwrap_or_default();
+    let kind = error["__type"].as_str().unwrap_or_default();
+    ensure!(
+        kind.ends_with("RepositoryAlreadyExistsException"),
+        "ECR answered {status} {}",
+        shorten(kind, 100)
+    );
+    Ok(())
+}
+
 /// Trades the keys of an identity for a login at ECR.
 async fn authorization(
     http: &reqwest::Client,
@@ -163,33 +237,16 @@ async fn authorization(
     service: Service<'_>,
     keys: Credentials,
 ) -> Result<Credential> {
-    let Service { name, region, .. } = service;
-    let endpoint = configured_endpoint(config, "AWS_ENDPOINT_URL_ECR").unwrap_or(service.endpoint);
-    let (target, pointer) = match name {
-        "ecr" => (
-            "AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken",
-            "/authorizationData/0/authorizationToken",
-        ),
-        _ => (
-            "SpencerFrontendService.GetAuthorizationToken",
-            "/authorizationData/authorizationToken",
-        ),
+    let pointer = if service.is_public() {
+        "/authorizationData/authorizationToken"
+    } else {
+        "/authorizationData/0/authorizationToken"
     };
-    let headers = [
-        ("content-type", "application/x-amz-json-1.1"),
-        ("x-amz-target", target),
-    ];
-    let request = SignableRequest::new(
-        "POST",
-        &endpoint,
-        headers.into_iter(),
-        SignableBody::Bytes(b"{}"),
-    )?;
-    let signed = signature(request, keys, name, region, SigningSettings::default())?;
-    let mut request = http.post(&endpoint).body("{}");
-    for (name, value) in signed.headers().chain(headers) {
-        request = request.header(name, value);
-    }
+    let call = Call {
+        action: "GetAuthorizationToken",
+        body: json!({}),
+    };
+    let request = call.signed(http, config, service, keys)?;
     let token = exchange::fetch_token(request, pointer)
         .await
         .context("ECR gave no token")?;

@@ -9,30 +9,14 @@ mod aws;
 mod azure;
 mod exchange;
 mod gcp;
+mod recent;
 
-use std::{
-    hash::Hash,
-    sync::Arc,
-    time::{Duration, Instant},
-};
-
-use anyhow::Context;
-use kuik_core::{
-    api::flux::Provider,
-    expiring::ExpiringMap,
-    text::{root_cause, shorten},
-};
-use parking_lot::Mutex;
-use tokio::{sync::OnceCell, time::timeout};
-use tracing::{instrument::WithSubscriber, subscriber::NoSubscriber};
+use kuik_core::{Repo, api::flux::Provider};
 
 pub use self::account::FederatedAccount;
+use self::recent::{RecentLogins, describe};
 use super::LoginError;
 use crate::{Credential, ProxySetting};
-
-/// This is shorter than what is left of any token that the clouds' libraries hand out.
-const REUSE: Duration = Duration::from_secs(180);
-const DEADLINE: Duration = Duration::from_secs(30);
 
 /// A cloud whose registries take its own identities.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,9 +62,9 @@ pub struct CloudRegistry {
 }
 
 impl CloudRegistry {
-    fn cannot_log_in(&self, error: &anyhow::Error) -> LoginError {
+    fn cannot_log_in(&self, cause: &str) -> LoginError {
         LoginError {
-            message: format!("cannot log in to {}: {}", self.host, describe(error)),
+            message: format!("cannot log in to {}: {cause}", self.host),
         }
     }
 }
@@ -111,12 +95,9 @@ pub enum ManagedCluster {
 /// The recent login of each registry and cluster.
 #[derive(Default)]
 pub struct CloudLogins {
-    registries: Recent<(CloudRegistry, Option<FederatedAccount>), Credential>,
-    clusters: Recent<ManagedCluster, String>,
+    registries: RecentLogins<(CloudRegistry, Option<FederatedAccount>), Credential>,
+    clusters: RecentLogins<ManagedCluster, String>,
 }
-
-/// Callers that come while a login is under way wait for that one.
-type Recent<K, V> = Mutex<ExpiringMap<K, Arc<OnceCell<V>>>>;
 
 impl CloudLogins {
     /// A credential for `registry`, which must be a host of `cloud`.
@@ -140,8 +121,11 @@ impl CloudLogins {
                 Cloud::Gcp => gcp::login(host).await,
             }
         };
-        let outcome = reuse_or(&self.registries, (registry.clone(), None), login).await;
-        outcome.map_err(|error| registry.cannot_log_in(&error))
+        let outcome = self
+            .registries
+            .reuse_or((registry.clone(), None), login)
+            .await;
+        outcome.map_err(|cause| registry.cannot_log_in(&cause))
     }
 
     /// A credential of the identity that `account` stands for. `issue` is given an audience, and
@@ -172,8 +156,8 @@ impl CloudLogins {
             }
         };
         let key = (registry.clone(), Some(account.clone()));
-        let outcome = reuse_or(&self.registries, key, login).await;
-        outcome.map_err(|error| registry.cannot_log_in(&error))
+        let outcome = self.registries.reuse_or(key, login).await;
+        outcome.map_err(|cause| registry.cannot_log_in(&cause))
     }
 
     /// A bearer token for the API server of `cluster`.
@@ -192,42 +176,17 @@ impl CloudLogins {
                 ManagedCluster::Gke => gcp::access_token().await,
             }
         };
-        let outcome = reuse_or(&self.clusters, cluster.clone(), login).await;
+        let outcome = self.clusters.reuse_or(cluster.clone(), login).await;
+        outcome.map_err(|message| LoginError { message })
+    }
+
+    /// Creates a repository of ECR as the process's own identity, unless it exists. The other clouds'
+    /// registries create one on a push.
+    pub async fn create_repository(&self, repo: &Repo) -> Result<(), LoginError> {
+        let creation = async { aws::create_repository(&exchange::client(None)?, repo).await };
+        let outcome = recent::quietly_and_in_time(creation).await;
         outcome.map_err(|error| LoginError {
             message: describe(&error),
         })
     }
-}
-
-async fn reuse_or<K: Clone + Eq + Hash, V: Clone>(
-    recent: &Recent<K, V>,
-    key: K,
-    login: impl Future<Output = anyhow::Result<V>>,
-) -> anyhow::Result<V> {
-    let shared = shared_login(recent, key);
-    // At debug level, the clouds' libraries log requests with their keys.
-    let unlogged = Box::pin(login).with_subscriber(NoSubscriber::new());
-    let in_time = || async { timeout(DEADLINE, unlogged).await.context("it timed out")? };
-    shared.get_or_try_init(in_time).await.cloned()
-}
-
-fn shared_login<K: Clone + Eq + Hash, V>(recent: &Recent<K, V>, key: K) -> Arc<OnceCell<V>> {
-    let now = Instant::now();
-    let mut recent = recent.lock();
-    if let Some(login) = recent.get(&key, now) {
-        return login.clone();
-    }
-    let login = Arc::<OnceCell<V>>::default();
-    recent.insert(key, login.clone(), now, REUSE);
-    login
-}
-
-/// What has failed, and its innermost cause. The causes in between say little.
-fn describe(error: &anyhow::Error) -> String {
-    let what = error.to_string();
-    let cause = root_cause(error.as_ref());
-    if what == cause {
-        return what;
-    }
-    format!("{what}: {}", shorten(&cause, 300))
 }

@@ -339,7 +339,11 @@ async fn live_through(seed: u64) -> Result<usize, String> {
         owners: vec![Owner::new("first"), Owner::new("second")],
         resolutions: Resolutions::default(),
         assignments: Assignments::default(),
-        preflight: Arc::new(Preflight::new(testing::offline_process(), registry)),
+        preflight: Arc::new(Preflight::new(
+            testing::offline_process(),
+            registry,
+            Default::default(),
+        )),
         stored: Restored::new(),
         deletions: 0,
     };
