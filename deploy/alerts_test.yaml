@@ -14,6 +14,60 @@ tests:
       - {series: 'kuik_build_info{namespace="a",container="controller",pod="new"}', values: _x11 1x200}
     promql_expr_test:
       - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikControllerAbsent fires for one controller of a shared namespace
+    interval: 1m
+    input_series:
+      - {series: 'kuik_build_info{namespace="a",container="controller",app_kubernetes_io_name="gone"}', values: 1x9 stale}
+      - {series: 'kuik_build_info{namespace="a",container="controller",app_kubernetes_io_name="other"}', values: 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: [{labels: '{alertname="KuikControllerAbsent"}', value: 1}]}
+  - name: KuikControllerAbsent is silent when the scrape has gained the controller's name
+    interval: 1m
+    input_series:
+      - {series: 'kuik_build_info{namespace="a",container="controller"}', values: 1x9 stale}
+      - {series: 'kuik_build_info{namespace="a",container="controller",app_kubernetes_io_name="named"}', values: _x10 1x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikRegistryDown fires
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_cache_outage_start_seconds{registry="r.example"}', values: 60x200}
+      - {series: 'kuik_image_cache_outage_workloads{registry="r.example",covered="false"}', values: 0x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: [{labels: '{alertname="KuikRegistryDown"}', value: 1}]}
+  - name: KuikRegistryDown and KuikOutageNotCovered are silent when a registry is down for two minutes
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_cache_outage_start_seconds{registry="r.example"}', values: _x128 60x2}
+      - {series: 'kuik_image_cache_outage_workloads{registry="r.example",covered="false"}', values: _x128 1x2}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 130m, exp_samples: []}
+  - name: KuikOutageNotCovered fires beside it, and tells the whole outage
+    interval: 1m
+    input_series:
+      - {series: 'kuik_image_cache_outage_start_seconds{registry="r.example"}', values: 1767237120x200}
+      - {series: 'kuik_image_cache_outage_rescued_pulls{registry="r.example"}', values: 41x200}
+      - {series: 'kuik_image_cache_outage_workloads{registry="r.example",covered="true"}', values: 17x200}
+      - {series: 'kuik_image_cache_outage_workloads{registry="r.example",covered="false"}', values: 2x200}
+      - {series: 'kuik_problem{problem="outage of r.example",subject="Deployment shop/billing"}', values: 1x200}
+      - {series: 'kuik_problem{problem="outage of r.example",subject="CronJob shop/report"}', values: 1x200}
+      - {series: 'kuik_problem{problem="outage of other.example",subject="Deployment blog/web"}', values: 1x200}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 130m
+        exp_samples: [{labels: '{alertname="KuikRegistryDown"}', value: 1}, {labels: '{alertname="KuikOutageNotCovered"}', value: 1}]
+    alert_rule_test:
+      - alertname: KuikOutageNotCovered
+        eval_time: 130m
+        exp_alerts:
+          - exp_labels: {registry: r.example, severity: critical}
+            exp_annotations:
+              summary: >-
+                r.example has been down since 2026-01-01 03:12:00 +0000 UTC.
+                Pulls served from the cache: 41. Workloads covered: 17. Not covered: 2.
+              description: "Not covered: CronJob shop/report, Deployment shop/billing"
+              runbook: docs/alerts.md#kuikoutagenotcovered
+              runbook_url: https://kuik.example/docs/alerts.md#kuikoutagenotcovered
   - name: KuikProxiesAbsent fires
     interval: 1m
     input_series:

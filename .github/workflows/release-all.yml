@@ -62,6 +62,8 @@ jobs:
             crane digest "$registry/${chart##*/}:$version"
           done
           echo "$GH_TOKEN" | helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin
-          helm push "$(deploy/release/package-chart charts/kuik "$version" "$registry" dist)" "oci://$registry/charts"
+          docs="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_REF_NAME/docs"
+          helm push "$(deploy/release/package-chart charts/kuik "$version" "$registry" dist "$docs")" "oci://$registry/charts"
+          sed "s|https://kuik.example/docs|$docs|" deploy/alerts.yaml >dist/alerts.yaml
           deploy/release/krew-manifest "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" dist >dist/kuik.yaml
           gh release create "$GITHUB_REF_NAME" dist/* --notes "Chart: oci://$registry/charts/kuik"

@@ -3,12 +3,34 @@
 global:
   # Where kuik's own images are, such as registry.example/platform. Set this, or each image.repository.
   imageRegistry: ""
-  # The names of pull secrets for those images. Each controller's namespace must have them.
+  # Pull secrets for those images, as names or as {name: NAME}. Each controller's namespace must have them.
   imagePullSecrets: []
   # The distribution, as kubectl kuik doctor names it. One of aks, bottlerocket, eks, gke, k0s, k3s, kind, openshift, rke2, talos.
   preset: ""
   # Registries whose certificate is not checked, and that may speak plain HTTP.
   insecureRegistries: []
+  # More labels for every object and pod of the chart.
+  commonLabels: {}
+  # More annotations for those.
+  commonAnnotations: {}
+  # More tolerations for every pod. The eraser's agents tolerate every taint.
+  tolerations: []
+  # The proxy on the way to registries, for every pod and the eraser's agents.
+  https_proxy: ""
+  # The same for plain HTTP.
+  http_proxy: ""
+  # The hosts and networks that are reached directly, with commas between.
+  no_proxy: ""
+  rootCertificateAuthorities:
+    # A Secret with authorities that registries may use, in each controller's namespace.
+    secretName: ""
+    # A ConfigMap in its place.
+    configMapName: ""
+    # Its keys that hold PEM files.
+    keys: ["ca.crt"]
+
+# For the condition by which a parent chart depends on this one.
+enabled: true
 
 monitoring:
   # Whether a PodMonitor and the alerts are installed for Prometheus Operator.
@@ -17,6 +39,15 @@ monitoring:
   namespace: "monitoring"
   # The labels by which your Prometheus selects them.
   labels: {}
+  # Where this manual is, for each alert's runbook_url. A released chart names its own version's.
+  docsUrl: ""
+  dashboard:
+    # Whether the dashboard is installed as a ConfigMap in that namespace.
+    enabled: false
+    # The labels by which Grafana's sidecar finds it.
+    labels: {"grafana_dashboard":"1"}
+    # Its annotations, such as the one for a folder.
+    annotations: {}
 
 # The values of each controller's own chart go under its key.
 imageCache:

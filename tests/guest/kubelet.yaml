@@ -3,7 +3,6 @@ kind: KubeletConfiguration
 cgroupDriver: cgroupfs
 clusterDNS: [192.168.77.1]
 clusterDomain: cluster.local
-containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 # Only the API server can reach a guest, and it has no client certificate.
 authentication:
   anonymous: {enabled: true}

@@ -29,6 +29,8 @@ pub struct ControlPlane {
     pub server: String,
     /// The authority of its certificate, as PEM.
     pub authority: String,
+    /// That certificate itself.
+    pub certificate: String,
     /// The administrator's token.
     pub token: String,
     command: Command,
@@ -137,7 +139,7 @@ impl ControlPlane {
             format!("--secure-port={server_port}"),
             format!(
                 "--tls-cert-file={}",
-                sandbox.write("apiserver.crt", serving.certificate)?
+                sandbox.write("apiserver.crt", &serving.certificate)?
             ),
             format!(
                 "--tls-private-key-file={}",
@@ -183,6 +185,7 @@ impl ControlPlane {
             api,
             server,
             authority,
+            certificate: serving.certificate,
             token,
             command,
             apiserver: None,

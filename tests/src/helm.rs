@@ -16,14 +16,14 @@ pub fn chart(controller: Option<&str>) -> String {
 
 /// The objects that a chart installs with these values.
 pub async fn template(sandbox: &Sandbox, chart: &str, values: &Value) -> Result<Vec<Value>> {
-    let mut objects = render(sandbox, chart, values).await?;
+    let mut objects = render(sandbox, "helm", chart, values).await?;
     objects.retain(|object| !is_hook(object));
     Ok(objects)
 }
 
 /// The objects that it makes when it is uninstalled.
 pub async fn hooks(sandbox: &Sandbox, chart: &str, values: &Value) -> Result<Vec<Value>> {
-    let mut objects = render(sandbox, chart, values).await?;
+    let mut objects = render(sandbox, "helm", chart, values).await?;
     objects.retain(is_hook);
     Ok(objects)
 }
@@ -32,8 +32,14 @@ fn is_hook(object: &Value) -> bool {
     object["metadata"]["annotations"]["helm.sh/hook"].is_string()
 }
 
-async fn render(sandbox: &Sandbox, chart: &str, values: &Value) -> Result<Vec<Value>> {
+/// All that one version of `helm` renders.
+pub async fn render(
+    sandbox: &Sandbox,
+    helm: &str,
+    chart: &str,
+    values: &Value,
+) -> Result<Vec<Value>> {
     let values = sandbox.write("values.json", values.to_string())?;
     let args = ["template", "kuik", chart, "--values", &values];
-    documents(&sandbox.run("helm", &args).await?)
+    documents(&sandbox.run(helm, &args).await?)
 }

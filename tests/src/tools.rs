@@ -9,6 +9,13 @@ use anyhow::{Context, Result};
 pub enum Source {
     /// A pinned conda-forge package.
     Conda(&'static str),
+    /// Another version of a program, from such a package in a prefix of its own.
+    OtherVersion {
+        /// The pinned package.
+        package: &'static str,
+        /// The program's name in there.
+        program: &'static str,
+    },
     /// The first of these Debian packages that the release has, unpacked without installing it.
     Debian(&'static [&'static str]),
 }
@@ -31,6 +38,13 @@ pub const TOOLS: &[(&str, Source)] = &[
     ("weed", Source::Conda("seaweedfs=4.18")),
     ("flux", Source::Conda("flux=2.8.8")),
     ("helm", Source::Conda("kubernetes-helm=4.2.0")),
+    (
+        "helm3",
+        Source::OtherVersion {
+            package: "kubernetes-helm=3.19.0",
+            program: "helm",
+        },
+    ),
     ("trivy", Source::Conda("trivy=0.70.0")),
     ("cargo-nextest", Source::Conda("cargo-nextest=0.9.132")),
     ("actionlint", Source::Conda("actionlint=1.7.12")),

@@ -26,12 +26,20 @@ pub struct Tunnel {
 impl Tunnel {
     /// Each route is a `host:port` with the front that plays it.
     pub fn start(sandbox: &Sandbox, routes: &[(&str, &Front)]) -> Result<Self> {
+        let routes = routes
+            .iter()
+            .map(|(name, front)| (*name, front.host.as_str()));
+        Self::to_hosts(sandbox, &Vec::from_iter(routes))
+    }
+
+    /// Each route is a `host:port` with the loopback address that plays it.
+    pub fn to_hosts(sandbox: &Sandbox, routes: &[(&str, &str)]) -> Result<Self> {
         let address = sandbox.address()?;
         let listener = controller_kit::server::bind(address.parse()?)?;
         let routes: Arc<HashMap<_, _>> = Arc::new(
             routes
                 .iter()
-                .map(|(name, front)| (name.to_string(), front.host.clone()))
+                .map(|(name, host)| (name.to_string(), host.to_string()))
                 .collect(),
         );
         let heads = Arc::<Mutex<Vec<String>>>::default();

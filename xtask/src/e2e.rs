@@ -56,6 +56,9 @@ pub struct Selection {
     /// volume
     #[arg(long)]
     recovery: bool,
+    /// On real nodes, instead start pods in an outage with CRI-O, which --runtime-dir must have
+    #[arg(long)]
+    cri_o: bool,
 }
 
 impl Selection {
@@ -74,6 +77,8 @@ impl Selection {
             Extent::Lifecycle
         } else if self.recovery {
             Extent::Recovery
+        } else if self.cri_o {
+            Extent::CriO
         } else {
             Extent::Full
         }
@@ -117,8 +122,8 @@ pub fn build_inputs() -> Result<()> {
 
 pub async fn on_kind(extent: Extent) -> Result<()> {
     anyhow::ensure!(
-        !matches!(extent, Extent::Lifecycle | Extent::Recovery),
-        "--lifecycle and --recovery need --provider vm"
+        !matches!(extent, Extent::Lifecycle | Extent::Recovery | Extent::CriO),
+        "--lifecycle, --recovery and --cri-o need --provider vm"
     );
     kind::engine()?;
     build_inputs()?;
@@ -127,10 +132,15 @@ pub async fn on_kind(extent: Extent) -> Result<()> {
 
 /// Prepares the guests, and has this program play the scenarios in their isolation.
 pub fn on_vm(extent: Extent, runtime: Option<&Path>) -> Result<()> {
-    if let Some(directory) = runtime {
-        let has_containerd = directory.join("containerd").is_file();
-        anyhow::ensure!(has_containerd, "{} has no containerd", directory.display());
-    }
+    let has = |program| runtime.is_some_and(|directory| directory.join(program).is_file());
+    anyhow::ensure!(
+        has("crio") == (extent == Extent::CriO),
+        "--cri-o goes with a --runtime-dir that has crio and pinns"
+    );
+    anyhow::ensure!(
+        runtime.is_none() || has("containerd") || has("crio"),
+        "--runtime-dir has neither containerd nor crio"
+    );
     guest::ensure()?;
     build_inputs()?;
     if let Some(directory) = runtime {
@@ -155,6 +165,7 @@ pub fn on_vm(extent: Extent, runtime: Option<&Path>) -> Result<()> {
         Extent::Differential => Some("--differential"),
         Extent::Lifecycle => Some("--lifecycle"),
         Extent::Recovery => Some("--recovery"),
+        Extent::CriO => Some("--cri-o"),
         Extent::Full => None,
     });
     let status = isolated.status()?;

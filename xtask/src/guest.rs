@@ -22,7 +22,7 @@ use crate::tools::{install, install_conda, quietly};
 
 const DEBIAN_RELEASE: &str = "trixie";
 const HOST_PACKAGES: &str = "qemu-system-x86,kmod,e2fsprogs";
-const GUEST_PACKAGES: &str = "linux-image-cloud-amd64,containerd,runc,containernetworking-plugins,\
+const GUEST_PACKAGES: &str = "linux-image-cloud-amd64,containerd,conmon,runc,containernetworking-plugins,\
                               iptables,iproute2,conntrack,kmod,mount,util-linux,bash,coreutils,\
                               busybox-static,libc-bin,socat,tinyproxy-bin";
 const CONDA_PACKAGES: [&str; 2] = ["kubernetes-node=1.34.3", "coredns=1.8.4"];

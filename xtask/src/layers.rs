@@ -4,12 +4,13 @@ use kuik_tests::api::{items, text};
 use serde_json::Value;
 
 /// Each may depend only on those before it. The binaries come after all of them.
-const LIBRARIES: [&str; 10] = [
+const LIBRARIES: [&str; 11] = [
     "kuik-core",
     "controller-kit",
     "oci-registry",
     "oci-serve",
     "node-runtime",
+    "cluster-client",
     "registry-access",
     "image-usage",
     "withdrawals",
@@ -34,7 +35,7 @@ fn dependencies_point_down_and_no_controller_needs_another() {
         .iter()
         .filter(|package| !["xtask", "kuik-tests"].contains(&text(&package["name"])))
         .collect();
-    assert_eq!(products.len(), 16);
+    assert_eq!(products.len(), 17);
     for package in products {
         let name = text(&package["name"]);
         for dependency in items(&package["dependencies"]) {

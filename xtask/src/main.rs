@@ -49,7 +49,7 @@ enum Task {
         #[arg(long, value_enum, default_value_t = Provider::Kind)]
         provider: Provider,
         /// With --provider vm, a directory with containerd, ctr and containerd-shim-runc-v2 for the
-        /// guests to run [default: Debian's]
+        /// guests to run, or with crio and pinns [default: Debian's containerd]
         #[arg(long, value_name = "DIR")]
         runtime_dir: Option<PathBuf>,
         #[command(flatten)]

@@ -28,58 +28,62 @@ pub fn install(wanted: &[(&str, Source)]) -> Result<()> {
         install_conda(&root.join("conda"), &packages)?;
     }
     for (name, source) in missing {
-        let directory = match source {
+        let program = match source {
             // The script of that name in `bin` does not work through a link.
-            Source::Conda(_) if *name == "nginx" => "conda/sbin",
-            Source::Conda(_) => "conda/bin",
+            Source::Conda(_) if *name == "nginx" => format!("conda/sbin/{name}"),
+            Source::Conda(_) => format!("conda/bin/{name}"),
+            Source::OtherVersion { package, program } => {
+                install_conda(&root.join(name), &[*package].into())?;
+                format!("{name}/bin/{program}")
+            }
             Source::Debian(packages) => {
                 unpack_debian(&root, name, packages)?;
-                "debian/usr/bin"
+                format!("debian/usr/bin/{name}")
             }
         };
         // Only the programs that we name are linked: the packages hold others, such as a kubelet.
         let link = tools::bin().join(name);
         let _ = fs::remove_file(&link);
-        symlink(Path::new("..").join(directory).join(name), link)?;
+        symlink(Path::new("..").join(program), link)?;
         tools::find(name).with_context(|| format!("{source:?} does not hold {name}"))?;
     }
     Ok(())
 }
 
-/// The parts of Kubernetes work together only within a minor version, so one from `PATH` must have
-/// the pinned one.
+/// Tests rely on the flags and the messages of the pinned versions, so a program from `PATH` must have
+/// that version.
 fn is_usable(name: &str, source: Source) -> bool {
     let Ok(path) = tools::find(name) else {
         return false;
     };
-    let Some(minor) = pinned_kubernetes_minor(source) else {
+    let (Source::Conda(package) | Source::OtherVersion { package, .. }) = source else {
         return true;
     };
     if path.starts_with(tools::bin()) {
         return true;
     }
-    let args: &[&str] = if name == "kubectl" {
-        &["version", "--client"]
-    } else {
-        &["--version"]
+    let args: &[&str] = match name {
+        "kubectl" => &["version", "--client"],
+        "cosign" | "crane" | "helm" | "helm3" | "openssl" | "oras" | "weed" => &["version"],
+        "nginx" => &["-v"],
+        _ => &["--version"],
     };
     let printed = Command::new(path)
         .args(args)
         .env("KUBECONFIG", "/dev/null")
         .output();
     printed.is_ok_and(|printed| {
-        String::from_utf8_lossy(&printed.stdout).contains(&format!("v{minor}."))
+        let said = [printed.stdout, printed.stderr].concat();
+        names_version_of(&String::from_utf8_lossy(&said), package)
     })
 }
 
-/// Gives `1.34` for the package `kubernetes-server=1.34.3`.
-fn pinned_kubernetes_minor(source: Source) -> Option<&'static str> {
-    let Source::Conda(package) = source else {
-        return None;
-    };
-    let (_name, version) = package.strip_prefix("kubernetes-")?.split_once('=')?;
-    let (minor, _patch) = version.rsplit_once('.')?;
-    Some(minor)
+/// Whether `text` has the version of a package such as `etcd=3.4.16`, and not just the start of it.
+fn names_version_of(text: &str, package: &str) -> bool {
+    let mut numbers = text.split(|character: char| !character.is_ascii_digit() && character != '.');
+    package
+        .split_once('=')
+        .is_some_and(|(_, pinned)| numbers.any(|number| number == pinned))
 }
 
 pub fn list() -> Result<()> {
@@ -174,4 +178,19 @@ pub fn quietly(command: &mut Command) -> Result<()> {
         String::from_utf8_lossy(&said)
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_pinned_version_will_do() {
+        let says =
+            |version| format!(r#"version.BuildInfo{{Version:"v{version}", GoVersion:"go1.25"}}"#);
+        for (version, will_do) in [("4.2.0", true), ("3.19.0", false), ("14.2.0", false)] {
+            let package = "kubernetes-helm=4.2.0";
+            assert_eq!(names_version_of(&says(version), package), will_do);
+        }
+    }
 }

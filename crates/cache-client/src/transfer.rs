@@ -55,8 +55,8 @@ struct Token {
 impl Endpoint {
     /// Reaches the cache's Service through the API server's proxy.
     fn of_service(config: &Config, service: &ServiceReference) -> anyhow::Result<Self> {
-        let mut builder =
-            client_builder().tls_backend_preconfigured(config.rustls_client_config()?);
+        let tls = cluster_client::tls_config(config).map_err(|why| anyhow!(why))?;
+        let mut builder = client_builder().tls_backend_preconfigured(tls);
         if let Some(url) = &config.proxy_url {
             builder = builder.proxy(reqwest::Proxy::all(url.to_string())?);
         }

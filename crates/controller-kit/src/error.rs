@@ -33,3 +33,11 @@ pub fn if_found<T>(outcome: kube::Result<T>) -> kube::Result<Option<T>> {
         Err(error) => Err(error),
     }
 }
+
+/// Whether the API server has turned a write down, as Pod Security or a webhook does. To send the same
+/// again does not help.
+pub fn is_rejection(error: &kube::Error) -> bool {
+    [400, 403, 422]
+        .into_iter()
+        .any(|code| has_code(error, code))
+}

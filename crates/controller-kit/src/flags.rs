@@ -62,7 +62,7 @@ fn with_go_spelling(mut arg: Arg) -> Arg {
 
 /// Parses a flag that is a duration of one second or more.
 pub fn at_least_a_second(text: &str) -> anyhow::Result<Duration> {
-    let duration = kuik_core::duration::parse(text)?;
+    let duration = kuik_core::duration::parse_with_days(text)?;
     anyhow::ensure!(duration >= Duration::from_secs(1), "it must be at least 1s");
     Ok(duration)
 }

@@ -7,6 +7,7 @@ use kube::{
     Config,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
+use kuik_core::is_loopback_host;
 
 use crate::deadline::WithDeadline;
 
@@ -26,9 +27,31 @@ pub fn client_with_deadline(config: Config, at_once: usize) -> kube::Result<kube
         .build())
 }
 
+/// Whether the proxy in the environment is for the API server too.
+#[derive(Clone, Copy, PartialEq)]
+enum EnvironmentProxy {
+    Honoured,
+    Ignored,
+}
+
 /// The settings from `path`, or else from where kubectl looks, or else those of the pod that this
-/// runs in.
+/// runs in. A controller has `HTTPS_PROXY` for registries, so only a proxy that the kubeconfig names
+/// leads to the API server.
 pub async fn load_config(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<Config> {
+    load(path, context, EnvironmentProxy::Ignored).await
+}
+
+/// Like [`load_config`], for a command that a person runs. Like kubectl, it goes by `HTTPS_PROXY` and
+/// `NO_PROXY`.
+pub async fn load_own_config(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<Config> {
+    load(path, context, EnvironmentProxy::Honoured).await
+}
+
+async fn load(
+    path: Option<&Path>,
+    context: Option<&str>,
+    proxy: EnvironmentProxy,
+) -> anyhow::Result<Config> {
     let kubeconfig = match path {
         Some(path) => Kubeconfig::read_from(path),
         None => Kubeconfig::read(),
@@ -46,7 +69,7 @@ pub async fn load_config(path: Option<&Path>, context: Option<&str>) -> anyhow::
                 .context("found no kubeconfig, and this is not a pod; pass --kubeconfig");
         }
     };
-    config_of(kubeconfig, context)
+    config_with(kubeconfig, context, proxy)
         .await
         .context("cannot use the kubeconfig")
 }
@@ -55,6 +78,14 @@ pub async fn load_config(path: Option<&Path>, context: Option<&str>) -> anyhow::
 pub async fn config_of(
     kubeconfig: Kubeconfig,
     context: Option<&str>,
+) -> Result<Config, KubeconfigError> {
+    config_with(kubeconfig, context, EnvironmentProxy::Ignored).await
+}
+
+async fn config_with(
+    kubeconfig: Kubeconfig,
+    context: Option<&str>,
+    proxy: EnvironmentProxy,
 ) -> Result<Config, KubeconfigError> {
     let clusters = kubeconfig
         .clusters
@@ -68,10 +99,19 @@ pub async fn config_of(
         ..Default::default()
     };
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
-    // HTTPS_PROXY is there for registries. Only a proxy that the kubeconfig names is for the API
-    // server.
-    config
+    let Some(from_environment) = config
         .proxy_url
-        .take_if(|proxy| !stated_proxies.contains(proxy));
+        .take_if(|url| !stated_proxies.contains(url))
+    else {
+        return Ok(config);
+    };
+    // Go's clients use no such proxy for the loopback, and take one without a scheme for HTTP.
+    let server = config.cluster_url.host().unwrap_or_default();
+    if proxy == EnvironmentProxy::Honoured && !is_loopback_host(server) {
+        config.proxy_url = match from_environment.scheme() {
+            Some(_) => Some(from_environment),
+            None => format!("http://{from_environment}").parse().ok(),
+        };
+    }
     Ok(config)
 }

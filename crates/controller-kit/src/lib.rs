@@ -79,10 +79,10 @@ mod weak_map;
 pub mod write;
 
 pub use controller::{Controller, run_controller};
-pub use error::{describe, explain, has_code, if_found};
+pub use error::{describe, explain, has_code, if_found, is_rejection};
 pub use health::{Gate, Health};
 pub use keyed_semaphore::{KeyedSemaphore, Permit};
-pub use kubeconfig::{client, client_with_deadline, config_of, load_config};
+pub use kubeconfig::{client, client_with_deadline, config_of, load_config, load_own_config};
 pub use pass_limit::PassLimit;
 pub use process::Process;
 pub use runtime::{API_REQUESTS_AT_ONCE, exit_code, run};

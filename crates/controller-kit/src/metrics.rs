@@ -13,8 +13,13 @@
 //! # }
 //! ```
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
+use kuik_core::text::shorten;
 use parking_lot::Mutex;
 pub use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
 use prometheus_client::{
@@ -51,12 +56,45 @@ impl BoundedValues {
     }
 }
 
+/// The encoder escapes nothing, and one stray quote would spoil the whole page.
+pub fn label_value(text: &str) -> String {
+    shorten(text, 300).replace(|c: char| c == '"' || c == '\\' || c.is_control(), " ")
+}
+
+/// Names what a gauge only counts, so that an alert can say which.
+#[derive(Clone, Default)]
+pub struct Problems {
+    series: Labelled<Gauge, 2>,
+}
+
+impl Problems {
+    const MAX_SUBJECTS: usize = 10;
+
+    /// Exports the first ten of `subjects` by name, for this scrape alone. Gives how many there are.
+    pub fn name(&self, problem: &str, subjects: impl IntoIterator<Item = impl ToString>) -> i64 {
+        let subjects: BTreeSet<String> = subjects
+            .into_iter()
+            .map(|subject| subject.to_string())
+            .collect();
+        for subject in subjects.iter().take(Self::MAX_SUBJECTS) {
+            let labels = [
+                ("problem", problem.into()),
+                ("subject", label_value(subject)),
+            ];
+            self.series.get_or_create(&labels).set(1);
+        }
+        subjects.len() as i64
+    }
+}
+
 /// The metrics of one process.
 #[derive(Clone)]
 pub struct Metrics {
     inner: Arc<Mutex<Inner>>,
     /// 1 while this replica leads.
     pub leader: Gauge,
+    /// This is for the closures of [`Self::before_scrape`].
+    pub problems: Problems,
     reconciles: Family<[(&'static str, &'static str); 2], Counter>,
     durations: Durations,
 }
@@ -74,6 +112,7 @@ impl Metrics {
         let metrics = Self {
             inner: Arc::default(),
             leader: Gauge::default(),
+            problems: Problems::default(),
             reconciles: Family::default(),
             durations: durations(),
         };
@@ -82,6 +121,11 @@ impl Metrics {
             "kuik_leader",
             "1 while this replica holds the lease",
             metrics.leader.clone(),
+        );
+        metrics.register(
+            "kuik_problem",
+            "1 for up to ten subjects of each problem that an alert tells of",
+            metrics.problems.series.clone(),
         );
         metrics.register(
             "kuik_reconciles",
@@ -143,6 +187,7 @@ impl Metrics {
 
     pub(crate) fn encode(&self) -> String {
         let inner = self.inner.lock();
+        self.problems.series.clear();
         for refresh in &inner.before_scrape {
             refresh();
         }

@@ -79,6 +79,38 @@ pub async fn merge<K: Watchable>(
         .await
 }
 
+/// Patches fields that an installer manages, and leaves them to it. They would otherwise be ours, and its
+/// next server-side apply would end in a conflict.
+pub async fn without_owning<K: Watchable>(
+    api: &Api<K>,
+    name: &str,
+    patch: &Patch<Value>,
+) -> kube::Result<()> {
+    const MANAGER: &str = "kuik-in-passing";
+    const TRIES: usize = 5;
+
+    let params = PatchParams {
+        field_manager: Some(MANAGER.into()),
+        ..Default::default()
+    };
+    let mut object = api.patch(name, &params, patch).await?;
+    for _ in 0..TRIES {
+        let mut managers = object.managed_fields().to_vec();
+        managers.retain(|entry| entry.manager.as_deref() != Some(MANAGER));
+        let metadata =
+            json!({"resourceVersion": object.resource_version(), "managedFields": managers});
+        match api
+            .patch(name, &params, &Patch::Merge(json!({"metadata": metadata})))
+            .await
+        {
+            Err(error) if crate::has_code(&error, 409) => object = api.get(name).await?,
+            outcome => return outcome.map(drop),
+        }
+    }
+    // The patch itself stands, and the installer can still force its way.
+    Ok(())
+}
+
 /// Deletes the object, only if it has not changed since it was read.
 pub async fn delete<K: Watchable>(api: &Api<K>, object: &K) -> kube::Result<()> {
     if_found(api.delete(&object.name_any(), &if_unchanged(object)).await)?;

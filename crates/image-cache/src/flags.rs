@@ -159,7 +159,7 @@ pub struct ControllerFlags {
     /// Leave containers with imagePullPolicy: Always alone
     #[arg(long)]
     pub ignore_pull_policy_always: bool,
-    /// Leave the pods of this namespace alone. Repeats
+    /// A namespace that is left alone. With * at its end, it is the start of such names. Repeats
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub ignore_namespaces: Vec<String>,
     /// Never rename the images of pods that have this label, since their operator compares them.
@@ -183,7 +183,7 @@ pub struct ControllerFlags {
     pub expiry_delay: Duration,
     /// How often upstream is asked by HEAD whether it still has each cached image, and whether its
     /// tag has moved. With 0, it is asked only before an image expires
-    #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration::parse_with_days)]
     pub upstream_check_interval: Duration,
 
     /// How often tags are refreshed in a Repository that has no updateInterval [default: never]
@@ -235,6 +235,16 @@ pub struct ProxyFlags {
     /// use
     #[arg(long, value_name = "DIR", default_value = "/etc/docker/certs.d")]
     pub docker_certs_dir: PathBuf,
+    /// The directory with CRI-O's registries.conf, such as /etc/containers. The proxy is a mirror by a
+    /// file in its registries.conf.d while it runs
+    #[arg(long, value_name = "DIR", conflicts_with = "containerd_hosts_dir")]
+    pub crio_registries_dir: Option<PathBuf>,
+    /// CRI-O's own directory. A repository that a signature policy there applies to gets no mirror
+    #[arg(long, value_name = "DIR", default_value = "/etc/crio")]
+    pub crio_config_dir: PathBuf,
+    /// The platform's own settings make the proxy containerd's mirror, so no file is written
+    #[arg(long)]
+    pub platform_mirror: bool,
     /// The port in rewritten image names
     #[arg(long, value_name = "PORT", default_value_t = DEFAULT_PROXY_PORT)]
     pub proxy_port: u16,
@@ -354,7 +364,7 @@ fn hide_unless_for_routers(flag: Arg) -> Arg {
 fn days_or_duration(text: &str) -> Result<Duration, duration::InvalidDuration> {
     match text.parse::<u16>() {
         Ok(days) => Ok(Duration::from_secs(u64::from(days) * SECONDS_PER_DAY)),
-        Err(_) => duration::parse(text),
+        Err(_) => duration::parse_with_days(text),
     }
 }
 

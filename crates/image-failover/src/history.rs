@@ -94,7 +94,7 @@ impl ContainerHistory {
 
 /// A switch at the precision that it is stored with.
 pub fn switch(target: Target, old_image: &str, new_image: &str, now: Timestamp) -> Switch {
-    let time = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
+    let time = Time(kuik_core::duration::whole_second(now));
     Switch {
         time,
         old_image: old_image.into(),

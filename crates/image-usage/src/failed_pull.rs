@@ -46,6 +46,9 @@ pub struct Confirmed {
     /// off. Under any other report it may be in the middle of a retry that is working, since it
     /// reports nothing until that ends.
     pub has_retry_failed: bool,
+    /// Whether the node's signature policy refuses the image. Such a policy goes by names, so to give
+    /// the container another name than its own would get round it.
+    pub is_refused_by_policy: bool,
 }
 
 /// What was known of a container before the pod's latest change.
@@ -84,6 +87,7 @@ impl FailedPull {
         let first_failure = Progress::Failed(Confirmed {
             since: now,
             has_retry_failed: false,
+            is_refused_by_policy: failure.is_refused_by_policy(),
         });
         let progress = match before {
             Before::Unseen if was_edited_by_kuik(pod) => after_edit(0),
@@ -95,8 +99,11 @@ impl FailedPull {
                 }
                 Progress::Trying if last.report != report => first_failure,
                 Progress::Failed(confirmed) if last.report != report => {
+                    let is_backing_off = failure.reason == "ImagePullBackOff";
                     Progress::Failed(Confirmed {
-                        has_retry_failed: failure.reason != "ImagePullBackOff",
+                        has_retry_failed: !is_backing_off,
+                        is_refused_by_policy: failure.is_refused_by_policy()
+                            || (is_backing_off && confirmed.is_refused_by_policy),
                         ..confirmed
                     })
                 }

@@ -12,7 +12,10 @@
 //! let pod: Pod = serde_json::from_value(serde_json::json!({
 //!     "metadata": {"annotations": {"kuik.dev/images": "helper:2"}},
 //!     "spec": {
-//!         "containers": [{"name": "web", "image": "localhost:7439/nginx:1.27"}],
+//!         "containers": [
+//!             {"name": "web", "image": "localhost:7439/nginx:1.27"},
+//!             {"name": "istio-proxy", "image": "auto"},
+//!         ],
 //!         "volumes": [{"name": "site", "image": {"reference": "pages:3"}}],
 //!     },
 //! }))?;
@@ -98,6 +101,11 @@ impl Slot<'_> {
         }
     }
 
+    /// Istio's gateways have this in their templates, and its webhook puts the image there in each pod.
+    fn is_placeholder(&self) -> bool {
+        self.container_name() == Some("istio-proxy") && self.image == "auto"
+    }
+
     /// The name of the container, if it is one. A volume may have the same name as a container.
     pub fn container_name(&self) -> Option<&str> {
         matches!(self.place, Place::Container { .. }).then_some(self.name)
@@ -169,7 +177,7 @@ pub fn slots(pod: &Pod) -> impl Iterator<Item = Slot<'_>> {
     containers
         .chain(volumes)
         .chain(listed)
-        .filter(|slot| !slot.image.is_empty())
+        .filter(|slot| !slot.image.is_empty() && !slot.is_placeholder())
 }
 
 /// Each image of a pod or a template.

@@ -10,6 +10,18 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt, api::ListParams, core::PartialObjectMeta};
 use kuik_core::Platform;
 
+/// Fargate's nodes and virtual kubelets have one of these labels.
+pub(crate) const VIRTUAL_NODE_LABELS: [(&str, &str); 2] = [
+    ("eks.amazonaws.com/compute-type", "fargate"),
+    ("type", "virtual-kubelet"),
+];
+
+/// Whether a node with these labels is no machine, and so runs neither a proxy nor an agent.
+pub fn is_virtual(labels: &BTreeMap<String, String>) -> bool {
+    let mut marks = VIRTUAL_NODE_LABELS.iter();
+    marks.any(|(key, value)| labels.get(*key).is_some_and(|found| found == value))
+}
+
 /// Each node's platform, indexed by itself.
 pub type Platforms = Cache<Platform, Platform>;
 
@@ -23,6 +35,15 @@ pub fn watch_platforms(process: &Process) -> Platforms {
     let platforms = empty_platforms();
     platforms.watch(process, |node: PartialObjectMeta<Node>| {
         platform_of(node.labels())
+    });
+    platforms
+}
+
+/// Like [`watch_platforms`], without the virtual nodes.
+pub fn watch_platforms_of_machines(process: &Process) -> Platforms {
+    let platforms = empty_platforms();
+    platforms.watch(process, |node: PartialObjectMeta<Node>| {
+        platform_of(node.labels()).filter(|_| !is_virtual(node.labels()))
     });
     platforms
 }

@@ -18,13 +18,11 @@ use kuik_core::{
 use registry_access::pull_secrets::PullIdentity;
 use serde::{Deserialize, Deserializer};
 
-use crate::placement::NodeConstraints;
+use crate::{nodes::VIRTUAL_NODE_LABELS, placement::NodeConstraints};
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
-const VIRTUAL_NODE_LABELS: [(&str, &str); 2] = [
-    ("eks.amazonaws.com/compute-type", "fargate"),
-    ("type", "virtual-kubelet"),
-];
+/// CRI-O's reason for a pull that the node's signature policy refuses.
+const SIGNATURE_REFUSED: &str = "SignatureValidationFailed";
 const WINDOWS_BUILD_LABEL: &str = "node.kubernetes.io/windows-build";
 
 /// A pod.
@@ -219,6 +217,14 @@ pub struct Waiting {
     pub message: String,
 }
 
+impl Waiting {
+    /// Whether the node's signature policy has refused the image. The report of a back-off repeats
+    /// that in its message.
+    pub fn is_refused_by_policy(&self) -> bool {
+        self.reason == SIGNATURE_REFUSED || self.message.contains(SIGNATURE_REFUSED)
+    }
+}
+
 impl ContainerStatus {
     /// Whether it is neither running nor finished.
     pub fn is_waiting(&self) -> bool {
@@ -254,7 +260,12 @@ impl ContainerStatus {
 
     /// Why it waits, if that is a failed pull.
     pub fn pull_failure(&self) -> Option<&Waiting> {
-        let reasons = ["ErrImagePull", "ImagePullBackOff", "RegistryUnavailable"];
+        let reasons = [
+            "ErrImagePull",
+            "ImagePullBackOff",
+            "RegistryUnavailable",
+            SIGNATURE_REFUSED,
+        ];
         self.state
             .waiting
             .as_ref()

@@ -1,6 +1,6 @@
 //! The connection to the cluster, with the flags that every command shares.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use controller_kit::{has_code, watch::Watchable};
 use image_usage::resources::{RULES_NAME, RULES_NAMESPACE, Rules};
 use jiff::{SignedDuration, Timestamp};
@@ -48,7 +48,7 @@ pub fn rules_are_hidden() -> String {
 impl Cluster {
     pub async fn connect(flags: &Shared) -> anyhow::Result<Self> {
         let config =
-            controller_kit::load_config(flags.kubeconfig.as_deref(), flags.context.as_deref())
+            controller_kit::load_own_config(flags.kubeconfig.as_deref(), flags.context.as_deref())
                 .await?;
         let namespace = flags
             .namespace
@@ -58,8 +58,10 @@ impl Cluster {
             is_object_name(&namespace),
             "{namespace:?} is not the name of a namespace"
         );
+        let client =
+            cluster_client::build(config.clone(), controller_kit::API_REQUESTS_AT_ONCE).await;
         Ok(Self {
-            client: controller_kit::client(config.clone(), controller_kit::API_REQUESTS_AT_ONCE)?,
+            client: client.map_err(|why| anyhow!("cannot use the kubeconfig: {why}"))?,
             config,
             namespace,
             all_namespaces: flags.all_namespaces,

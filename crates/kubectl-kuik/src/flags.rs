@@ -54,7 +54,7 @@ pub enum Command {
     },
     /// Writes cached images to an OCI layout
     Export(ExportFlags),
-    /// Puts the images of an OCI layout into the cache
+    /// Puts the images of an OCI layout or an archive into the cache
     Import(ImportFlags),
     /// Removes controllers, and leaves no pod and no finalizer waiting for them. Their resources and
     /// the cache's volume stay
@@ -277,9 +277,10 @@ pub struct ExportFlags {
 
 #[derive(Args)]
 pub struct ImportFlags {
-    /// An OCI layout whose images have their whole names
-    pub directory: PathBuf,
-    /// The images to take [default: all]
+    /// An OCI layout, or an archive as docker save writes it, with or without gzip
+    #[arg(value_name = "PATH")]
+    pub path: PathBuf,
+    /// The images to take. Where the layout has only a tag or no name, these give the names [default: all]
     #[arg(value_name = "IMAGE")]
     pub images: Vec<ImageRef>,
     /// Serve the images to every pod. Otherwise they are as private as the export says

@@ -129,8 +129,7 @@ fn roll_back(resource: &RemoteRootSyncSet, revision: &str) -> Result<Change> {
             "has no good revision to go back to".into()
         };
         having += usize::from(present == revision);
-        let reference = &target.reference;
-        lines.push(format!("{} {} {fate}", reference.kind, reference.name));
+        lines.push(format!("{} {fate}", target.reference.label()));
     }
     ensure!(
         having > 0 || revision == newest(resource)?,

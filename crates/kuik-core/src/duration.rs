@@ -37,6 +37,22 @@ pub fn parse(text: &str) -> Result<Duration, InvalidDuration> {
     Ok(duration)
 }
 
+/// Like [`parse`], and also takes days in front, as in `7d` or `1d12h`. That is for flags. A field of a
+/// resource takes only what the tool that it comes from takes.
+pub fn parse_with_days(text: &str) -> Result<Duration, InvalidDuration> {
+    let Some((days, rest)) = text.split_once('d') else {
+        return parse(text);
+    };
+    let invalid = || InvalidDuration(shorten(text, 64).into());
+    let days: u16 = days.parse().map_err(|_| invalid())?;
+    parse(&format!("{}h{rest}", u32::from(days) * 24)).map_err(|_| invalid())
+}
+
+/// A time as a status holds it.
+pub fn whole_second(time: jiff::Timestamp) -> jiff::Timestamp {
+    jiff::Timestamp::from_second(time.as_second()).unwrap_or(time)
+}
+
 /// The start of a wait, in the whole seconds that a status holds. Rounding up never cuts it short.
 pub fn next_second(time: jiff::Timestamp) -> jiff::Timestamp {
     jiff::Timestamp::from_second(time.as_second() + 1).unwrap_or(time)

@@ -8,7 +8,10 @@ pub const REGISTRY: &str = "probe.kuik.invalid";
 /// The architectures that there is an image for. Each is a tag.
 pub const ARCHITECTURES: [&str; 6] = ["amd64", "arm64", "arm", "ppc64le", "riscv64", "s390x"];
 
+/// Their repository.
+pub const REPOSITORY: &str = "probe.kuik.invalid/doctor";
+
 /// The image for the nodes of one architecture.
 pub fn image(architecture: &str) -> String {
-    format!("{REGISTRY}/doctor:{architecture}")
+    format!("{REPOSITORY}:{architecture}")
 }

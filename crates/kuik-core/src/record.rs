@@ -101,6 +101,23 @@ pub struct Attached {
 pub const TAG_SUFFIXES: [&str; 4] = ["", ".sig", ".att", ".sbom"];
 
 impl Attached {
+    /// What of this is attached to any of `subjects`.
+    pub fn only_of(&self, subjects: &[Digest]) -> Self {
+        let is_wanted = |tag: &str| {
+            let mut starts = subjects.iter().map(|subject| Self::tag(subject, ""));
+            starts.any(|start| tag.starts_with(&start))
+        };
+        let mut attached = self.clone();
+        attached.tags.retain(|tag, _| is_wanted(tag));
+        attached
+            .referrers
+            .retain(|subject, _| subjects.contains(subject));
+        attached
+            .left_out
+            .retain(|subject, _| subjects.contains(subject));
+        attached
+    }
+
     /// The tag under which something is attached to `subject`.
     pub fn tag(subject: &Digest, suffix: &str) -> String {
         format!("{}-{}{suffix}", subject.algorithm(), &subject.hex()[..64])
@@ -138,7 +155,7 @@ impl Record {
             manifests: BTreeMap::new(),
             blobs: BTreeMap::new(),
             skipped: BTreeMap::new(),
-            stored_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+            stored_at: Time(crate::duration::whole_second(now)),
             visibility: Visibility::Private,
             source: None,
             attached: Attached::default(),

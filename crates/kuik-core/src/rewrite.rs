@@ -25,8 +25,16 @@ pub const REWRITE_ANNOTATION: &str = "kuik.enix.io/rewrite-images";
 pub const PENDING_ANNOTATION: &str = "kuik.enix.io/rewrite-pending";
 /// The annotation in which the repair records how it has moved a pod between names.
 pub const MOVES_ANNOTATION: &str = "kuik.enix.io/moves";
+/// The reason of the event on a pod whose image the API server would not have changed.
+pub const MOVE_REFUSED: &str = "MoveRefused";
+/// The reason of the event on a pod whose runtime reports the mirror's 404 in the place of its
+/// registry's own error.
+pub const PULL_ERROR_HIDDEN: &str = "PullErrorHidden";
 /// The label that, with the value `ignore`, keeps a pod or a namespace away from the cache.
 pub const POLICY_LABEL: &str = "kube-image-keeper.enix.io/image-caching-policy";
+
+/// What the path of a [`Proxy::mirror_location`] starts with. No registry can have this name.
+const MIRROR_PATH: &str = "mirror.kuik.invalid/";
 
 /// Which of a pod's lists a container is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,6 +88,11 @@ impl Proxy {
         }
     }
 
+    /// Its host and port.
+    pub fn address(&self) -> &str {
+        self.prefix.trim_end_matches('/')
+    }
+
     /// The proxy that `image` would be pulled through, if its registry is a port of `localhost`.
     pub fn named_in(image: &str) -> Option<Self> {
         let (port, _) = image.strip_prefix("localhost:")?.split_once('/')?;
@@ -95,6 +108,13 @@ impl Proxy {
             (None, _) => format!("{}{image}", self.prefix),
         };
         rewritten.parse::<ImageRef>().is_ok().then_some(rewritten)
+    }
+
+    /// Where a runtime that names no registry to its mirror, as CRI-O, finds `repo`.
+    pub fn mirror_location(&self, repo: &Repo) -> String {
+        // No host has two underscores in a row, and a path may.
+        let registry = repo.registry().replace(':', "__");
+        format!("{}{MIRROR_PATH}{registry}/{}", self.prefix, repo.path())
     }
 
     /// What follows the proxy's address, if `image` is pulled through it.
@@ -172,6 +192,12 @@ pub fn see_through(image: &str, annotation: Option<&str>) -> String {
         return annotation.into();
     }
     Proxy::new(DEFAULT_PROXY_PORT).original(image, None, |_| false)
+}
+
+/// The repository's name, if `path` is that of a [`Proxy::mirror_location`].
+pub fn mirrored_name(path: &str) -> Option<String> {
+    let (registry, rest) = path.strip_prefix(MIRROR_PATH)?.split_once('/')?;
+    Some(format!("{}/{rest}", registry.replace("__", ":")))
 }
 
 /// Whether an image is written without its registry. containerd takes that for Docker Hub, and

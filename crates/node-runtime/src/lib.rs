@@ -1,8 +1,10 @@
 //! A node's container runtime: its images through [`cri`], what only [`containerd`] itself tells of
-//! them, and containerd's registry [`hosts`].
+//! them, and the files that give it a mirror: containerd's [`hosts`], and those of [`crio`].
 //!
 //! This crate is internal to kuik. Its interface may change in any release.
 
 pub mod containerd;
 pub mod cri;
+pub mod crio;
+mod files;
 pub mod hosts;

@@ -146,20 +146,8 @@ impl<S: ManifestSource> Search<'_, S> {
 
     /// The earlier attachments, less those of manifests that the image no longer has.
     fn earlier_of_subjects(&self) -> Attached {
-        let subjects = self.subjects();
-        let mut tags = HashSet::new();
-        for subject in &subjects {
-            tags.extend(TAG_SUFFIXES.map(|suffix| Attached::tag(subject, suffix)));
-        }
-        let mut attached = self.earlier.clone();
-        attached.tags.retain(|tag, _| tags.contains(tag));
-        attached
-            .referrers
-            .retain(|subject, _| subjects.contains(&subject));
-        attached
-            .left_out
-            .retain(|subject, _| subjects.contains(&subject));
-        attached
+        let subjects: Vec<Digest> = self.subjects().into_iter().cloned().collect();
+        self.earlier.only_of(&subjects)
     }
 
     fn drops_any(&self, found: &Attached) -> bool {

@@ -136,6 +136,13 @@ pub struct RegistryHealth {
     pub requests: BTreeMap<(RequestKind, RequestResult), u64>,
 }
 
+impl RegistryHealth {
+    /// Whether it is failing, or has asked to be left alone.
+    pub fn is_in_trouble(&self) -> bool {
+        self.is_failing || !self.paused_for.is_zero()
+    }
+}
+
 /// The health of every registry.
 #[derive(Default)]
 pub(crate) struct HealthTracker {

@@ -95,16 +95,13 @@ pub(crate) fn is_certificate_error(error: &(dyn Error + 'static)) -> bool {
 impl Tls {
     /// These settings for a server that is no registry. They take the certificates that Go's
     /// clients take and rustls alone does not: a client's of X.509 version 1, and a server's that
-    /// is its own authority.
+    /// was given as an authority.
     pub fn to_rustls(&self, check: ServerCheck) -> Result<ClientConfig, ConfigError> {
         self.client_config(check, ClientCertificate::Show)
     }
 
-    pub(crate) fn client_config(
-        &self,
-        check: ServerCheck,
-        certificate: ClientCertificate,
-    ) -> Result<ClientConfig, ConfigError> {
+    /// What checks a server's certificate under those settings.
+    pub fn verifier(&self, check: ServerCheck) -> Result<Arc<dyn ServerCertVerifier>, ConfigError> {
         let mut verifier = Verifier {
             check,
             given: Vec::new(),
@@ -119,11 +116,19 @@ impl Tls {
                 verifier.given.push(certificate);
             }
         }
+        Ok(Arc::new(verifier))
+    }
+
+    pub(crate) fn client_config(
+        &self,
+        check: ServerCheck,
+        certificate: ClientCertificate,
+    ) -> Result<ClientConfig, ConfigError> {
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| ConfigError::Http(error.to_string()))?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier));
+            .with_custom_certificate_verifier(self.verifier(check)?);
         let (ClientCertificate::Show, Some((chain, key))) = (certificate, &self.identity) else {
             return Ok(builder.with_no_client_auth());
         };
@@ -188,15 +193,17 @@ impl ServerCertVerifier for Verifier {
                 )
             };
             match signed_by(&self.roots) {
+                // The server's own certificate was given as an authority: `openssl req -x509` makes
+                // one that is both, and Rancher hands out one without its issuer. Go's clients take
+                // it. webpki does not, and has checked its dates before it says so.
+                Err(rustls::Error::InvalidCertificate(
+                    CertificateError::Other(_) | CertificateError::UnknownIssuer,
+                )) if self.given.contains(leaf) => {}
                 Err(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer))
                     if self.check == ServerCheck::Verify =>
                 {
                     signed_by(&SYSTEM_ROOTS)?
                 }
-                // `openssl req -x509` makes one certificate that is both server and authority.
-                // Runtimes take it, and webpki, having checked its dates, does not.
-                Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
-                    if self.given.contains(leaf) => {}
                 outcome => outcome?,
             }
             verify_server_name(&parsed, name)?;

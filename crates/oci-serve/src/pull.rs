@@ -239,9 +239,12 @@ fn wanted(collection: &str, reference: &str, query: &str) -> Result<Wanted, Refu
 }
 
 /// containerd names the registry in `ns` when it uses us as a mirror. If that registry is the proxy
-/// itself, the name is a rewritten one like any other.
+/// itself, the name is a rewritten one like any other. CRI-O has the registry in the path.
 fn mirrored_name(name: &str, query: &str, proxy: &Proxy) -> Option<String> {
-    let full_name = format!("{}/{name}", param(query, "ns")?);
+    let full_name = match param(query, "ns") {
+        Some(registry) => format!("{registry}/{name}"),
+        None => rewrite::mirrored_name(name)?,
+    };
     proxy.strip(&full_name).is_none().then_some(full_name)
 }
 

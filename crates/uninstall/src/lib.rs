@@ -16,12 +16,12 @@ use std::time::Duration;
 use anyhow::Context;
 use cache_client::route::ROUTER_LEASE;
 use clap::Args;
-use controller_kit::{API_REQUESTS_AT_ONCE, flags::at_least_a_second, if_found};
+use controller_kit::{API_REQUESTS_AT_ONCE, flags::at_least_a_second, if_found, write};
 use image_usage::pods::Pod;
 use k8s_openapi::api::{apps::v1::Deployment, coordination::v1::Lease};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams},
+    api::{DeleteParams, ListParams, Patch},
 };
 use kuik_core::transfer::CACHE_NAME;
 use serde_json::json;
@@ -92,9 +92,7 @@ impl Uninstall<'_> {
             .await?
         {
             let name = deployment.name_any();
-            deployments
-                .patch_scale(&name, &PatchParams::default(), &stop)
-                .await?;
+            write::without_owning(&deployments, &name, &stop).await?;
             (self.tell)(&format!("stopped {name}"));
         }
 

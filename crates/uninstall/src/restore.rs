@@ -3,17 +3,20 @@
 //! A workload has one pod restarted at a time. A pod that does not come back is returned to the
 //! proxy, and the uninstall ends there.
 
-use std::{cell::RefCell, collections::BTreeMap};
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use cache_client::route::{ImageFacts, Name, RegistryKey};
+use cache_client::{
+    pause,
+    route::{ImageFacts, Name, RegistryKey},
+};
 use controller_kit::{
     explain, if_found,
     watch::{Key, list_if_installed},
 };
 use futures::{StreamExt, stream};
 use image_usage::{owners::Owner, pods::Pod};
-use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use jiff::Timestamp;
 use kube::{
     Api, ResourceExt,
     api::{ListParams, Patch, PatchParams},
@@ -21,44 +24,41 @@ use kube::{
 use kuik_core::{
     ImageRef,
     api::cache::{CachedImage, upstream_state},
-    transfer::CACHE_NAME,
 };
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{POLL, StrandedPod, Uninstall, find_stranded};
 
-/// No pod has this label, so a webhook that asks for it is called for none.
-const PAUSE_LABEL: &str = "kuik.enix.io/uninstalling";
 const WORKLOADS_AT_ONCE: usize = 8;
+/// The webhook's pause lasts this long after each renewal. By then the controller has been stopped.
+const PAUSE: Duration = Duration::from_secs(90);
+const RENEW_PAUSE_AFTER: Duration = Duration::from_secs(20);
 
 pub async fn all(uninstall: &Uninstall<'_>) -> anyhow::Result<()> {
+    let set_pause = async |end| {
+        let outcome = pause::set(uninstall.client, end).await;
+        outcome.context("cannot change the cache's webhook")
+    };
     // The configuration cannot be deleted yet, since proxies trust the cache by its `caBundle`.
-    set_pause_label(uninstall, json!("true")).await?;
+    set_pause(Some(Timestamp::now() + PAUSE)).await?;
     // The API server needs a moment to take that up.
     sleep(POLL * 2).await;
-    let Err(error) = restore_pods(uninstall).await else {
+    let keep_paused = async {
+        loop {
+            sleep(RENEW_PAUSE_AFTER).await;
+            set_pause(Some(Timestamp::now() + PAUSE)).await?;
+        }
+    };
+    let outcome: anyhow::Result<()> = tokio::select! {
+        outcome = restore_pods(uninstall) => outcome,
+        failure = keep_paused => failure,
+    };
+    let Err(error) = outcome else {
         return Ok(());
     };
-    set_pause_label(uninstall, Value::Null).await?;
+    set_pause(None).await?;
     Err(error.context("the image cache stays installed, unless you pass --force"))
-}
-
-async fn set_pause_label(uninstall: &Uninstall<'_>, value: Value) -> anyhow::Result<()> {
-    let api = Api::<MutatingWebhookConfiguration>::all(uninstall.client.clone());
-    let configuration = api.get_opt(CACHE_NAME).await;
-    let Some(configuration) = configuration.context("cannot read the cache's webhook")? else {
-        return Ok(());
-    };
-    let selector = json!({"matchLabels": {PAUSE_LABEL: value}});
-    let webhooks = configuration.webhooks.iter().flatten();
-    let webhooks: Vec<_> = webhooks
-        .map(|webhook| json!({"name": webhook.name, "objectSelector": selector}))
-        .collect();
-    let patch = Patch::Strategic(json!({"webhooks": webhooks}));
-    let patched = api.patch(CACHE_NAME, &PatchParams::default(), &patch).await;
-    patched.context("cannot change the cache's webhook")?;
-    Ok(())
 }
 
 async fn restore_pods(uninstall: &Uninstall<'_>) -> anyhow::Result<()> {

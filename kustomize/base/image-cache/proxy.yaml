@@ -27,6 +27,14 @@ spec:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
+      # A pod for Fargate or a virtual node would stay Pending, and no rollout would end.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

@@ -62,7 +62,7 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [kuik-image-cache, zz-kuik-image-cache]
-    verbs: [list, watch, patch]
+    verbs: [get, list, watch, patch]
   # A withdrawal that a lost cluster had is created again from the store.
   - apiGroups: [kuik.dev]
     resources: [imagewithdrawals]

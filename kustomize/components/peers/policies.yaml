@@ -60,7 +60,8 @@ spec:
       message: a proxy may change only its own node
     - expression: >-
         object.spec.?taints.orValue([]) ==
-        oldObject.spec.?taints.orValue([]).filter(taint, taint.key != 'kuik.enix.io/proxy-not-ready')
+        oldObject.spec.?taints.orValue([]).filter(taint, !(taint.key in
+        ['kuik.enix.io/proxy-not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/kuik-proxy-not-ready']))
       message: kuik may only lift its own start-up taint
     - expression: |-
         ['labels', 'annotations', 'ownerReferences', 'finalizers'].all(field,

@@ -9,5 +9,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/part-of: kuik
+  # By this, the alerts tell controllers apart that share a namespace.
+  podTargetLabels: [app.kubernetes.io/name]
   podMetricsEndpoints:
     - port: admin

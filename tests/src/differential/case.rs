@@ -192,6 +192,18 @@ impl Case {
         }
     }
 
+    /// If it is stuck, the advice of `why` must have one of these.
+    pub fn fitting_advice(self, day: Day) -> &'static [&'static str] {
+        match self.access {
+            _ if self.names_proxy => &["pull secret"],
+            Access::NoSecret if day.is_good() => &["the pod has no pull secret"],
+            Access::WrongSecret | Access::RevokedSecret if day.is_good() => &["renew that login"],
+            Access::NodeLogin if day.is_good() => &["does not have it"],
+            Access::NodeLogin => &["turn the mirror on"],
+            _ => &["or wait for the registry"],
+        }
+    }
+
     /// Whether it must have the name that it has without kuik.
     pub fn keeps_its_name(self, day: Day, mode: Mode) -> bool {
         match mode {

@@ -124,6 +124,7 @@ pub async fn play<C: Breakable>(
     sleep(HOLD).await;
     eventually_within(SETTLE, "no other pod to have started", compare).await?;
     narrator.show(&summary);
+    scene.check_advice(day, &subjects, narrator).await?;
 
     for namespace in [&scene.tenant, &scene.owner] {
         let pods = format!("/api/v1/namespaces/{namespace}/pods");
@@ -198,6 +199,37 @@ impl<'a, C: Breakable> Scene<'a, C> {
         let victim = self.prepare(unused_number, case, Side::Ours).await?;
         self.cluster.scripted().behave(Behaviour::Down);
         victim.run_for_owner(self, "victim", &self.node).await
+    }
+
+    /// Fails unless `why` gives advice that fits, for each of our pods that is stuck.
+    async fn check_advice(
+        &self,
+        day: Day,
+        subjects: &[Subject],
+        narrator: &impl Narrator,
+    ) -> Result<()> {
+        for Subject {
+            case, side, name, ..
+        } in subjects
+        {
+            if *side != Side::Ours || case.with_kuik(day, self.mode) != [Outcome::Stuck] {
+                continue;
+            }
+            let fitting = case.fitting_advice(day);
+            let advice = eventually_within(SETTLE, "advice that fits", async || {
+                let why = ["why", name, "--namespace", &self.tenant];
+                let story = self.cluster.api().kuik(&why).await?.stdout;
+                let mut lines = story.lines().map(str::trim);
+                let advice = lines.find_map(|line| line.strip_prefix("next"));
+                let advice = advice.unwrap_or_default().trim().to_owned();
+                let fits = fitting.iter().any(|words| advice.contains(words));
+                ensure!(fits, "{case:?} calls for {fitting:?}:\n{story}");
+                Ok(advice)
+            });
+            let advice = advice.await?;
+            narrator.show(&format!("{:?}, {:?}: {advice}", case.access, case.tag));
+        }
+        Ok(())
     }
 
     /// Fails unless every pod has come to what it should. Gives a sentence about how many run.

@@ -21,6 +21,8 @@ const PROXY_TIMEOUT: Duration = Duration::from_secs(30);
 /// A registry is given less, which is still more than a slow one takes in the scenarios.
 const REGISTRY_TIMEOUT: Duration = Duration::from_secs(8);
 
+const NOT_FOUND: &str = "not found";
+
 /// A server that may have the image.
 pub(super) struct Host {
     /// `host:port`.
@@ -76,12 +78,14 @@ impl Resolver<'_> {
         Ok(bytes)
     }
 
-    /// The first reply of any host that is a success. Otherwise the first host's error is told.
+    /// The first reply of any host that is a success. Otherwise a 404 is told in preference to any
+    /// other failure, as by containerd 2, and else the first host's error.
     async fn ask(&self, method: Method, path: &str) -> Result<reqwest::Response> {
         let mut first_error = None;
         for host in self.hosts {
             match self.ask_host(host, &method, path).await {
                 Ok(reply) => return Ok(reply),
+                Err(error) if error.to_string().ends_with(NOT_FOUND) => first_error = Some(error),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
@@ -118,6 +122,11 @@ impl Resolver<'_> {
             reply = send(request().header("authorization", format!("Basic {login}"))).await?;
         }
         let status = reply.status();
+        ensure!(
+            status != StatusCode::NOT_FOUND,
+            "{}: {NOT_FOUND}",
+            self.image
+        );
         ensure!(
             status.is_success(),
             "unexpected status from {method} request: {status}"

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Machines, Real, TAG, Version};
-use crate::{Cluster, Power, manual, sandbox, story::Narrator};
+use crate::{Cluster, Power, manual, story::Narrator};
 
 /// What the guide tells its reader to replace.
 const OWN_REGISTRY: &str = "kuik.example";
@@ -42,14 +42,7 @@ pub async fn follow<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Re
             .lines()
             .filter_map(|line| line.strip_prefix("$ "))
         {
-            let mut command = sandbox.command("sh")?;
-            let programs = [crate::tools::bin(), crate::binaries::directory()?];
-            let path = std::env::var_os("PATH").unwrap_or_default();
-            let path = programs.into_iter().chain(std::env::split_paths(&path));
-            command.env("PATH", std::env::join_paths(path)?);
-            command.env("KUBECONFIG", &real.api().kubeconfig);
-            command.args(["-c", line]).current_dir(&directory);
-            let output = sandbox::output(command).await?;
+            let output = manual::run(real.api(), &directory, line).await?;
             ensure!(output.code == 0, "{line}: {output:?}");
             narrator.show(&format!("$ {line}\n{}", output.stdout.trim_end()));
             commands += 1;

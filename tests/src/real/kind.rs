@@ -110,6 +110,10 @@ impl Machines for Kind {
             &kubeconfig,
             "--wait=5m",
         ])?;
+        // Every node of kind discards its layers, and the scenarios of peers need one that serves them.
+        let keep_layers = "sed -i 's/discard_unpacked_layers = true/discard_unpacked_layers = false/' \
+                           /etc/containerd/config.toml; systemctl restart containerd";
+        run(&[engine, "exec", WORKERS[0], "sh", "-ec", keep_layers])?;
         let gateway = run(&[
             engine,
             "inspect",

@@ -4,6 +4,7 @@
 //! A provider only starts the machines and reaches into them ([`Machines`]). The registries, the
 //! installation and the scenarios are the same for all.
 
+mod crio;
 mod eraser;
 mod first_run;
 pub mod kind;
@@ -363,16 +364,21 @@ impl<M: Machines> Real<M> {
             .map(drop)
     }
 
-    /// Kubernetes shows nothing of a short power cut, so the node's new boot is what is waited for.
+    /// Kubernetes shows nothing of a short power cut, and kind's nodes keep the host's boot ID. So what is
+    /// waited for is the status that a kubelet writes when it starts.
     async fn power_on(&self, node: &str) -> Result<()> {
-        let boot = async || {
-            anyhow::Ok(self.api().get("Node", node).await?["status"]["nodeInfo"]["bootID"].take())
+        let heartbeat = async || {
+            let node = self.api().get("Node", node).await?;
+            anyhow::Ok(condition(&node, "Ready")["lastHeartbeatTime"].clone())
         };
-        let before = boot().await?;
+        let before = heartbeat().await?;
         self.machines.set_power(node, Power::On).await?;
-        eventually("the node to boot", async || Ok(boot().await? != before))
-            .await
-            .map(drop)
+        eventually(
+            "the node to boot",
+            async || Ok(heartbeat().await? != before),
+        )
+        .await
+        .map(drop)
     }
 
     /// Writes the objects and the logs that tell why a scenario has failed.
@@ -391,12 +397,18 @@ impl<M: Machines> Real<M> {
     }
 }
 
-/// The script that lets a node pull from a registry over plain HTTP.
+/// The script that lets a node pull from a registry over plain HTTP, with containerd or with CRI-O.
 fn plain_http_script(host: &str) -> String {
     let directory = format!("/etc/containerd/certs.d/{host}");
     // containerd 1.7 passes over a file that has no host table.
     let hosts = format!("server = \"http://{host}\"\n[host.\"http://{host}\"]");
-    format!("mkdir -p '{directory}'\necho '{hosts}' >'{directory}/hosts.toml'\n")
+    let drop_ins = "/etc/containers/registries.conf.d";
+    let entry = format!("[[registry]]\nlocation = \"{host}\"\ninsecure = true");
+    format!(
+        "mkdir -p '{directory}' {drop_ins}\n\
+         echo '{hosts}' >'{directory}/hosts.toml'\n\
+         echo '{entry}' >'{drop_ins}/{host}.conf'\n"
+    )
 }
 
 fn is_rolled_out(workload: &Value) -> bool {

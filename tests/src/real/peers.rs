@@ -72,9 +72,12 @@ impl<M: Machines> Stage<'_, M> {
         narrator.show("its proxy lifts the start-up taint");
 
         let report = api.kuik(&["doctor"]).await?.stdout;
-        let discarded = format!("LayersDiscarded on {}", self.other);
-        let has_pulled = report.contains("each of 2 nodes has pulled");
-        ensure!(has_pulled && report.contains(&discarded), "{report}");
+        let nodes = api.list("Node").await?.len();
+        let has_pulled = report.contains(&format!("each of {nodes} nodes has pulled"));
+        let mut lines = report.lines();
+        let is_named =
+            lines.any(|line| line.contains("LayersDiscarded") && line.contains(&self.other));
+        ensure!(has_pulled && is_named, "{report}");
         narrator.show("the doctor proves each node's pulls, and finds those layers discarded");
         Ok(())
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Machines, Real, eraser, mirror, peers, withdrawal};
+use super::{Machines, Real, crio, eraser, mirror, peers, withdrawal};
 use crate::{
     Cluster, Mode,
     api::{items, text},
@@ -66,6 +66,8 @@ pub enum Extent {
     Withdrawal,
     /// Only the comparisons with a cluster without kuik, by default and with the mirror.
     Differential,
+    /// Only those for nodes with CRI-O.
+    CriO,
     /// What `.ci/run` has time for.
     Core,
     /// Every scenario that shares the one installation.
@@ -88,6 +90,7 @@ pub async fn play<M: Machines>(
             play_in_other_modes(real, narrator).await
         }
         Extent::Differential => compare_with_controls(real, narrator).await,
+        Extent::CriO => crio::play(real, narrator).await,
         Extent::Peers => play_with_peers(real, narrator).await,
         Extent::Withdrawal => withdrawal::remove_everywhere(real, narrator).await,
         Extent::Full | Extent::Lifecycle | Extent::Recovery => {

@@ -40,6 +40,8 @@ async fn each_alert_passes_a_test_of_its_own_and_has_a_runbook() -> Result<()> {
         assert_mentions(read("docs/alerts.md")?, &[&format!("\n### {name}\n")]);
         let link = format!("docs/alerts.md#{}", name.to_lowercase());
         assert_eq!(rule["annotations"]["runbook"], link);
+        let url = format!("https://kuik.example/{link}");
+        assert_eq!(rule["annotations"]["runbook_url"], url);
     }
     Ok(())
 }
@@ -101,6 +103,21 @@ impl Prometheus {
                 alerts.iter().all(|name| firing.contains(*name)),
                 "{firing:?}"
             );
+            Ok(())
+        })
+        .await
+    }
+
+    /// Waits until the annotations of an alert have all of `parts`.
+    async fn until_it_says(&self, alert: &str, parts: &[&str]) -> Result<()> {
+        eventually(&format!("{alert} to say {parts:?}"), async || {
+            let request = sandbox::http().get(format!("http://{}/api/v1/alerts", self.address));
+            let reply: Value = request.send().await?.json().await?;
+            let mut alerts = items(&reply["data"]["alerts"]).iter();
+            let found = alerts.find(|found| found["labels"]["alertname"] == alert);
+            let said = found.map(|found| found["annotations"].to_string());
+            let said = said.unwrap_or_default();
+            ensure!(parts.iter().all(|part| said.contains(part)), "{said}");
             Ok(())
         })
         .await
@@ -210,11 +227,25 @@ async fn a_real_prometheus_is_silent_until_something_breaks() -> Result<()> {
         "KuikWorkloadsAtRisk",
     ];
     prometheus.until_firing(&expected, pull).await?;
+    let down = format!("{} has been down since 20", local.upstream.host);
+    for (alert, parts) in [
+        ("KuikRegistryDown", &[&*down, "Not covered: 1."][..]),
+        ("KuikOutageNotCovered", &[&down, "default/new"]),
+        ("KuikWorkloadsAtRisk", &["default/new"]),
+        ("KuikCacheHoldsLastCopy", &[&image]),
+        ("KuikTagScanStale", &["default/web"]),
+        ("KuikPackageUnavailable", &["default/web", "package:1"]),
+    ] {
+        prometheus.until_it_says(alert, parts).await?;
+    }
     prometheus.until_dashboard_says(Some("1")).await?;
 
     cache.proxies.iter_mut().for_each(Controller::kill);
     let expected = ["KuikNodesWithoutProxy", "KuikProxiesAbsent"];
     prometheus.until_firing(&expected, async || {}).await?;
+    prometheus
+        .until_it_says(expected[0], &["node-a, node-b"])
+        .await?;
     cache.controller.kill();
     let expected = ["KuikControllerAbsent", "KuikProxiesAbsent"];
     prometheus.until_firing(&expected, async || {}).await?;

@@ -11,6 +11,7 @@ mod image_cache;
 mod image_failover;
 mod image_volumes;
 mod kit;
+mod kubeconfigs;
 mod links;
 mod manual;
 mod node_eraser;

@@ -36,7 +36,7 @@ const FIXED_KINDS: [&str; 6] = [
 /// The files of the cache's chart that are copies of components, with their sources.
 const CACHE_COMPONENTS: [(&str, &[&str]); 4] = [
     ("cert-manager", &["certificate.yaml"]),
-    ("runtime-mirror", &["rbac.yaml"]),
+    ("any-mirror", &["rbac.yaml"]),
     ("peers", &["policies.yaml", "rbac.yaml"]),
     ("router", &["rbac.yaml"]),
 ];
@@ -53,7 +53,12 @@ pub async fn files(alerts: Value) -> Result<Files> {
     let mut monitoring = component("prometheus", &["pod-monitor.yaml"])?;
     monitoring.push(alerts);
     let own = [
-        ("Chart.yaml", umbrella_chart()?),
+        ("Chart.yaml", umbrella_chart(&values)?),
+        (
+            "files/dashboard.json",
+            fs::read_to_string(workspace().join("deploy/dashboard.json"))?,
+        ),
+        ("templates/_common.tpl", template("_common.tpl")?),
         ("files/monitoring.yaml", objects_file(&monitoring)?),
         ("values.schema.json", values.schema(None)?),
         ("values.yaml", values.defaults(None)?),
@@ -77,17 +82,16 @@ async fn files_of(controller: Controller, values: &Values) -> Result<Files> {
         objects.retain(|object| kinds.contains(&text(&object["kind"])));
         objects_file(&objects)
     };
-    let shared = fs::read_to_string(workspace().join("charts/source/_shared.tpl"))?;
-    let shared = format!("{{{{/* {GENERATED}, from charts/source. */}}}}\n{shared}");
 
-    let mut chart = chart(&controller.binary(), controller.job());
-    chart["annotations"] = json!({"kuik.dev/controller": controller.name()});
+    let mut chart = chart(&controller.binary(), controller.job(), values);
+    chart["annotations"]["kuik.dev/controller"] = json!(controller.name());
     let mut files = Files::from(
         [
             ("Chart.yaml", yaml_file(&chart)?),
             ("files/base.yaml", of_kinds(&FIXED_KINDS)?),
             ("files/crds.yaml", of_kinds(&["CustomResourceDefinition"])?),
-            ("templates/_shared.tpl", shared),
+            ("templates/_common.tpl", template("_common.tpl")?),
+            ("templates/_shared.tpl", template("_shared.tpl")?),
             ("values.schema.json", values.schema(Some(controller))?),
             ("values.yaml", values.defaults(Some(controller))?),
         ]
@@ -106,8 +110,16 @@ async fn files_of(controller: Controller, values: &Values) -> Result<Files> {
     Ok(files)
 }
 
-fn chart(name: &str, description: &str) -> Value {
+fn template(name: &str) -> Result<String> {
+    let source = fs::read_to_string(workspace().join("charts/source").join(name))?;
+    Ok(format!(
+        "{{{{/* {GENERATED}, from charts/source. */}}}}\n{source}"
+    ))
+}
+
+fn chart(name: &str, description: &str, values: &Values) -> Value {
     json!({
+        "annotations": {"kuik.dev/globals": values.globals()},
         "apiVersion": "v2",
         "name": name,
         "description": description,
@@ -116,18 +128,19 @@ fn chart(name: &str, description: &str) -> Value {
     })
 }
 
-fn umbrella_chart() -> Result<String> {
+fn umbrella_chart(values: &Values) -> Result<String> {
     let dependency = |controller: &Controller| {
         let key = controller.values_key();
         json!({
             "name": controller.binary(),
-            "version": "*",
+            // `*` matches no pre-release.
+            "version": ">=0.0.0-0",
             "alias": key,
             "condition": format!("{key}.enabled"),
         })
     };
     let description = "Five controllers that keep a cluster's images available, current and tidy";
-    let mut chart = chart("kuik", description);
+    let mut chart = chart("kuik", description, values);
     chart["dependencies"] = Controller::all().iter().map(dependency).collect();
     yaml_file(&chart)
 }

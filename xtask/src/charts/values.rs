@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt::Write, fs};
 use anyhow::Result;
 use kuik_tests::api::items;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::GENERATED;
 use crate::controller::Controller;
@@ -14,6 +14,8 @@ use crate::controller::Controller;
 const GLOBAL: &str = "global";
 const SHARED: &str = "controller";
 const UMBRELLA: &str = "kuik";
+/// This group has no values, but only anchors for their schemas.
+const SHAPES: &str = "shapes";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -23,7 +25,11 @@ struct Entry {
     default: Value,
     about: String,
     allowed: Option<Vec<String>>,
-    pattern: Option<String>,
+    /// More keywords for its schema.
+    #[serde(default)]
+    schema: Map<String, Value>,
+    /// Overrules [`Entry::is_required`].
+    required: Option<bool>,
 }
 
 pub struct Values {
@@ -46,8 +52,8 @@ impl Entry {
         if let Some(allowed) = &self.allowed {
             schema["enum"] = json!(allowed);
         }
-        if let Some(pattern) = &self.pattern {
-            schema["pattern"] = json!(pattern);
+        for (keyword, value) in &self.schema {
+            schema[keyword] = value.clone();
         }
         schema
     }
@@ -55,12 +61,12 @@ impl Entry {
     /// Helm drops a value that is null, and a template then reads it as false or empty. That is how a
     /// list or a map is cleared, but any other setting would change unseen.
     fn is_required(&self) -> bool {
-        match &self.default {
+        self.required.unwrap_or(match &self.default {
             Value::Bool(is_on) => *is_on,
             Value::Number(_) => true,
             Value::String(text) => !text.is_empty(),
             Value::Array(_) | Value::Object(_) | Value::Null => false,
-        }
+        })
     }
 
     fn description(&self) -> String {
@@ -84,9 +90,24 @@ fn require(schema: &mut Value, name: &str) {
 impl Values {
     pub fn read() -> Result<Self> {
         let source = fs::read_to_string(kuik_tests::workspace().join("charts/source/values.yaml"))?;
+        let mut source: serde_yaml::Value = serde_yaml::from_str(&source)?;
+        source.apply_merge()?;
+        if let Some(groups) = source.as_mapping_mut() {
+            groups.remove(SHAPES);
+        }
         Ok(Self {
-            groups: serde_yaml::from_str(&source)?,
+            groups: serde_yaml::from_value(source)?,
         })
+    }
+
+    /// The keys under `global`, with commas between.
+    pub fn globals(&self) -> String {
+        let entries = self.group(GLOBAL).iter();
+        let mut keys: Vec<_> = entries
+            .filter_map(|entry| entry.key.split('.').nth(1))
+            .collect();
+        keys.dedup();
+        keys.join(",")
     }
 
     fn group(&self, name: &str) -> &[Entry] {

@@ -3,18 +3,40 @@
 global:
   # Where kuik's own images are, such as registry.example/platform. Set this, or each image.repository.
   imageRegistry: ""
-  # The names of pull secrets for those images. Each controller's namespace must have them.
+  # Pull secrets for those images, as names or as {name: NAME}. Each controller's namespace must have them.
   imagePullSecrets: []
   # The distribution, as kubectl kuik doctor names it. One of aks, bottlerocket, eks, gke, k0s, k3s, kind, openshift, rke2, talos.
   preset: ""
   # Registries whose certificate is not checked, and that may speak plain HTTP.
   insecureRegistries: []
+  # More labels for every object and pod of the chart.
+  commonLabels: {}
+  # More annotations for those.
+  commonAnnotations: {}
+  # More tolerations for every pod. The eraser's agents tolerate every taint.
+  tolerations: []
+  # The proxy on the way to registries, for every pod and the eraser's agents.
+  https_proxy: ""
+  # The same for plain HTTP.
+  http_proxy: ""
+  # The hosts and networks that are reached directly, with commas between.
+  no_proxy: ""
+  rootCertificateAuthorities:
+    # A Secret with authorities that registries may use, in each controller's namespace.
+    secretName: ""
+    # A ConfigMap in its place.
+    configMapName: ""
+    # Its keys that hold PEM files.
+    keys: ["ca.crt"]
 
 # When a pod's images are rewritten. Mirror is Never with the mirror on. One of OnFailure, Always, Never, Mirror.
 mode: "OnFailure"
 
-# Whether containerd asks the proxy first. It lets each proxy write containerd's certs.d.
+# Whether the runtime asks the proxy first.
 mirror: false
+
+# Whose files each proxy writes for that. With platform, the nodes' settings name it. By default as the preset needs. One of containerd, cri-o, platform.
+mirrorSetup: ""
 
 # Whether a login that its registry begins to refuse goes on getting the digests that it had.
 serveRefusedLogins: false
@@ -60,13 +82,16 @@ replicas: 3
 # Those of the controller.
 resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"50m","memory":"64Mi"}}
 
-# How long an unused image is kept, such as 48h. By default 30 days.
+# How long an unused image is kept, such as 48h or 7d. By default 30 days.
 expiryDelay: ""
+
+# How often cached tags are refreshed, such as 1h. By default only when a node pulls.
+updateInterval: ""
 
 # The platforms to cache. By default those of the nodes.
 architectures: []
 
-# Namespaces that are left alone.
+# Namespaces that are left alone. A name may end in *.
 ignoreNamespaces: []
 
 # Regular expressions for images that are left alone.
@@ -117,8 +142,12 @@ proxy:
   nodeSelector: {"kubernetes.io/os":"linux"}
   # Those of each proxy.
   tolerations: [{"operator":"Exists"}]
-  # That of each proxy.
+  # That of each proxy. Fargate and virtual nodes are always avoided.
   affinity: {}
+  # What differs for each proxy's pod. It runs as root if it needs the runtime's files.
+  securityContext: {}
+  # That of the DaemonSet.
+  updateStrategy: {}
 
 # Which containers get their own image names back. One of needed, all.
 restoreOnUninstall: "needed"
@@ -136,7 +165,10 @@ image:
   # By default that of Kubernetes. One of Always, IfNotPresent, Never.
   pullPolicy: ""
 
-# Whether the controller's namespace is made, with its Pod Security label.
+# An existing namespace to run in. By default the controller has its own, such as kuik-tag-policy.
+namespace: ""
+
+# Whether that own namespace is made, with its Pod Security label, if it is not there.
 createNamespace: true
 
 # Whether its CustomResourceDefinitions are installed and upgraded.
@@ -187,9 +219,20 @@ extraVolumes: []
 # Their mounts.
 extraVolumeMounts: []
 
+# That of all its pods.
+securityContext: {"runAsGroup":65532,"runAsNonRoot":true,"runAsUser":65532,"seccompProfile":{"type":"RuntimeDefault"}}
+
+# That of their containers.
+containerSecurityContext: {"allowPrivilegeEscalation":false,"capabilities":{"drop":["ALL"]},"readOnlyRootFilesystem":true}
+
+# That of its Deployments. The one with the cache's volume is always recreated.
+strategy: {}
+
 rootCertificateAuthorities:
-  # A Secret with authorities that registries may use.
+  # A Secret with authorities in place of the global ones.
   secretName: ""
+  # A ConfigMap in its place.
+  configMapName: ""
   # Its keys that hold PEM files.
   keys: ["ca.crt"]
 

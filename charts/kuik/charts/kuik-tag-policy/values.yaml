@@ -3,12 +3,31 @@
 global:
   # Where kuik's own images are, such as registry.example/platform. Set this, or each image.repository.
   imageRegistry: ""
-  # The names of pull secrets for those images. Each controller's namespace must have them.
+  # Pull secrets for those images, as names or as {name: NAME}. Each controller's namespace must have them.
   imagePullSecrets: []
   # The distribution, as kubectl kuik doctor names it. One of aks, bottlerocket, eks, gke, k0s, k3s, kind, openshift, rke2, talos.
   preset: ""
   # Registries whose certificate is not checked, and that may speak plain HTTP.
   insecureRegistries: []
+  # More labels for every object and pod of the chart.
+  commonLabels: {}
+  # More annotations for those.
+  commonAnnotations: {}
+  # More tolerations for every pod. The eraser's agents tolerate every taint.
+  tolerations: []
+  # The proxy on the way to registries, for every pod and the eraser's agents.
+  https_proxy: ""
+  # The same for plain HTTP.
+  http_proxy: ""
+  # The hosts and networks that are reached directly, with commas between.
+  no_proxy: ""
+  rootCertificateAuthorities:
+    # A Secret with authorities that registries may use, in each controller's namespace.
+    secretName: ""
+    # A ConfigMap in its place.
+    configMapName: ""
+    # Its keys that hold PEM files.
+    keys: ["ca.crt"]
 
 # Whether it may log in to a cloud as the ServiceAccount that a resource names.
 workloadIdentity: false
@@ -26,7 +45,10 @@ image:
   # By default that of Kubernetes. One of Always, IfNotPresent, Never.
   pullPolicy: ""
 
-# Whether the controller's namespace is made, with its Pod Security label.
+# An existing namespace to run in. By default the controller has its own, such as kuik-tag-policy.
+namespace: ""
+
+# Whether that own namespace is made, with its Pod Security label, if it is not there.
 createNamespace: true
 
 # Whether its CustomResourceDefinitions are installed and upgraded.
@@ -83,9 +105,20 @@ extraVolumes: []
 # Their mounts.
 extraVolumeMounts: []
 
+# That of all its pods.
+securityContext: {"runAsGroup":65532,"runAsNonRoot":true,"runAsUser":65532,"seccompProfile":{"type":"RuntimeDefault"}}
+
+# That of their containers.
+containerSecurityContext: {"allowPrivilegeEscalation":false,"capabilities":{"drop":["ALL"]},"readOnlyRootFilesystem":true}
+
+# That of its Deployments. The one with the cache's volume is always recreated.
+strategy: {}
+
 rootCertificateAuthorities:
-  # A Secret with authorities that registries may use.
+  # A Secret with authorities in place of the global ones.
   secretName: ""
+  # A ConfigMap in its place.
+  configMapName: ""
   # Its keys that hold PEM files.
   keys: ["ca.crt"]
 

@@ -10,8 +10,7 @@ use kuik_core::{
 use registry_access::pull_secrets::PullIdentity;
 use withdrawals::WITHDRAWN;
 
-/// The reasons of a failed fill that are about the whole registry.
-const OUTAGE_REASONS: [&str; 3] = ["Unreachable", "RegistryError", "RateLimited"];
+use crate::registries::OUTAGE_REASONS;
 
 /// What the cache says of one image.
 #[derive(Clone, Debug, PartialEq)]

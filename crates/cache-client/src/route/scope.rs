@@ -162,12 +162,11 @@ impl Settings {
         {
             return Scope::Ignored(Exclusion::NamespaceLabel);
         }
-        if namespace == self.namespace
-            || self
-                .ignore_namespaces
-                .iter()
-                .any(|ignored| ignored == namespace)
-        {
+        let covers_it = |ignored: &String| match ignored.strip_suffix('*') {
+            Some(prefix) => namespace.starts_with(prefix),
+            None => ignored == namespace,
+        };
+        if namespace == self.namespace || self.ignore_namespaces.iter().any(covers_it) {
             return Scope::Ignored(Exclusion::Namespace);
         }
         if namespace == KUBE_SYSTEM && !self.protect_kube_system {
@@ -345,9 +344,14 @@ mod tests {
     #[test]
     fn namespaces_are_left_out_by_name_or_by_label() {
         let settings = Settings {
-            ignore_namespaces: vec!["legacy".into()],
+            ignore_namespaces: vec!["legacy".into(), "openshift-*".into()],
             ..Settings::default()
         };
+        assert_eq!(
+            scope(&settings, "openshift-dns", json!({})),
+            Scope::Ignored(Exclusion::Namespace)
+        );
+        assert_eq!(scope(&settings, "legacy-shop", json!({})), Scope::Routed);
         assert_eq!(
             scope(&settings, "legacy", json!({})),
             Scope::Ignored(Exclusion::Namespace)

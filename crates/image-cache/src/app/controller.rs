@@ -12,10 +12,7 @@ use registry_access::clouds::Clouds;
 use tokio::{sync::Notify, time::sleep};
 use tokio_rustls::TlsAcceptor;
 
-use super::{
-    gauges::{self, Gauges},
-    open_store::open_store,
-};
+use super::{gauges::Gauges, open_store::open_store, protection};
 use crate::{
     certificate::{self, CertificateSource, configuration::Configurations},
     credentials::{Credentials, Grants, PullSecrets},
@@ -88,7 +85,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         demand.withdrawals.clone(),
     );
     let router = Router::start(&process, observer, Some(shared.judge.clone()));
-    gauges::export_protection(&process, demand.clone(), router.clone());
+    protection::export(&process, demand.clone(), router.clone());
     let routes = admission::routes(router.clone()).merge(shared.transfers().routes());
     process
         .serve(flags.webhook_addr, routes, Some(tls.acceptor))
@@ -152,7 +149,11 @@ impl Shared {
     ) -> anyhow::Result<Self> {
         let counters = Counters::new(&process.metrics);
         let settings = flags.settings(&process.namespace);
-        let demand = Demand::new(settings, nodes::watch_platforms(process), flags.defaults());
+        let demand = Demand::new(
+            settings,
+            nodes::watch_platforms_of_machines(process),
+            flags.defaults(),
+        );
         let credentials = Arc::new(Credentials {
             secrets: PullSecrets::new(process.client.clone()),
             providers: credential_providers(flags)?,

@@ -1,19 +1,24 @@
 //! The controller's gauges, which are counted at each scrape.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use controller_kit::{
     Process,
-    metrics::{Gauge, Labelled},
+    metrics::{Gauge, Labelled, Problems},
 };
-use jiff::Timestamp;
-use kuik_core::api::cache::upstream_state::{LOST, MOVED, SAME};
+use kuik_core::api::cache::{
+    CachedImage,
+    upstream_state::{LOST, MOVED, SAME},
+};
 
 use crate::{
     demand::{CachedImageEntry, Demand},
     fill::{Capacity, Fullness},
     metrics::keeper_name,
-    route::{Coverage, Router},
 };
 
 const MAX_NAMESPACES: usize = 50;
@@ -29,12 +34,14 @@ pub struct Gauges {
     stored_bytes: Gauge,
     kept_bytes: Gauge,
     capacity_bytes: Gauge,
+    problems: Problems,
 }
 
 impl Gauges {
     pub fn register(process: &Process, demand: Arc<Demand>, capacity: Arc<Capacity>) {
         let metrics = &process.metrics;
         let gauges = Self {
+            problems: metrics.problems.clone(),
             up: metrics.add(&keeper_name("up"), "1 while the replica is ready"),
             cached_images: metrics.add(&keeper_name("cached_images"), "CachedImages, by phase"),
             containers: metrics.add(
@@ -101,10 +108,14 @@ impl Gauges {
 
     fn count_upstream_states(&self, demand: &Demand) {
         let entries = demand.cached_images.values();
-        let held = entries
-            .iter()
-            .filter_map(|entry| entry.object.held_back_digest());
-        self.held_tags.set(held.count() as i64);
+        let images_that = |holds: fn(&CachedImage) -> bool| {
+            let chosen = entries.iter().filter(move |entry| holds(&entry.object));
+            chosen.filter_map(|entry| entry.image())
+        };
+        let held = images_that(|object| object.held_back_digest().is_some());
+        self.held_tags.set(self.problems.name("held-tag", held));
+        let last_copies = images_that(|object| object.upstream_state() == Some(LOST));
+        self.problems.name("last-copy", last_copies);
         for state in [SAME, MOVED, LOST] {
             let in_state = entries
                 .iter()
@@ -130,11 +141,16 @@ impl Gauges {
         }
 
         self.containers.clear();
+        let mut not_cached = BTreeSet::new();
         for used in demand.pods.values().iter().flat_map(|usage| &usage.images) {
             if let Some(entry) = demand.cached_images_of(&used.image).first() {
                 self.containers.get_or_create(&status_labels(entry)).inc();
+                if !entry.object.is_ready() {
+                    not_cached.insert(used.image.clone());
+                }
             }
         }
+        self.problems.name("not-cached", not_cached);
 
         self.repositories.clear();
         for entry in demand.repositories.values() {
@@ -160,44 +176,4 @@ fn status_labels(entry: &CachedImageEntry) -> [(&'static str, String); 2] {
         ("status", entry.phase().into()),
         ("cached", is_cached.to_string()),
     ]
-}
-
-/// Exports how well the cluster is protected. No workload has a verdict until the watches are
-/// complete.
-pub fn export_protection(process: &Process, demand: Arc<Demand>, router: Arc<Router>) {
-    /// A pod that the webhook has missed counts for this long.
-    const RECENT: Duration = Duration::from_secs(3600);
-
-    let metrics = &process.metrics;
-    let workloads: Labelled<Gauge, 1> = metrics.add(
-        "kuik_image_cache_workloads",
-        "Workloads that the cache has taken on, by verdict: cached, on-nodes or at-risk",
-    );
-    let unadmitted_pods: Gauge = metrics.add(
-        "kuik_image_cache_unadmitted_pods",
-        "Pods of the last hour that the webhook should have been called for, and was not",
-    );
-    let nodes_without_proxy: Gauge = metrics.add(
-        "kuik_image_cache_nodes_without_proxy",
-        "Linux nodes that have no ready proxy",
-    );
-    let started = Timestamp::now();
-    metrics.before_scrape(move || {
-        let observer = &router.observer;
-        if !demand.is_synced() || !observer.is_synced() {
-            return;
-        }
-        let since = started.max(Timestamp::now() - RECENT);
-        let coverage = Coverage::take(observer, &demand.templates, since);
-        for (verdict, count) in [
-            ("cached", coverage.cached),
-            ("on-nodes", coverage.on_nodes),
-            ("at-risk", coverage.at_risk),
-        ] {
-            let labels = [("verdict", verdict.to_owned())];
-            workloads.get_or_create(&labels).set(count as i64);
-        }
-        unadmitted_pods.set(coverage.unadmitted_pods as i64);
-        nodes_without_proxy.set(observer.nodes_without_proxy() as i64);
-    });
 }

@@ -3,6 +3,7 @@
 pub mod controller;
 mod gauges;
 mod open_store;
+mod protection;
 pub mod proxy;
 mod proxy_peers;
 pub mod router;

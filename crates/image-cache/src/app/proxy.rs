@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use cache_client::route::Settings;
 use controller_kit::{Process, server};
 use kuik_core::names;
-use node_runtime::hosts::Directories;
+use node_runtime::{crio, hosts};
 use oci_serve::{Chain, Relay, Server, Source};
 use tokio::net::TcpListener;
 use withdrawals::Withdrawals;
@@ -19,7 +19,8 @@ use super::proxy_peers::{self, BaseSources};
 use crate::{
     flags::ProxyFlags,
     proxy::{
-        CacheDial, Counted, Origins, RecentManifests, Requests, UpstreamSource, Withholding, mirror,
+        CacheDial, Counted, Origins, RecentManifests, Requests, UpstreamSource, Withholding,
+        mirror::{Mirror, Setup},
     },
 };
 
@@ -41,7 +42,7 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
     };
     let address = settings.proxy();
     let registry = flags.registries.client_with_metrics(&process.metrics)?;
-    let upstream = UpstreamSource::new(process.client.clone(), registry, settings);
+    let upstream = UpstreamSource::new(process.client.clone(), registry.clone(), settings);
     upstream.watch_pods(&process, &flags.node_name);
     let origins = Origins::new(&process.metrics);
     let withdrawals = Withdrawals::default();
@@ -82,15 +83,34 @@ pub async fn run(process: Process, flags: &ProxyFlags) -> anyhow::Result<()> {
         serve(&process, Server::new(sources, address), port, &requests)?;
     }
 
-    let Some(hosts) = &flags.containerd_hosts_dir else {
+    let Some(setup) = mirror_setup(flags) else {
         process.shutdown.cancelled().await;
         return Ok(());
     };
-    let directories = Directories {
-        hosts: hosts.clone(),
-        docker: flags.docker_certs_dir.clone(),
+    let mirror = Mirror {
+        process: &process,
+        node: &flags.node_name,
+        port,
+        requests: &requests,
+        registry,
     };
-    mirror::run(&process, &flags.node_name, &directories, port, &requests).await
+    mirror.run(setup).await
+}
+
+fn mirror_setup(flags: &ProxyFlags) -> Option<Setup> {
+    if let Some(hosts) = &flags.containerd_hosts_dir {
+        return Some(Setup::Containerd(hosts::Directories {
+            hosts: hosts.clone(),
+            docker: flags.docker_certs_dir.clone(),
+        }));
+    }
+    if let Some(containers) = &flags.crio_registries_dir {
+        return Some(Setup::CriO(crio::Directories {
+            containers: containers.clone(),
+            crio: flags.crio_config_dir.clone(),
+        }));
+    }
+    flags.platform_mirror.then_some(Setup::Platform)
 }
 
 fn serve(

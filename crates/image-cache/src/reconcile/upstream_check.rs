@@ -159,8 +159,7 @@ impl UpstreamChecks {
     }
 
     fn is_failing(&self, registry: &str) -> bool {
-        let health = self.credentials.registry.health(registry);
-        health.is_failing || !health.paused_for.is_zero()
+        self.credentials.registry.health(registry).is_in_trouble()
     }
 
     /// Brings the statuses into line with the registries' health. Never returns.

@@ -16,7 +16,7 @@ pub fn answer(router: &Router, namespace: &str, pod: &Pod) -> Value {
     let explanation = Explanation {
         images: covers(router, namespace, pod),
         is_cache_ready: observer.observed.is_cache_ready(),
-        nodes_without_proxy: observer.nodes_without_proxy(),
+        nodes_without_proxy: observer.nodes_without_proxy().len(),
     };
     json!({
         "op": "add",

@@ -120,8 +120,8 @@ impl Observer {
         self.pods.contains(key) || self.admitted.contains(key)
     }
 
-    /// How many Linux nodes have no ready proxy.
-    pub fn nodes_without_proxy(&self) -> usize {
+    /// The Linux nodes that have no ready proxy.
+    pub fn nodes_without_proxy(&self) -> Vec<controller_kit::watch::Key> {
         let observed = &self.observed;
         let platforms = observed.platforms_of(Placement::AnyNode);
         let nodes = platforms
@@ -129,7 +129,7 @@ impl Observer {
             .flat_map(|key| observed.nodes.find_keys(key));
         nodes
             .filter(|node| !observed.has_proxy(node.name()))
-            .count()
+            .collect()
     }
 
     /// Decides for one container of `pod`. `proxied` are the repositories that its other containers

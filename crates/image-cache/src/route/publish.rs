@@ -2,12 +2,16 @@
 //! plugin read them.
 //!
 //! So there is one place to set them, and an overlay that patches only the controller's Deployment
-//! still decides.
+//! still decides. This also ends a [pause](cache_client::pause) that an uninstall has left behind.
 
 use std::{sync::Arc, time::Duration};
 
-use cache_client::route::{SETTINGS_ANNOTATION, Settings};
+use cache_client::{
+    pause,
+    route::{SETTINGS_ANNOTATION, Settings},
+};
 use controller_kit::{Process, describe, write};
+use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::{Api, api::Patch};
 use kuik_core::transfer::CACHE_NAME;
@@ -45,14 +49,35 @@ impl Publisher {
     /// during a rollout.
     pub async fn run(&self) {
         loop {
-            match self.publish().await {
-                Ok(()) => self.changed.notified().await,
+            let work = async {
+                self.publish().await?;
+                self.end_lapsed_pause().await
+            };
+            match work.await {
+                Ok(None) => self.changed.notified().await,
+                Ok(Some(pause_left)) => {
+                    let _ = tokio::time::timeout(pause_left, self.changed.notified()).await;
+                }
                 Err(error) => {
                     tracing::warn!("cannot publish the routing settings: {}", describe(&error));
                     tokio::time::sleep(RETRY).await;
                 }
             }
         }
+    }
+
+    /// Gives what is left of a pause that still holds.
+    async fn end_lapsed_pause(&self) -> kube::Result<Option<Duration>> {
+        let configuration = self.router.observer.observed.configuration();
+        let Some(end) = configuration.as_deref().and_then(pause::end) else {
+            return Ok(None);
+        };
+        if let Ok(left) = Duration::try_from(Timestamp::now().duration_until(end)) {
+            return Ok(Some(left));
+        }
+        tracing::warn!("an uninstall has ended half way, so pods are admitted again");
+        pause::set(&self.process.client, None).await?;
+        Ok(None)
     }
 
     async fn publish(&self) -> kube::Result<()> {

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use cache_client::route::{Decision, Failure, Move, Moves, Name, Obstacle, Occasion, Outlook};
-use controller_kit::{events::Event, queue::Action, watch::Key, write};
+use controller_kit::{describe, events::Event, is_rejection, queue::Action, watch::Key, write};
 use image_usage::pods::{self, Pod};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Api, ResourceExt, api::Patch};
 use kuik_core::{
     Repo,
-    rewrite::{ContainerKind, MANAGED_LABEL, MOVES_ANNOTATION, Proxy, REWRITE_ANNOTATION},
+    rewrite::{
+        ContainerKind, MANAGED_LABEL, MOVE_REFUSED, MOVES_ANNOTATION, Proxy, REWRITE_ANNOTATION,
+    },
     text::shorten,
 };
 use serde_json::{Value, json};
@@ -19,6 +21,8 @@ use super::{Router, facts::Judgement};
 use crate::demand::{FailingPod, Selected, proxied_repos};
 
 const MAX_CAUSE_LEN: usize = 512;
+/// Nothing shows when an admission rule has been changed.
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
 /// One container that gets its other name.
 struct Step<'a> {
@@ -65,9 +69,23 @@ pub async fn reconcile(router: &Router, key: &Key) -> anyhow::Result<Action> {
 
     let api = Api::<Pod>::namespaced(router.process.client.clone(), key.namespace());
     let patch = Patch::Strategic(patch(&rules.proxy, pod, &plan.steps));
-    api.patch(key.name(), &write::params(&router.process), &patch)
-        .await?;
     let about = pods::reference(key, &pod.uid().unwrap_or_default());
+    match api
+        .patch(key.name(), &write::params(&router.process), &patch)
+        .await
+    {
+        Err(error) if is_rejection(&error) => {
+            let message = format!(
+                "its image cannot be given another name: {}",
+                describe(&error)
+            );
+            Event::warning(MOVE_REFUSED, message)
+                .publish(&router.process, &about)
+                .await;
+            return Ok(Action::requeue(RETRY_AFTER_REFUSAL));
+        }
+        outcome => outcome?,
+    };
     for step in &plan.steps {
         let name = match step.to {
             Name::Proxy => "proxy",
@@ -103,6 +121,9 @@ fn plan<'a>(
         let Some(confirmed) = failing.confirmed(selected.slot.name) else {
             continue;
         };
+        if confirmed.is_refused_by_policy && !selected.is_proxied {
+            continue;
+        }
         let failure = Failure {
             name: if selected.is_proxied {
                 Name::Proxy

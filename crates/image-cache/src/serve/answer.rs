@@ -78,7 +78,21 @@ impl Exchange<'_> {
                 stored.filter(|stored| demand.withdrawals.of_record(stored).is_none())
             }
         };
-        Box::pin(self.resolve(&name, stored)).await
+        let stored_name = stored.as_ref().map(|stored| stored.image.clone());
+        let reply = Box::pin(self.resolve(&name, stored)).await?;
+        // A pull by digest asks for its manifest twice.
+        if let Some(image) = stored_name
+            && (self.pull.is_head() || name.digest().is_none())
+            && self
+                .api
+                .credentials
+                .registry
+                .health(self.repo.registry())
+                .is_in_trouble()
+        {
+            self.api.rescues.add(&image, 1);
+        }
+        Ok(reply)
     }
 
     /// The image under which a digest is served. This fails if only withdrawn images have it.

@@ -16,6 +16,7 @@ mod lookup;
 mod names;
 mod probe;
 mod questions;
+mod rescues;
 mod stale;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ use std::{sync::Arc, time::Duration};
 use self::{
     answer::{Exchange, UpstreamUse},
     authorize::Authorizer,
+    rescues::RescueCounter,
     stale::StaleNotices,
 };
 pub use self::{callers::Callers, logins::LoginJudge, questions::Questions};
@@ -71,6 +73,7 @@ pub struct PullApi {
     filler: Arc<Filler>,
     authorizer: Authorizer,
     stale_notices: Arc<StaleNotices>,
+    rescues: Arc<RescueCounter>,
     /// This is absent without `--peers`.
     scheduler: Option<Scheduler>,
     counters: Counters,
@@ -137,6 +140,7 @@ impl PullApi {
         let scheduler = |directory| Scheduler::new(process.clone(), directory, store.clone());
         Self {
             scheduler: directory.clone().map(scheduler),
+            rescues: RescueCounter::start(&process, demand.clone()),
             stale_notices: StaleNotices::new(
                 process.clone(),
                 demand.clone(),

@@ -19,7 +19,7 @@ pub async fn find(
 ) -> Result<Attached, FillError> {
     let upstream = match origin {
         Origin::Registry(upstream) => &**upstream,
-        Origin::Cache(cached) => return Ok(only_of(&cached.record.attached, manifests)),
+        Origin::Cache(cached) => return Ok(cached.record.attached.only_of(manifests)),
     };
     let discovery = attachments::discover(upstream, root, manifests, &Attached::default()).await;
     if let Some(error) = discovery.unsettled {
@@ -31,17 +31,6 @@ pub async fn find(
         )));
     }
     Ok(discovery.attached)
-}
-
-fn only_of(all: &Attached, subjects: &[Digest]) -> Attached {
-    let mut attached = all.clone();
-    attached
-        .tags
-        .retain(|tag, _| Attached::subject(tag).is_some_and(|subject| subjects.contains(&subject)));
-    attached
-        .referrers
-        .retain(|subject, _| subjects.contains(subject));
-    attached
 }
 
 /// Gives the mirror all of `attached`, and notes each tag with `record`. One attachment that fails

@@ -96,8 +96,8 @@ impl Reports {
         ours.map(|blocked| blocked.message.clone()).collect()
     }
 
-    pub fn blocked_pods(&self) -> usize {
-        self.by_pod.lock().len()
+    pub fn blocked_pods(&self) -> Vec<Key> {
+        self.by_pod.lock().keys().cloned().collect()
     }
 
     pub fn set_findings(&self, source: &Key, findings: Findings) {
@@ -141,6 +141,7 @@ pub fn count_on_scrape(metrics: &Metrics, reports: Arc<Reports>, sources: Source
         "kuik_image_failover_failing_sources",
         "Sources whose condition Filled or Covered is False, by condition",
     );
+    let problems = metrics.problems.clone();
     metrics.before_scrape(move || {
         let sources: Vec<_> = sources
             .keys()
@@ -155,7 +156,15 @@ pub fn count_on_scrape(metrics: &Metrics, reports: Arc<Reports>, sources: Source
                 .get_or_create(&[("condition", kind.into())])
                 .set(count as i64);
         }
-        blocked.set(reports.blocked_pods() as i64);
+        let statuses = || sources.iter().map(|source| &source.status);
+        let without_alternate = statuses().flat_map(|status| &status.uncovered);
+        problems.name(
+            "uncovered",
+            without_alternate.map(|uncovered| &uncovered.image),
+        );
+        let failed_copies = statuses().flat_map(|status| &status.unfilled);
+        problems.name("unfilled", failed_copies.map(|unfilled| &unfilled.image));
+        blocked.set(problems.name("no-alternate", reports.blocked_pods()));
         uncovered.set(reports.uncovered_images() as i64);
     });
 }

@@ -9,7 +9,7 @@ pub mod workload;
 use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
-    Process, describe, events::Event, has_code, queue::Action, watch::Key, write,
+    Process, describe, events::Event, is_rejection, queue::Action, watch::Key, write,
 };
 use image_usage::{
     nodes::Platforms,
@@ -21,6 +21,7 @@ use kube::{Api, api::Patch};
 use kuik_core::{
     api::failover::{SWITCHES_ANNOTATION, Strategy, Switch, Target},
     equivalence::Alternate,
+    rewrite::MOVE_REFUSED,
 };
 use serde_json::{Value, json};
 
@@ -70,6 +71,8 @@ enum Outcome {
     Waiting(Duration),
     /// No alternate qualifies, for this reason.
     Blocked(String),
+    /// The API server will not have the pod changed, for this reason.
+    Refused(String),
 }
 
 impl Switcher {
@@ -81,6 +84,7 @@ impl Switcher {
 
         let mut delays = Vec::new();
         let mut blocked = None;
+        let mut reason = "NoAlternate";
         for container in &pod.containers {
             if !container.is_failing() {
                 continue;
@@ -96,11 +100,15 @@ impl Switcher {
                 pod: &pod,
                 container,
             };
-            match self.handle(failing).await? {
+            let outcome = self.handle(failing).await?;
+            if matches!(outcome, Outcome::Refused(_)) && blocked.is_none() {
+                reason = MOVE_REFUSED;
+            }
+            match outcome {
                 // The pod has changed, which brings a pass for its other containers.
                 Outcome::Switched => break,
                 Outcome::Waiting(delay) => delays.push(delay),
-                Outcome::Blocked(why) => {
+                Outcome::Blocked(why) | Outcome::Refused(why) => {
                     delays.push(self.prober.interval);
                     blocked.get_or_insert(Blocked {
                         source: source.key.clone(),
@@ -112,7 +120,7 @@ impl Switcher {
 
         let has_changed = self.reports.set_blocked(key, blocked.as_ref());
         if has_changed && let Some(blocked) = blocked {
-            self.publish(&pod, Event::warning("NoAlternate", blocked.message))
+            self.publish(&pod, Event::warning(reason, blocked.message))
                 .await;
         }
         Ok(Action::requeue_if_some(delays.into_iter().min()))
@@ -126,6 +134,11 @@ impl Switcher {
         } = failing;
         if self.is_left_to_the_cache(failing).await {
             return Ok(Outcome::Waiting(self.prober.interval));
+        }
+
+        if container.is_refused_by_policy() && pod.journal.switches(&container.name).is_empty() {
+            let why = "the node's signature policy refuses it, which another name would get round";
+            return Ok(Outcome::Blocked(why.into()));
         }
 
         let owner = pod.top_owner(&self.owners);
@@ -162,7 +175,14 @@ impl Switcher {
         }
         // The pod is patched in either case. That frees a StatefulSet, which replaces no pod while
         // one is not ready.
-        self.switch_pod(failing, &switch).await?;
+        if let Err(error) = self.switch_pod(failing, &switch).await {
+            return match error.downcast_ref() {
+                Some(refusal) if is_rejection(refusal) && !is_failed_test(refusal) => {
+                    Ok(Outcome::Refused(describe(refusal)))
+                }
+                _ => Err(error),
+            };
+        }
         self.warn_of_other_content(failing, chosen, &owner, &history)
             .await;
         Ok(Outcome::Switched)
@@ -312,7 +332,7 @@ impl Switcher {
         let journal = workload.journal().with(source.key.to_string(), &switch);
         match self.templates.switch(&workload, &switch, &journal).await {
             Ok(()) => self.switch_log.record(source, &switch),
-            Err(error) if [400, 403, 422].iter().any(|code| has_code(&error, *code)) => {
+            Err(error) if is_rejection(&error) => {
                 let why = describe(&error);
                 tracing::warn!("the template was refused, so only the pod is switched: {why}");
             }
@@ -355,6 +375,19 @@ impl Switcher {
             .publish(&self.process, &pods::reference(&pod.key, &pod.uid))
             .await;
     }
+}
+
+/// The API server gives no cause if the test of a JSON patch fails, as it does once the pod has changed.
+/// An admission policy answers with the same code, and names one.
+fn is_failed_test(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else {
+        return false;
+    };
+    status.code == 422
+        && status
+            .details
+            .as_ref()
+            .is_none_or(|details| details.causes.is_empty())
 }
 
 /// A JSON patch that is conditional on the image alone, so that the kubelet's status updates do not

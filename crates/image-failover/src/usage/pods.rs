@@ -78,6 +78,12 @@ impl Container {
         })
     }
 
+    /// Whether the node's signature policy refuses the name that the spec has now.
+    pub fn is_refused_by_policy(&self) -> bool {
+        let confirmed = self.failed_pull.as_ref().and_then(|pull| pull.confirmed());
+        confirmed.is_some_and(|confirmed| confirmed.is_refused_by_policy)
+    }
+
     /// Whether the node has failed to pull the name that the spec has now.
     pub fn is_failing(&self) -> bool {
         self.failed_pull

@@ -20,19 +20,57 @@ use anyhow::{bail, ensure};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::ListParams;
 
-use self::{facts::Observed, report::Report, uses::Uses};
+use self::{facts::Observed, report::Report, unseen::Unseen, uses::Uses};
 use crate::{
     cluster::{Cluster, Leader},
     flags::AuditFlags,
     output::{self, Finding},
-    probe,
+    probe::{self, Answers},
     routing::{self, CacheView, Installation},
     sources::Sources,
 };
 
-pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Finding> {
+/// One image of one workload, and what would become of it in an outage of its registry.
+pub struct Exposure {
+    pub registry: String,
+    /// Such as `Deployment shop/web`.
+    pub workload: String,
+    pub image: String,
+    /// Why it would not start. It would if this is absent.
+    pub risk: Option<String>,
+}
+
+/// An audit of one namespace or of all, which asks no registry.
+pub async fn exposures(
+    cluster: &Cluster,
+    namespace: Option<&str>,
+) -> anyhow::Result<Vec<Exposure>> {
+    let (uses, _unseen, observed) =
+        observe(cluster, namespace, &ListParams::default(), &[]).await?;
+    let covers = cover::of_all(cluster, &observed.cache, &uses).await;
+    let mut exposures = Vec::new();
+    for ((used, details), cover) in uses.iter().zip(&covers) {
+        if let Some(image) = details.image.as_ref().filter(|_| details.is_pulled) {
+            let judgement = verdict::judge(&observed.facts(used, details, cover, &Answers::new()));
+            exposures.push(Exposure {
+                registry: image.repo().registry().into(),
+                workload: format!("{} {}/{}", used.kind, used.namespace, used.name),
+                image: used.written.clone(),
+                risk: (!judgement.verdict.is_covered()).then_some(judgement.reason),
+            });
+        }
+    }
+    Ok(exposures)
+}
+
+async fn observe<'a>(
+    cluster: &Cluster,
+    namespace: Option<&str>,
+    selected: &ListParams,
+    down: &'a [String],
+) -> anyhow::Result<(Uses, Unseen, Observed<'a>)> {
     let ((uses, mut unseen), cache, sources, failover) = tokio::try_join!(
-        uses::gather(cluster, cluster.scope(), &cluster.selected),
+        uses::gather(cluster, namespace, selected),
         CacheView::read(cluster),
         Sources::list(cluster),
         async { Ok(cluster.leader("kuik-image-failover").await) },
@@ -46,11 +84,17 @@ pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Findin
         unseen.caveats.insert(caveat.into());
     }
     let observed = Observed {
-        down: &flags.down,
+        down,
         cache,
         sources,
         is_failover_down: failover == Leader::Gone,
     };
+    Ok((uses, unseen, observed))
+}
+
+pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Finding> {
+    let (uses, unseen, observed) =
+        observe(cluster, cluster.scope(), &cluster.selected, &flags.down).await?;
     refuse_mistyped_names(cluster, &observed, &uses).await?;
 
     let covers = cover::of_all(cluster, &observed.cache, &uses).await;

@@ -1,12 +1,16 @@
 //! Tells the distribution from what its nodes report.
 
+use kuik_core::api::peer::KEEP_LAYERS;
+
 use super::survey::Node;
 
 pub struct Distribution {
     /// The value of `global.preset`, and the name of the component under `presets`.
     pub preset: &'static str,
     /// What the preset cannot do for the operator.
-    pub advice: &'static str,
+    advice: &'static str,
+    /// Whether its containerd deletes each layer once that is unpacked, and can be told not to.
+    discards_layers: bool,
     pub mirror: MirrorSupport,
     is_shown_by: fn(&Node) -> bool,
 }
@@ -17,9 +21,11 @@ pub enum MirrorSupport {
     AsShipped,
     /// It does once containerd has been told of their directory.
     WithConfigPath,
-    None,
+    /// The platform's own settings name the proxy, and kuik writes no file.
+    ByPlatform,
 }
 
+const ECR_ROLE: &str = "give kuik's ServiceAccounts a role that may pull from ECR";
 const BY_ITS_CONFIGURATION: &str =
     "the mirror needs a containerd that reads its certs.d, which a registries.yaml turns on";
 
@@ -27,40 +33,43 @@ const BY_ITS_CONFIGURATION: &str =
 static DISTRIBUTIONS: [Distribution; 10] = [
     Distribution {
         preset: "bottlerocket",
-        advice: "give the cache's ServiceAccount a role that may pull from ECR. The mirror \
-                 cannot be used",
-        mirror: MirrorSupport::None,
+        advice: ECR_ROLE,
+        discards_layers: false,
+        mirror: MirrorSupport::ByPlatform,
         is_shown_by: |node| node.info.os_image.starts_with("Bottlerocket"),
     },
     Distribution {
         preset: "eks",
-        advice: "give the cache's ServiceAccount a role that may pull from ECR. Peers need \
-                 discard_unpacked_layers = false",
+        advice: ECR_ROLE,
+        discards_layers: true,
         mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("-eks-"),
     },
     Distribution {
         preset: "gke",
-        advice: "give the cache's ServiceAccount the right to pull from Artifact Registry. Mirror \
-                 mode cannot be used, and nodes keep no layers for peers",
-        mirror: MirrorSupport::None,
+        advice: "give kuik's ServiceAccounts the right to pull from Artifact Registry. Nodes keep no layers for peers",
+        discards_layers: false,
+        mirror: MirrorSupport::ByPlatform,
         is_shown_by: |node| node.info.kubelet_version.contains("-gke."),
     },
     Distribution {
         preset: "aks",
-        advice: "give the cache's pod an identity that may pull from ACR",
+        advice: "give kuik's ServiceAccounts an identity that may pull from ACR",
+        discards_layers: false,
         mirror: MirrorSupport::AsShipped,
         is_shown_by: |node| node.labels.contains_key("kubernetes.azure.com/cluster"),
     },
     Distribution {
         preset: "k3s",
         advice: BY_ITS_CONFIGURATION,
+        discards_layers: false,
         mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("+k3s"),
     },
     Distribution {
         preset: "rke2",
         advice: BY_ITS_CONFIGURATION,
+        discards_layers: false,
         mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("+rke2"),
     },
@@ -68,31 +77,42 @@ static DISTRIBUTIONS: [Distribution; 10] = [
         preset: "k0s",
         advice: "the mirror needs config_path in a drop-in of containerd, and the eraser needs \
                  manager.runtime.address",
+        discards_layers: false,
         mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.info.kubelet_version.contains("+k0s"),
     },
     Distribution {
         preset: "talos",
-        advice: "peers need discard_unpacked_layers = false in the machine's configuration",
+        advice: "containerd is set up in the machine's configuration",
+        discards_layers: true,
         mirror: MirrorSupport::AsShipped,
         is_shown_by: |node| node.info.os_image.starts_with("Talos"),
     },
     Distribution {
         preset: "kind",
-        advice: "the mirror needs config_path, and peers discard_unpacked_layers = false, in \
-                 containerdConfigPatches",
+        advice: "the mirror needs config_path, in containerdConfigPatches",
+        discards_layers: true,
         mirror: MirrorSupport::WithConfigPath,
         is_shown_by: |node| node.provider_id.starts_with("kind://"),
     },
     Distribution {
         preset: "openshift",
-        advice: "the mirror and peers cannot be used with CRI-O",
-        mirror: MirrorSupport::None,
+        advice: "peers cannot be used with CRI-O",
+        discards_layers: false,
+        mirror: MirrorSupport::AsShipped,
         is_shown_by: |node| node.labels.contains_key("node.openshift.io/os_id"),
     },
 ];
 
 impl Distribution {
+    pub fn advice(&self) -> String {
+        if self.discards_layers {
+            format!("{}. For peers, {KEEP_LAYERS}", self.advice)
+        } else {
+            self.advice.into()
+        }
+    }
+
     pub fn of(nodes: &[Node]) -> Option<&'static Self> {
         let mut distributions = DISTRIBUTIONS.iter();
         distributions.find(|distribution| nodes.iter().any(distribution.is_shown_by))

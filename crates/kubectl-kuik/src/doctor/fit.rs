@@ -16,10 +16,14 @@ use crate::controllers::Controller;
 /// `own_registry` is where kuik's images will come from, if the caller has said so. `settings` are
 /// the cache's, or its defaults before it is installed.
 pub fn judge(survey: &Survey, settings: &Settings, own_registry: Option<&str>) -> Vec<Check> {
+    if survey.is_autopilot() {
+        return vec![kubernetes(survey), autopilot(survey), network(survey)];
+    }
     let mut checks = vec![kubernetes(survey), preset(survey)];
-    checks.extend(runtimes(survey));
+    checks.extend(runtimes(survey, settings));
     checks.push(mirror(survey, settings));
     checks.extend(windows(survey));
+    checks.extend(virtual_nodes(survey));
     checks.push(network(survey));
     if !survey.is_installed(Controller::ImageCache) {
         checks.push(storage(survey));
@@ -51,9 +55,11 @@ fn kubernetes(survey: &Survey) -> Check {
 fn preset(survey: &Survey) -> Check {
     const TOPIC: Topic = Topic("preset");
 
-    let Some(Distribution { preset, advice, .. }) = Distribution::of(&survey.nodes) else {
+    let Some(distribution) = Distribution::of(&survey.nodes) else {
         return TOPIC.ok("this cluster needs none");
     };
+    let preset = distribution.preset;
+    let advice = distribution.advice();
     if survey.installed_preset.as_deref() == Some(preset) {
         return TOPIC.ok(format!("{preset}, as installed"));
     }
@@ -63,7 +69,22 @@ fn preset(survey: &Survey) -> Check {
     )
 }
 
-fn runtimes(survey: &Survey) -> Vec<Check> {
+/// Autopilot refuses the host's network and its paths, which the proxy and the eraser's agents need.
+fn autopilot(survey: &Survey) -> Check {
+    const TOPIC: Topic = Topic("autopilot");
+
+    let message =
+        "this is GKE Autopilot, where only tag policy, the image failover and remote sync can run";
+    let remedy = "set global.preset=gke, imageCache.enabled=false and nodeEraser.enabled=false, and cover \
+                  your images with a mirror that the failover fills";
+    if survey.is_installed(Controller::ImageCache) || survey.is_installed(Controller::NodeEraser) {
+        TOPIC.problem(message, remedy)
+    } else {
+        TOPIC.warning(message, remedy)
+    }
+}
+
+fn runtimes(survey: &Survey, settings: &Settings) -> Vec<Check> {
     const TOPIC: Topic = Topic("runtime");
 
     let nodes = survey.linux_nodes();
@@ -80,17 +101,22 @@ fn runtimes(survey: &Survey) -> Vec<Check> {
         let (name, version) = runtime.split_once("://").unwrap_or((runtime, ""));
         let version = major_and_minor(version).unwrap_or_default();
         match name {
-            "containerd" if version >= (2, 2) => TOPIC.warning(
+            "containerd" if version >= (2, 1) => TOPIC.warning(
                 format!(
-                    "{runtime} has a list as its config_path by default, which it does not read"
+                    "{runtime} reads no list as its config_path, unless it pulls locally, as it does with \
+                     discard_unpacked_layers or use_local_image_pull"
                 ),
                 "for the mirror only, set registry.config_path to one directory",
             ),
             "containerd" => TOPIC.ok(runtime),
-            "cri-o" if version >= (1, 35) => TOPIC.warning(
+            "cri-o" if version >= (1, 35) && !settings.has_mirror() => TOPIC.warning(
                 format!("{runtime} does not pull from localhost over plain HTTP"),
-                "mark localhost:7439 as insecure in registries.conf.d on each node",
+                format!(
+                    "turn the mirror on, which marks {} as insecure in registries.conf.d on each node",
+                    settings.proxy().address()
+                ),
             ),
+            "cri-o" => TOPIC.ok(format!("{runtime}, which peers cannot be used with")),
             _ => TOPIC.warning(
                 format!("{runtime} is not containerd"),
                 "use rewriting, and neither the mirror nor peers",
@@ -111,24 +137,42 @@ fn mirror(survey: &Survey, settings: &Settings) -> Check {
     if settings.has_mirror() {
         return TOPIC.ok("it is on");
     }
-    let mut runtimes = survey
-        .linux_nodes()
-        .map(|node| &node.info.container_runtime_version);
-    let has_containerd = runtimes.all(|runtime| runtime.starts_with("containerd://"));
-    let support = match Distribution::of(&survey.nodes) {
-        _ if !has_containerd => MirrorSupport::None,
-        Some(distribution) => distribution.mirror,
-        None => MirrorSupport::WithConfigPath,
+    let do_all_run = |prefix: &str| {
+        let mut nodes = survey.linux_nodes();
+        nodes.all(|node| node.info.container_runtime_version.starts_with(prefix))
     };
-    TOPIC.ok(match support {
-        MirrorSupport::AsShipped => format!("it is off, and would work here: {GAIN}"),
-        MirrorSupport::WithConfigPath => {
-            format!("it is off, and would work where containerd has one config_path: {GAIN}")
+    if !do_all_run("containerd://") {
+        return TOPIC.ok(if do_all_run("cri-o://") {
+            "it is off, and would work where CRI-O has auto_reload_registries: imageCache.mirror=true with \
+             imageCache.mirrorSetup=cri-o starts even the first pod of an outage, if its image is public"
+        } else {
+            "it cannot be used here, so pods are moved after a failed pull"
+        });
+    }
+    let distribution = Distribution::of(&survey.nodes);
+    let condition = match distribution.map(|distribution| distribution.mirror) {
+        Some(MirrorSupport::AsShipped) => "here".into(),
+        Some(MirrorSupport::ByPlatform) => {
+            format!(
+                "once the nodes' settings name http://{}",
+                settings.proxy().address()
+            )
         }
-        MirrorSupport::None => {
-            "it cannot be used here, so pods are moved after a failed pull".into()
-        }
-    })
+        Some(MirrorSupport::WithConfigPath) | None => "where containerd has one config_path".into(),
+    };
+    TOPIC.ok(format!("it is off, and would work {condition}: {GAIN}"))
+}
+
+fn virtual_nodes(survey: &Survey) -> Option<Check> {
+    let nodes = survey.nodes.iter().filter(|node| node.is_virtual());
+    let names = some_of(nodes.map(|node| &node.name), 3);
+    if names.is_empty() {
+        return None;
+    }
+    Some(Topic("virtual nodes").warning(
+        format!("Fargate and virtual nodes get no proxy, so the cache does not protect their pods: {names}"),
+        "cover those pods with the image failover",
+    ))
 }
 
 fn windows(survey: &Survey) -> Option<Check> {
@@ -260,7 +304,14 @@ mod tests {
         assert!(advice(|_| {}).contains("where containerd has one config_path"));
         let on_gke = advice(|node| node.info.kubelet_version = "v1.34.1-gke.1".into());
         let on_cri_o = advice(|node| node.info.container_runtime_version = "cri-o://1.34.0".into());
-        assert!(on_gke.contains("cannot be used") && on_cri_o.contains("cannot be used"));
+        let on_docker =
+            advice(|node| node.info.container_runtime_version = "docker://28.1.0".into());
+        assert!(
+            on_gke.contains("settings name http://localhost:7439"),
+            "{on_gke}"
+        );
+        assert!(on_cri_o.contains("auto_reload_registries"), "{on_cri_o}");
+        assert!(on_docker.contains("cannot be used"), "{on_docker}");
     }
 
     #[test]
@@ -272,11 +323,21 @@ mod tests {
         assert_finds("preset: this cluster needs the preset kind", |survey| {
             survey.nodes[0].provider_id = "kind://docker/a/b".into();
         });
-        for runtime in ["containerd://2.2.0", "cri-o://1.35.1", "docker://28.1.0"] {
+        for runtime in ["containerd://2.1.0", "cri-o://1.35.1", "docker://28.1.0"] {
             assert_finds(&format!("runtime: {runtime}"), |survey| {
                 survey.nodes[0].info.container_runtime_version = runtime.into();
             });
         }
+        assert_finds("autopilot: this is GKE Autopilot", |survey| {
+            survey.nodes[0].name = "gk3-shop-pool-1".into();
+            survey.nodes[0].info.kubelet_version = "v1.34.1-gke.1".into();
+        });
+        assert_finds("virtual nodes:", |survey| {
+            survey.nodes.push(Node::default());
+            survey.nodes[1].name = "fargate-1".into();
+            survey.nodes[1].labels =
+                [("eks.amazonaws.com/compute-type".into(), "fargate".into())].into();
+        });
         assert_finds("windows:", |survey| {
             survey.nodes.push(Node::default());
             survey.nodes[1].info.operating_system = "windows".into();

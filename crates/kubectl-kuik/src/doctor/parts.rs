@@ -30,7 +30,7 @@ pub fn controllers(survey: &Survey) -> Vec<Check> {
 
 fn controller(state: &ControllerState) -> Option<Check> {
     let topic = Topic(state.controller.name());
-    let namespace = state.controller.binary();
+    let selector = state.controller.selector();
     Some(match state.health {
         Health::NotInstalled if state.is_defined => topic.warning(
             "it is not installed, but its CustomResourceDefinitions are",
@@ -41,7 +41,7 @@ fn controller(state: &ControllerState) -> Option<Check> {
         Health::Healthy => topic.ok("it is running"),
         health => topic.problem(
             format!("it is {}", health.word()),
-            format!("run kubectl describe pods --namespace {namespace}, and read their logs"),
+            format!("run kubectl describe pods -A -l {selector}, and read their logs"),
         ),
     })
 }

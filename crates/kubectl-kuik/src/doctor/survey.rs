@@ -134,8 +134,19 @@ impl Survey {
         states.any(|state| state.controller == controller && state.health != Health::NotInstalled)
     }
 
+    /// The nodes that can run a proxy.
     pub fn linux_nodes(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.iter().filter(|node| !node.is_windows())
+        self.nodes
+            .iter()
+            .filter(|node| !node.is_windows() && !node.is_virtual())
+    }
+
+    /// GKE names the nodes of Autopilot `gk3-`, and others `gke-`.
+    pub fn is_autopilot(&self) -> bool {
+        let mut nodes = self.nodes.iter();
+        nodes.any(|node| {
+            node.name.starts_with("gk3-") && node.info.kubelet_version.contains("-gke.")
+        })
     }
 }
 
@@ -190,6 +201,10 @@ impl Node {
                 .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
             info: status.node_info.unwrap_or_default(),
         }
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        image_usage::nodes::is_virtual(&self.labels)
     }
 
     pub fn is_windows(&self) -> bool {

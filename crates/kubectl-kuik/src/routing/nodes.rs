@@ -5,7 +5,7 @@ use image_usage::placement::NodeConstraints;
 use k8s_openapi::api::core::{v1 as core, v1::Taint};
 use kuik_core::Platform;
 
-/// A Linux node.
+/// A Linux node that can run a proxy.
 pub struct Node {
     pub name: String,
     pub platform: Platform,
@@ -17,6 +17,9 @@ pub struct Node {
 impl Node {
     pub fn of(node: core::Node) -> Option<Self> {
         let labels = node.metadata.labels.unwrap_or_default();
+        if image_usage::nodes::is_virtual(&labels) {
+            return None;
+        }
         let platform =
             image_usage::nodes::platform_of(&labels).filter(|platform| platform.os() == "linux")?;
         let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();

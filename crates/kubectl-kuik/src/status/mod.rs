@@ -1,10 +1,11 @@
-//! `kubectl kuik status`: each controller's health, and what needs attention in any namespace.
+//! `kubectl kuik status`: each registry's state, each controller's health, and what needs attention in any namespace.
 //!
 //! A caller with the rights of one namespace is told of that namespace, and of what was left out.
 
 mod objects;
 mod peers;
 mod pods;
+mod registries;
 mod report;
 mod rollouts;
 mod withdrawn;
@@ -12,6 +13,7 @@ mod withdrawn;
 use anyhow::Context;
 use controller_kit::has_code;
 use futures::future::try_join_all;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use kube::api::ListParams;
 use serde_json::json;
@@ -29,14 +31,25 @@ use crate::{
 };
 
 pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
-    let inspections = Controller::all().map(|controller| inspect(cluster, controller));
-    let reports = try_join_all(inspections).await?;
-    let withdrawn = withdrawn::problems(&cluster.withdrawals_if_allowed().await?);
-    let for_people = |width| report::for_people(&reports, &withdrawn, width);
-    let whole = json!({"controllers": reports, "withdrawals": withdrawn});
+    let cache = CacheView::read(cluster).await?;
+    let inspections = Controller::all().map(|controller| inspect(cluster, &cache, controller));
+    let (reports, registries) = tokio::join!(
+        try_join_all(inspections),
+        registries::inspect(cluster, &cache)
+    );
+    let reports = reports?;
+    let withdrawn = withdrawn::problems(&cache.withdrawals);
+    let for_people = |width| {
+        registries.for_people(Timestamp::now(), width)
+            + &report::for_people(&reports, &withdrawn, width)
+    };
+    let whole =
+        json!({"registries": registries.reports, "controllers": reports, "withdrawals": withdrawn});
     output::show(cluster.format, &whole, for_people)?;
     Ok(Finding::fine_if(
-        reports.iter().all(ControllerReport::is_fine) && withdrawn.is_empty(),
+        reports.iter().all(ControllerReport::is_fine)
+            && withdrawn.is_empty()
+            && !registries.is_any_down(),
     ))
 }
 
@@ -74,7 +87,11 @@ async fn inspect_pods(
     Ok(report)
 }
 
-async fn inspect(cluster: &Cluster, controller: Controller) -> anyhow::Result<ControllerReport> {
+async fn inspect(
+    cluster: &Cluster,
+    cache: &CacheView,
+    controller: Controller,
+) -> anyhow::Result<ControllerReport> {
     let mut report = inspect_pods(cluster, controller).await?;
     if report.health == Health::NotInstalled {
         return Ok(report);
@@ -83,15 +100,14 @@ async fn inspect(cluster: &Cluster, controller: Controller) -> anyhow::Result<Co
         objects::inspect(cluster, &kind, &mut report).await?;
     }
     if controller == Controller::ImageCache {
-        inspect_routing(cluster, &mut report).await?;
+        inspect_routing(cluster, cache, &mut report).await;
         report.attention.extend(store_warning(cluster).await?);
         peers::inspect(cluster, &mut report).await?;
     }
     Ok(report)
 }
 
-async fn inspect_routing(cluster: &Cluster, report: &mut ControllerReport) -> anyhow::Result<()> {
-    let cache = CacheView::read(cluster).await?;
+async fn inspect_routing(cluster: &Cluster, cache: &CacheView, report: &mut ControllerReport) {
     let flaws = cache.installation.flaws(cluster).await;
     // The flaws tell the cache's health also to a caller who may not see its pods.
     if report.health == Health::Healthy || report.is_hidden {
@@ -110,7 +126,6 @@ async fn inspect_routing(cluster: &Cluster, report: &mut ControllerReport) -> an
     });
     // These come first, since they concern every image.
     report.attention.splice(..0, problems);
-    Ok(())
 }
 
 fn health(leader: &Leader, pods: Option<PodCount>) -> Health {

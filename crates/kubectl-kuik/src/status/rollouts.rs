@@ -35,12 +35,9 @@ pub fn inspect(object: &DynamicObject, report: &mut ControllerReport) {
         if let Some(ready) = conditions::find_false(&target.conditions, READY)
             && ready.reason == WAITING_FOR_READY
         {
-            let (kind, name) = (&target.reference.kind, &target.reference.name);
+            let name = target.reference.label();
             let revision = target.last_given().unwrap_or("its revision");
-            let message = format!(
-                "{kind} {name} is not healthy with {revision}: {}",
-                ready.message
-            );
+            let message = format!("{name} is not healthy with {revision}: {}", ready.message);
             problems.push(problem(WAITING_FOR_READY, message));
         }
     }

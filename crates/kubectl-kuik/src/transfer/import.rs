@@ -9,16 +9,19 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use kube::api::ListParams;
 use kuik_core::{
-    ImageRef, names,
+    names,
     record::{Record, Visibility},
-    text::some_of,
     transfer::{IMAGE_PATH, IMPORTER, TransferHeader},
 };
 use oci_registry::{Child, Manifest};
 use serde_json::json;
 use tokio_util::io::ReaderStream;
 
-use super::layout::{Layout, ListedImage};
+use super::{
+    archive,
+    entries::{Entries, ListedImage},
+    layout::{Extras, Layout},
+};
 use crate::{
     cache::{self, CachedImages, Goal, Outcome, Retention},
     cluster::Cluster,
@@ -29,11 +32,20 @@ use crate::{
 const CHUNK_BYTES: usize = 256 << 10;
 
 pub async fn import(cluster: &Cluster, flags: &ImportFlags) -> anyhow::Result<Finding> {
-    let layout = Layout::open(&flags.directory)?;
+    let (layout, _scratch) = if flags.path.is_file() {
+        archive::unpack(&flags.path).map(|(layout, scratch)| (layout, Some(scratch)))?
+    } else {
+        (Layout::open(&flags.path)?, None)
+    };
+    let entries = Entries::read(&layout)?;
     let mut headers = Vec::new();
-    for listed in chosen_images(&layout, &flags.images)? {
+    for listed in entries.choose(&flags.images)? {
         let context = format!("cannot import {}", listed.image);
-        headers.push(pack(&layout, listed, flags).await.context(context)?);
+        headers.push(
+            pack(&layout, &entries, listed, flags)
+                .await
+                .context(context)?,
+        );
     }
 
     let link = Link::open(&cluster.client, &cluster.config, IMPORTER).await?;
@@ -70,23 +82,10 @@ pub async fn import(cluster: &Cluster, flags: &ImportFlags) -> anyhow::Result<Fi
     cache::finish(cluster, outcomes, Goal::Imported, &flags.wait).await
 }
 
-/// The images that were named, or else all that the layout has.
-fn chosen_images(layout: &Layout, named: &[ImageRef]) -> anyhow::Result<Vec<ListedImage>> {
-    let mut listed = layout.images()?;
-    let wanted: Vec<_> = named.iter().map(ImageRef::pulled).collect();
-    let is_listed = |image: &ImageRef| listed.iter().any(|listed| listed.image == *image);
-    let absent = some_of(wanted.iter().filter(|image| !is_listed(image)), 3);
-    ensure!(absent.is_empty(), "the layout does not have {absent}");
-    ensure!(!listed.is_empty(), "the layout has no image");
-    if !wanted.is_empty() {
-        listed.retain(|listed| wanted.contains(&listed.image));
-    }
-    Ok(listed)
-}
-
 /// Describes an image by what the layout has of it.
 async fn pack(
     layout: &Layout,
+    entries: &Entries,
     listed: ListedImage,
     flags: &ImportFlags,
 ) -> anyhow::Result<TransferHeader> {
@@ -94,7 +93,6 @@ async fn pack(
         flags.public || listed.extras.is_some(),
         "the layout does not say who may pull it; pass --public to let every pod"
     );
-    let extras = listed.extras.unwrap_or_default();
 
     let mut record = Record::new(listed.image, listed.root.clone(), jiff::Timestamp::now());
     let root = layout.manifest(&listed.root, listed.media_type.as_deref())?;
@@ -103,6 +101,10 @@ async fn pack(
         !record.blobs.is_empty(),
         "the layout has it for no platform"
     );
+    let extras = listed.extras.unwrap_or_else(|| Extras {
+        attached: entries.attached_to(&Vec::from_iter(record.manifests.keys().cloned())),
+        ..Extras::default()
+    });
     for attached in extras.attached.roots() {
         add_tree(&mut record, layout, layout.manifest(&attached, None)?).await?;
     }

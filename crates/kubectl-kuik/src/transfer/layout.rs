@@ -41,7 +41,7 @@ pub struct Layout {
 }
 
 /// What the cache knows of an image beside its bytes.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Extras {
     pub visibility: Visibility,
@@ -50,9 +50,17 @@ pub struct Extras {
     pub attached: Attached,
 }
 
-/// An image that the layout's index lists.
-pub struct ListedImage {
-    pub image: ImageRef,
+/// What an entry is called.
+#[derive(PartialEq)]
+pub enum Name {
+    Whole(ImageRef),
+    Tag(String),
+    None,
+}
+
+/// One entry of the layout's index.
+pub struct Entry {
+    pub name: Name,
     pub root: Digest,
     pub media_type: Option<String>,
     /// A layout that another tool wrote has none.
@@ -60,9 +68,13 @@ pub struct ListedImage {
 }
 
 impl Layout {
+    pub fn is_at(root: &Path) -> bool {
+        root.join(MARKER).is_file()
+    }
+
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         ensure!(
-            root.join(MARKER).is_file(),
+            Self::is_at(root),
             "{} is not an OCI layout: it has no file {MARKER}",
             root.display()
         );
@@ -152,15 +164,23 @@ impl Layout {
         persist(file, &self.root.join(INDEX))
     }
 
-    pub fn images(&self) -> anyhow::Result<Vec<ListedImage>> {
-        let descriptors = self.index["manifests"].as_array().into_iter().flatten();
-        let mut images = Vec::new();
-        for (position, descriptor) in descriptors.enumerate() {
-            let image = ListedImage::of(descriptor)
-                .with_context(|| format!("{INDEX}: manifests[{position}]"))?;
-            images.push(image);
+    /// Lists a manifest for this process alone.
+    pub fn list(&mut self, mut descriptor: Value, name: Option<&str>) {
+        descriptor["annotations"] = json!({WHOLE_NAME: name});
+        if let Some(manifests) = self.index["manifests"].as_array_mut() {
+            manifests.push(descriptor);
         }
-        Ok(images)
+    }
+
+    pub fn entries(&self) -> anyhow::Result<Vec<Entry>> {
+        let descriptors = self.index["manifests"].as_array().into_iter().flatten();
+        let mut entries = Vec::new();
+        for (position, descriptor) in descriptors.enumerate() {
+            entries.push(
+                Entry::of(descriptor).with_context(|| format!("{INDEX}: manifests[{position}]"))?,
+            );
+        }
+        Ok(entries)
     }
 
     /// Reads a manifest. It is the cache that checks it against its digest, as it does every file.
@@ -175,20 +195,27 @@ impl Layout {
     }
 }
 
-impl ListedImage {
+impl Entry {
+    pub fn describe(&self) -> String {
+        match &self.name {
+            Name::Whole(image) => image.to_string(),
+            Name::Tag(tag) => format!("the tag {}", text::shorten(tag, 128)),
+            Name::None => self.root.to_string(),
+        }
+    }
+
     fn of(descriptor: &Value) -> anyhow::Result<Self> {
         let annotation = |key: &str| descriptor["annotations"][key].as_str();
-        let name = annotation(WHOLE_NAME)
-            .or(annotation(NAME))
-            .unwrap_or_default();
-        // A bare word is a tag, as skopeo writes it, and not an image of Docker Hub.
-        ensure!(
-            name.contains(['/', ':']),
-            "it has no whole image name in the annotation {NAME}"
-        );
-        let image: ImageRef = name
-            .parse()
-            .map_err(|why| anyhow!("{:?} is not an image: {why}", text::shorten(name, 300)))?;
+        let name = match annotation(WHOLE_NAME).or(annotation(NAME)) {
+            None => Name::None,
+            // A bare word is a tag, as skopeo writes it, and not an image of Docker Hub.
+            Some(tag) if !tag.contains(['/', ':']) => Name::Tag(tag.into()),
+            Some(name) => {
+                let invalid =
+                    |why| anyhow!("{:?} is not an image: {why}", text::shorten(name, 300));
+                Name::Whole(name.parse::<ImageRef>().map_err(invalid)?.pulled())
+            }
+        };
         let root = descriptor["digest"].as_str().unwrap_or_default().parse()?;
         let extras = match annotation(EXTRAS) {
             Some(json) => serde_json::from_str(json)
@@ -197,7 +224,7 @@ impl ListedImage {
             None => None,
         };
         Ok(Self {
-            image: image.pulled(),
+            name,
             root,
             media_type: descriptor["mediaType"].as_str().map(Into::into),
             extras,
@@ -205,7 +232,7 @@ impl ListedImage {
     }
 }
 
-fn read_file(path: &Path, limit: Limit) -> anyhow::Result<Vec<u8>> {
+pub fn read_file(path: &Path, limit: Limit) -> anyhow::Result<Vec<u8>> {
     File::open(path)
         .and_then(|file| limit.read(file))
         .with_context(|| format!("cannot read {}", path.display()))
@@ -227,11 +254,11 @@ mod tests {
 
     const DIGEST: &str = "sha256:44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a";
 
-    fn images_in(index: &str) -> anyhow::Result<Vec<ListedImage>> {
+    fn images_in(index: &str) -> anyhow::Result<Vec<Entry>> {
         let directory = tempfile::tempdir()?;
         fs::write(directory.path().join(MARKER), "{}")?;
         fs::write(directory.path().join(INDEX), index)?;
-        Layout::open(directory.path())?.images()
+        Layout::open(directory.path())?.entries()
     }
 
     /// This is what a release has exported. Every later version must read it, however an editor has
@@ -253,7 +280,7 @@ mod tests {
             format!("\u{feff}{}\r\n", index.replace('\n', "\r\n")),
         ] {
             let listed = images_in(&saved).unwrap().remove(0);
-            assert_eq!(listed.image.to_string(), "r.example/a:1");
+            assert_eq!(listed.describe(), "r.example/a:1");
             assert_eq!(listed.root.as_str(), DIGEST);
             let extras = listed.extras.unwrap();
             assert_eq!(extras.visibility, Visibility::Private);
@@ -263,9 +290,9 @@ mod tests {
     }
 
     #[test]
-    fn a_bare_tag_or_a_digest_that_climbs_is_refused_with_its_place() {
+    fn a_bad_name_or_a_digest_that_climbs_is_refused_with_its_place() {
         for (name, digest, why) in [
-            ("latest", DIGEST, "whole image name"),
+            ("r.example/A:1", DIGEST, "is not an image"),
             ("a:1", "sha256:../../x", "a digest is"),
         ] {
             let index = json!({"manifests": [{"digest": digest, "annotations": {NAME: name}}]});

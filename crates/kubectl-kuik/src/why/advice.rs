@@ -1,12 +1,14 @@
 //! What to try next for one container's image. Nothing here does I/O.
 
 use cache_client::route::{Cover, Exclusion, NodeOnly, Obstacle};
-use kuik_core::api::cache::NAMESPACE_LIMIT;
 use kuik_core::{
-    api::cache::CachedImage,
+    api::cache::{CachedImage, NAMESPACE_LIMIT},
     conditions::{self, READY},
+    rewrite::{MOVE_REFUSED, PULL_ERROR_HIDDEN},
+    text::some_of,
 };
 
+use super::{PodEvent, cause::Cause};
 use crate::routing::{Installation, Routing, Subject};
 
 const SERVED: &str = "nothing: the image is served with or without its registry";
@@ -22,10 +24,87 @@ pub struct Situation<'a> {
     /// The webhook's answer, if the caller may not read the cache's objects.
     pub told: Option<Cover>,
     pub has_alternates: bool,
+    /// Whether the cache has found the image's registry down.
+    pub is_registry_down: bool,
+    pub events: &'a [PodEvent],
 }
 
 impl Situation<'_> {
     pub fn advice(&self) -> String {
+        self.against_cause().unwrap_or_else(|| self.by_cover())
+    }
+
+    /// The latest of kuik's events with this reason.
+    fn event(&self, reason: &str) -> Option<&str> {
+        let event = self.events.iter().rfind(|event| event.reason == reason)?;
+        Some(&event.message)
+    }
+
+    fn cause(&self) -> Option<Cause> {
+        let failure = self.subject.slot.status(self.subject.pod)?.pull_failure()?;
+        let image = self.subject.image.to_string();
+        let hidden = self
+            .event(PULL_ERROR_HIDDEN)
+            .filter(|message| message.contains(&image));
+        Some(match Cause::of(failure, hidden) {
+            // A refusal in an outage is the cache's, which goes by the registry's last answer.
+            Cause::Login | Cause::Unknown if self.is_registry_down => Cause::NoAnswer,
+            cause => cause,
+        })
+    }
+
+    /// The advice for a failure that it would not help to cache the image for.
+    fn against_cause(&self) -> Option<String> {
+        let cause = self.cause()?;
+        if self.event(MOVE_REFUSED).is_some() {
+            return Some(format!(
+                "an admission rule keeps this pod's image from being changed, as its event {MOVE_REFUSED} \
+                 says: mend what that names, or replace the pod"
+            ));
+        }
+        match cause {
+            Cause::Policy => Some(
+                "the node's signature policy refuses it: sign the image, or change that policy"
+                    .into(),
+            ),
+            Cause::Login if !self.subject.is_rewritten() => Some(self.against_refusal()),
+            _ => None,
+        }
+    }
+
+    fn pull_secrets(&self) -> String {
+        let identity = self.subject.pod.spec.pull_identity(self.subject.namespace);
+        some_of(&identity.secrets, 3)
+    }
+
+    fn against_refusal(&self) -> String {
+        let registry = self.subject.image.repo().registry();
+        match self.pull_secrets().as_str() {
+            "" => format!(
+                "{registry} wants a login, and the pod has no pull secret: check the image's name, and give \
+                 the pod or its ServiceAccount one"
+            ),
+            secrets => format!(
+                "{registry} refuses the pull secret {secrets}: check the image's name, and renew that login"
+            ),
+        }
+    }
+
+    /// For a private image that the cache has, and does not give to this pod.
+    fn against_missing_grant(&self, obstacle: &Obstacle) -> String {
+        match self.cause() {
+            Some(Cause::NoAnswer) => format!(
+                "{obstacle}, and its registry cannot be asked now: give the pod a pull secret that was \
+                 accepted before, which status.access of the CachedImage lists, or wait for the registry"
+            ),
+            Some(Cause::NotFound) => format!(
+                "its registry no longer has it, and the cached copy is private: {CREDENTIALS_ADVICE}"
+            ),
+            _ => format!("{obstacle}: {CREDENTIALS_ADVICE}"),
+        }
+    }
+
+    fn by_cover(&self) -> String {
         match self.installation {
             Installation::Absent => self.without_cache().into(),
             Installation::NoWebhook => self.against(&Obstacle::Excluded(Exclusion::NoWebhook)),
@@ -74,9 +153,10 @@ impl Situation<'_> {
                 format!("{obstacle}, so the image needs its registry: run kubectl kuik status")
             }
             Obstacle::StillFilling => format!("{obstacle}; until then it needs its registry"),
-            Obstacle::CredentialsRefused
-            | Obstacle::CredentialsUnchecked
-            | Obstacle::NodeOnly(NodeOnly::Login) => format!("{obstacle}: {CREDENTIALS_ADVICE}"),
+            Obstacle::CredentialsRefused | Obstacle::CredentialsUnchecked => {
+                self.against_missing_grant(obstacle)
+            }
+            Obstacle::NodeOnly(NodeOnly::Login) => format!("{obstacle}: {CREDENTIALS_ADVICE}"),
             Obstacle::OtherNamespace => format!(
                 "{obstacle}: push it to a registry, or run it once on a node that can pull it"
             ),
@@ -140,6 +220,8 @@ impl Situation<'_> {
     fn without_cache(&self) -> &'static str {
         if self.is_failing() && self.has_alternates {
             "read the pod's events for what each alternate answered"
+        } else if self.cause() == Some(Cause::NotFound) {
+            "its registry does not have it: check the tag, push it again, or bring it with kubectl kuik import"
         } else if self.is_failing() {
             "list an equivalent repository in an AlternateImageSource, or bring the image with \
              kubectl kuik import"

@@ -1,6 +1,7 @@
 //! `kubectl kuik why`: the story of a pod's images.
 
 mod advice;
+mod cause;
 mod story;
 mod target;
 
@@ -37,6 +38,12 @@ struct Report {
     unseen: Vec<String>,
 }
 
+/// What one of kuik's controllers has said of the pod.
+pub struct PodEvent {
+    reason: String,
+    message: String,
+}
+
 pub async fn run(cluster: &Cluster, target: &str) -> anyhow::Result<Finding> {
     let (pod, cache, sources) = tokio::try_join!(
         target::find(cluster, target),
@@ -53,17 +60,21 @@ pub async fn run(cluster: &Cluster, target: &str) -> anyhow::Result<Finding> {
         unseen.insert(0, routing::HIDDEN.into());
         admitted = Some(dry_run::pod_of(cluster, &origin_of(cluster, &pod)).await);
     }
+    let events = events(cluster, &pod).await?;
     let tell = |named: NamedImage| {
         let told = admitted
             .as_ref()
             .map(|admitted| dry_run::explained_cover(&cluster.namespace, admitted, &named.written));
-        story::tell(&cache, &sources, &pod, &named, told)
+        story::tell(&cache, &sources, &pod, &events, &named, told)
     };
     let report = Report {
         pod: format!("{}/{name}", cluster.namespace),
         node: pod.spec.node_name.clone(),
         containers: images::named_by(&pod).map(tell).collect(),
-        events: events(cluster, &pod).await?,
+        events: events
+            .iter()
+            .map(|event| format!("{}: {}", event.reason, event.message))
+            .collect(),
         unseen,
     };
     output::show(cluster.format, &report, |_| for_people(&report))?;
@@ -84,7 +95,7 @@ fn origin_of(cluster: &Cluster, pod: &Pod) -> Origin {
     }
 }
 
-async fn events(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Vec<String>> {
+async fn events(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Vec<PodEvent>> {
     let Some(uid) = pod.uid() else {
         return Ok(Vec::new());
     };
@@ -97,16 +108,16 @@ async fn events(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Vec<String>> {
         .items;
     events.sort_by_key(|event| event.last_timestamp.clone());
 
-    let mut lines = Vec::new();
+    let mut ours = Vec::new();
     for event in events {
         let is_ours = event
             .reporting_component
             .is_some_and(|name| name.starts_with("kuik-"));
         if is_ours && let (Some(reason), Some(message)) = (event.reason, event.message) {
-            lines.push(format!("{reason}: {message}"));
+            ours.push(PodEvent { reason, message });
         }
     }
-    Ok(lines)
+    Ok(ours)
 }
 
 fn for_people(report: &Report) -> String {

@@ -1,6 +1,9 @@
 //! What has happened to one container's image. Nothing here does I/O.
 
-use cache_client::route::{Cover, Exclusion, Moves, RewritePolicy};
+use cache_client::{
+    registries::RegistryState,
+    route::{Cover, Exclusion, Moves, RewritePolicy},
+};
 use image_usage::{
     images::{NamedImage, Place, Slot},
     pods::Pod,
@@ -17,7 +20,7 @@ use kuik_core::{
 use serde::Serialize;
 use serde_json::Value;
 
-use super::advice::Situation;
+use super::{PodEvent, advice::Situation};
 use crate::{
     routing::{CacheView, Installation, Subject},
     sources::Sources,
@@ -43,6 +46,7 @@ pub fn tell(
     cache: &CacheView,
     sources: &Sources,
     pod: &Pod,
+    events: &[PodEvent],
     named: &NamedImage,
     told: Option<Cover>,
 ) -> Story {
@@ -82,7 +86,11 @@ pub fn tell(
         image: &image,
     };
     story.rewrite = describe_rewrite(subject, &cache.installation);
+    let registries = RegistryState::of_each(cache.objects.values());
+    let registry = registries.get(image.repo().registry());
     let situation = Situation {
+        events,
+        is_registry_down: registry.and_then(RegistryState::down).is_some(),
         subject,
         installation: &cache.installation,
         object,

@@ -337,6 +337,8 @@ pub struct CachedImageStatus {
     /// The platforms that upstream offers and that are not cached, up to 64.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_platforms: Vec<String>,
+    /// The pulls of it that the cache has served in its registry's latest outage.
+    pub rescues: Option<Rescues>,
     /// How many referrers are not cached, since a manifest has more than 64. Signatures are kept first.
     pub referrers_left_out: Option<i64>,
     /// The bytes that it takes, some of which it may share with other images.
@@ -368,6 +370,15 @@ pub struct CachedImageStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]
     pub conditions: Vec<Condition>,
+}
+
+/// Pulls that were served while their registry was failing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Rescues {
+    /// How many.
+    pub pulls: i64,
+    /// When the last of them were counted.
+    pub last: Time,
 }
 
 /// The content that a held tag has moved to. While it has not moved, this is empty.

@@ -20,6 +20,13 @@ use crate::{
 
 /// A node may be created with this taint, which is lifted once pulls through its proxy work.
 pub const STARTUP_TAINT: &str = "kuik.enix.io/proxy-not-ready";
+/// The same under a key by which the cluster autoscaler knows that it will go.
+pub const AUTOSCALER_STARTUP_TAINT: &str =
+    "startup-taint.cluster-autoscaler.kubernetes.io/kuik-proxy-not-ready";
+/// How a node comes to keep its layers. From 2.1 on, the first setting alone has containerd pull by its
+/// transfer service. That reads no list as `config_path`, and so no mirror or authority in one.
+pub const KEEP_LAYERS: &str = "set containerd's discard_unpacked_layers = false, and with it either one \
+                               directory as its config_path or use_local_image_pull = true";
 /// The label of a node's zone, which its ImagePeer has too.
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 

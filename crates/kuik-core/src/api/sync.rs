@@ -250,6 +250,13 @@ pub struct ClusterRef {
     pub name: String,
 }
 
+impl ClusterRef {
+    /// How messages name a target.
+    pub fn label(&self) -> String {
+        format!("{} {}", self.kind, self.name)
+    }
+}
+
 /// Where the package is.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::anyhow;
+use kuik_core::api::peer::KEEP_LAYERS;
 use kuik_core::text::some_of;
 use node_runtime::cri::{Image, Runtime};
 
@@ -162,7 +163,7 @@ impl Sweep<'_> {
         if without_layers > 0 {
             self.report.warn(&format!(
                 "{without_layers} images were kept unscanned, because containerd no longer has \
-                 their layers; set its discard_unpacked_layers to false"
+                 their layers; {KEEP_LAYERS}"
             ));
         }
         self.remove(removals).await?;

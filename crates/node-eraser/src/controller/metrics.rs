@@ -1,12 +1,29 @@
 //! The eraser's own metrics. Those that Eraser has keep their names.
 
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
 use controller_kit::metrics::{Counter, Metrics};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kuik_core::api::eraser::{ImageJobStatus, Tally, phase};
+use kuik_core::{
+    api::eraser::{ImageJobStatus, Tally, phase},
+    expiring::ExpiringMap,
+};
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 
+use super::results::FILTERED;
+use crate::task::SUCCEEDED;
+
+/// A node that has failed is named for as long as the alert about it lasts.
+const NAMED_FOR: Duration = Duration::from_secs(3600);
+
 pub struct Counters {
+    /// What is said of each node that has failed of late, by its name.
+    failed_nodes: Arc<Mutex<ExpiringMap<String, String>>>,
     images_removed: Counter,
     bytes_removed: Counter,
     images_vulnerable: Counter,
@@ -24,7 +41,13 @@ impl Counters {
             "How long a job took",
             durations.clone(),
         );
+        let failed_nodes = Arc::<Mutex<ExpiringMap<String, String>>>::default();
+        let (recent, problems) = (failed_nodes.clone(), metrics.problems.clone());
+        metrics.before_scrape(move || {
+            problems.name("eraser-node-failed", recent.lock().values(Instant::now()));
+        });
         Self {
+            failed_nodes,
             images_removed: metrics.add("images_removed_run", "Images removed"),
             bytes_removed: metrics.add(
                 "kuik_node_eraser_removed_bytes",
@@ -58,6 +81,17 @@ impl Counters {
         );
         advance(&self.nodes_succeeded, old.succeeded, new.succeeded);
         advance(&self.nodes_failed, old.failed, new.failed);
+        for node in &new.report.nodes {
+            if new.failed > old.failed && ![SUCCEEDED, FILTERED].contains(&node.reason.as_str()) {
+                let subject = format!("{} ({})", node.name, node.reason);
+                self.failed_nodes.lock().insert(
+                    node.name.clone(),
+                    subject,
+                    Instant::now(),
+                    NAMED_FOR,
+                );
+            }
+        }
 
         if new.phase != phase::RUNNING
             && let Some(Time(started)) = new.start_time

@@ -8,6 +8,7 @@ mod cause;
 mod config;
 mod config_file;
 mod config_versions;
+mod inherited;
 mod job;
 mod last_copy;
 mod launch;
@@ -25,16 +26,14 @@ mod withdrawn;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use clap::Args;
 use controller_kit::{
     Controller, Process,
     flags::ControllerFlags,
     queue::{Passes, Queue},
-    secrets,
     watch::{Cache, Key, is_edited},
 };
-use image_usage::pods::Pod;
 use kube::{Api, runtime::watcher};
 use registry_access::{
     RegistryFlags,
@@ -44,6 +43,7 @@ use withdrawals::Withdrawals;
 
 use self::{
     config_file::ConfigFile,
+    inherited::Inherited,
     job::JobReconciler,
     last_copy::LastCopies,
     launch::Launcher,
@@ -53,7 +53,7 @@ use self::{
     placement::Node,
     results::is_finished,
     schedule::Scheduler,
-    template::{Images, Templates},
+    template::{Agents, Templates},
     withdrawn::WithdrawalJobs,
 };
 
@@ -71,7 +71,8 @@ pub struct Flags {
     /// The image of the agent's pods [default: that of the pod --pod-name]
     #[arg(long, value_name = "IMAGE", required_unless_present = "pod_name")]
     agent_image: Option<String>,
-    /// The pod that this controller runs in
+    /// The pod that this controller runs in. The agents get its pull secrets, its proxy and its volume
+    /// called authorities
     #[arg(long, value_name = "NAME")]
     pod_name: Option<String>,
     /// The image that Trivy is copied from, unless the configuration names one
@@ -81,6 +82,9 @@ pub struct Flags {
         default_value = "ghcr.io/aquasecurity/trivy:0.70.0"
     )]
     trivy_image: String,
+    /// The SELinux type of the agents' containers, unless the configuration has seLinuxOptions
+    #[arg(long = "agent-selinux-type", value_name = "TYPE")]
+    agent_se_linux_type: Option<String>,
     #[command(flatten)]
     pub clouds: CloudFlags,
     #[command(flatten)]
@@ -113,9 +117,15 @@ impl Eraser {
         let templates = Templates {
             gate,
             process: process.clone(),
-            images: Images {
-                agent: agent_image(&process, flags).await?,
-                trivy: flags.trivy_image.clone(),
+            agents: Agents {
+                inherited: Inherited::read(
+                    &process,
+                    flags.pod_name.as_deref(),
+                    flags.agent_image.as_deref(),
+                )
+                .await?,
+                trivy_image: flags.trivy_image.clone(),
+                se_linux_type: flags.agent_se_linux_type.clone(),
             },
             lists: lists.clone(),
             withdrawals: withdrawals.clone(),
@@ -289,21 +299,4 @@ impl Controller for Eraser {
         let withdrawals = self.process.shutdown.run_until_cancelled(withdrawals);
         tokio::join!(lists, jobs, schedule, withdrawals);
     }
-}
-
-/// The agent is the same binary. By default it has the controller's own image, so whoever sets that
-/// sets both.
-async fn agent_image(process: &Process, flags: &Flags) -> anyhow::Result<String> {
-    if let Some(image) = &flags.agent_image {
-        return Ok(image.clone());
-    }
-    let name = flags.pod_name.as_deref().unwrap_or_default();
-    let pod: Pod = secrets::read(&process.client, &process.namespace, name)
-        .await
-        .map_err(|why| anyhow!(why))?;
-    let mut containers = pod.spec.containers();
-    let (.., own) = containers
-        .find(|(.., container)| container.name == "controller")
-        .context("the pod has no container called controller; pass --agent-image")?;
-    Ok(own.image.clone())
 }

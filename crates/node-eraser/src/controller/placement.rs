@@ -91,12 +91,14 @@ impl Node {
         }
     }
 
-    /// The agent runs on Linux only, so Windows nodes are always left out.
+    /// The agent runs on Linux only, so Windows nodes are always left out. So are virtual nodes, which keep
+    /// no images.
     pub fn is_selected(&self, config: &Config) -> bool {
         if self
             .labels
             .get("kubernetes.io/os")
             .is_some_and(|os| os == "windows")
+            || image_usage::nodes::is_virtual(&self.labels)
         {
             return false;
         }

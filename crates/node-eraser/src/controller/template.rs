@@ -22,6 +22,7 @@ use withdrawals::Withdrawals;
 use super::{
     cause,
     config::{Component, Config, Manager},
+    inherited::Inherited,
     last_copy::LastCopies,
     pod::{SCANNER_INIT, push},
     quantity::Quantity,
@@ -32,14 +33,16 @@ use crate::task::{ScannerConfig, Task};
 /// The task reaches the agent in one environment variable, which Linux limits to 128 KiB.
 const MAX_TASK_BYTES: usize = 120 << 10;
 
-pub struct Images {
-    pub agent: String,
-    pub trivy: String,
+/// What the agents' pods have whatever the configuration says, or unless it says otherwise.
+pub struct Agents {
+    pub inherited: Inherited,
+    pub trivy_image: String,
+    pub se_linux_type: Option<String>,
 }
 
 pub struct Templates {
     pub process: Process,
-    pub images: Images,
+    pub agents: Agents,
     pub lists: Cache<ImageList>,
     pub withdrawals: Withdrawals,
     pub last_copies: LastCopies,
@@ -91,7 +94,7 @@ impl Templates {
         };
         let object = json!({
             "metadata": {"name": name, "ownerReferences": [job.owner_ref(&())]},
-            "template": build(job, &task, config, &self.images),
+            "template": build(job, &task, config, &self.agents),
         });
         match api
             .create(&PostParams::default(), &serde_json::from_value(object)?)
@@ -158,7 +161,7 @@ fn is_of_another_job(template: &PodTemplate, job: &ImageJob) -> bool {
     owners.any(|owner| owner.kind == "ImageJob" && Some(&owner.uid) != job.metadata.uid.as_ref())
 }
 
-fn build(job: &ImageJob, task: &Task, config: &Config, images: &Images) -> Value {
+fn build(job: &ImageJob, task: &Task, config: &Config, agents: &Agents) -> Value {
     let manager = &config.manager;
     let pull_secrets: Vec<_> = manager
         .pull_secrets
@@ -174,11 +177,11 @@ fn build(job: &ImageJob, task: &Task, config: &Config, images: &Images) -> Value
         "imagePullSecrets": pull_secrets,
         "containers": [{
             "name": "agent",
-            "image": images.agent,
+            "image": agents.inherited.image,
             "args": ["agent"],
             "env": [{"name": "KUIK_TASK", "value": escaped_task}],
             "resources": resources(job, task, config),
-            "securityContext": security_context(manager),
+            "securityContext": security_context(manager, agents),
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }],
     });
@@ -187,22 +190,27 @@ fn build(job: &ImageJob, task: &Task, config: &Config, images: &Images) -> Value
         add_scanner(
             &mut spec,
             scanner,
-            image.as_ref().unwrap_or(&images.trivy),
+            image.as_ref().unwrap_or(&agents.trivy_image),
             manager,
         );
     }
+    agents.inherited.add_to(&mut spec);
     json!({"metadata": {"labels": manager.additional_pod_labels}, "spec": spec})
 }
 
 /// The runtime's socket belongs to root. No capability is needed beside that.
-fn security_context(manager: &Manager) -> Value {
+fn security_context(manager: &Manager, agents: &Agents) -> Value {
+    let se_linux_options = match (&manager.se_linux_options, &agents.se_linux_type) {
+        (None, Some(kind)) => json!({"type": kind}),
+        (configured, _) => json!(configured),
+    };
     json!({
         "runAsUser": 0,
         "allowPrivilegeEscalation": false,
         "readOnlyRootFilesystem": true,
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
-        "seLinuxOptions": manager.se_linux_options,
+        "seLinuxOptions": se_linux_options,
     })
 }
 
@@ -232,7 +240,7 @@ fn add_scanner(spec: &mut Value, scanner: &ScannerConfig, image: &str, manager: 
         "image": image,
         "command": ["cp", "/usr/local/bin/trivy", "/tools/trivy"],
         "volumeMounts": [{"name": "tools", "mountPath": "/tools"}],
-        "securityContext": security_context(manager),
+        "securityContext": spec["containers"][0]["securityContext"],
     }]);
 }
 

@@ -11,19 +11,19 @@ mod block;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    fs::{self, File, Permissions},
-    io::{self, ErrorKind, Write},
+    fs::{self, File},
+    io::{self, ErrorKind},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use kuik_core::bounded::Limit;
-use tempfile::NamedTempFile;
+
+use crate::files::{NEW_FILE_MODE, names_in, replace_file};
 
 const DEFAULT: &str = "_default";
 const HOSTS_FILE: &str = "hosts.toml";
 const MAX_FILE: Limit = Limit::kibibytes(64);
-const NEW_FILE_MODE: u32 = 0o644;
 
 /// Where containerd looks for a registry's settings.
 #[derive(Clone)]
@@ -155,19 +155,6 @@ fn configure_registry(directory: &Path, mirror: Mirror, inherited: &[String]) ->
     }
 }
 
-/// containerd may read the file at any moment, so it is replaced in one step.
-fn replace_file(path: &Path, text: &str, mode: u32) -> io::Result<()> {
-    let directory = path.parent().ok_or(ErrorKind::NotFound)?;
-    // The error of `tempfile` names a random path, which would make each failure read as a new one.
-    let mut file = NamedTempFile::new_in(directory).map_err(|error| error.kind())?;
-    file.write_all(text.as_bytes())?;
-    file.as_file()
-        .set_permissions(Permissions::from_mode(mode))?;
-    file.as_file().sync_all()?;
-    file.persist(path).map_err(|failure| failure.error)?;
-    Ok(())
-}
-
 /// Whether a registry's directory holds anything but a file that we have made.
 fn has_user_settings(directory: &Path) -> io::Result<bool> {
     match &names_in(directory)?[..] {
@@ -183,20 +170,6 @@ fn has_user_settings(directory: &Path) -> io::Result<bool> {
 
 fn read_hosts_file(path: &Path) -> io::Result<String> {
     String::from_utf8(MAX_FILE.read(File::open(path)?)?).map_err(io::Error::other)
-}
-
-/// The names in a directory, in order. One that does not exist has none.
-fn names_in(directory: &Path) -> io::Result<Vec<String>> {
-    let entries = match fs::read_dir(directory) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
-    let mut names = Vec::new();
-    for entry in entries {
-        names.extend(entry?.file_name().into_string());
-    }
-    names.sort();
-    Ok(names)
 }
 
 #[cfg(test)]

@@ -17,7 +17,6 @@ use serde_json::{Value, json};
 
 use super::{
     api::Cluster,
-    client,
     kubeconfig::{self, Access},
     permissions::Permissions,
     reference::ClusterKind,
@@ -110,7 +109,7 @@ impl Connector {
 
     /// Many resources may have one target. Their passes share its connections.
     async fn client_for(&self, target: &ClusterRef) -> Result<Arc<Client>, String> {
-        let config = self.config_for(target).await?;
+        let mut config = self.config_for(target).await?;
         let settings = json!([
             target,
             config.cluster_url.to_string(),
@@ -124,7 +123,9 @@ impl Connector {
         if let Some(client) = self.clients.get(&key) {
             return Ok(client);
         }
-        let client = client::build(config).await?;
+        // Each target has a backoff of its own, and a broken aggregated API should fail at once.
+        config.default_retry = false;
+        let client = cluster_client::build(config, cluster_client::UNLIMITED).await?;
         Ok(self.clients.get_or_make(key, || client))
     }
 

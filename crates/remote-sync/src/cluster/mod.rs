@@ -8,7 +8,6 @@ mod api;
 mod apply;
 mod check;
 mod claims;
-mod client;
 mod compare;
 mod connect;
 mod desired;

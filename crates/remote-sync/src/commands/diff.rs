@@ -95,8 +95,10 @@ impl Comparison {
 
 async fn compare(flags: &Flags) -> Result<Comparison> {
     let config =
-        controller_kit::load_config(flags.kubeconfig.as_deref(), flags.context.as_deref()).await?;
-    let client = controller_kit::client(config.clone(), API_REQUESTS_AT_ONCE)?;
+        controller_kit::load_own_config(flags.kubeconfig.as_deref(), flags.context.as_deref())
+            .await?;
+    let client = cluster_client::build(config.clone(), API_REQUESTS_AT_ONCE).await;
+    let client = client.map_err(|why| anyhow!("cannot use the kubeconfig: {why}"))?;
     let namespace = flags
         .namespace
         .as_ref()
@@ -115,7 +117,7 @@ async fn compare(flags: &Flags) -> Result<Comparison> {
     let mut cluster = connector
         .connect(&target, namespace)
         .await
-        .map_err(|why| anyhow!("{}: {why}", targets::label(&target)))?;
+        .map_err(|why| anyhow!("{}: {why}", target.label()))?;
     let inventories = Api::namespaced(client.clone(), &flags.controller_namespace);
     let inventory = Inventory::load(inventories, &owner, &target).await;
     let inventory = inventory.context("cannot read the target's inventory")?;

@@ -23,7 +23,6 @@ use crate::{
         Claim, Claimants, Cluster, Connect, Evidence, OtherOwners, Wanted,
         inventory::{Inventories, Inventory, short_uid},
     },
-    inputs::targets::label,
     package::{Id, Release},
 };
 
@@ -247,7 +246,7 @@ fn require_every_release(
         .iter()
         .find(|target| resolution.release(target).is_none())
     {
-        Some(target) => bail!("it is not known what {} is to have", label(target)),
+        Some(target) => bail!("it is not known what {} is to have", target.label()),
         None => Ok(()),
     }
 }

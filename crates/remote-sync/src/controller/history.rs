@@ -53,7 +53,7 @@ fn record_revision(
             digest: digest.clone(),
             values: values.clone(),
             // The API server keeps whole seconds.
-            applied_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+            applied_at: Time(kuik_core::duration::whole_second(now)),
         };
         history.insert(0, applied);
     }

@@ -1,17 +1,15 @@
 //! The metrics that are particular to remote sync.
 
 use controller_kit::{
-    metrics::{Counter, Gauge, Labelled, Metrics},
+    metrics::{Counter, Gauge, Labelled, Metrics, label_value},
     watch::Key,
 };
 use kuik_core::{
     api::rollout::{SOAKING, WAITING_FOR_APPROVAL},
     conditions::{self, READY},
-    text::shorten,
 };
 
 use super::{dependencies::Resources, status::has_failed_as_a_whole};
-use crate::inputs::targets::label;
 
 /// Each failed revision has a series of its own, up to this many.
 const MAX_FAILED_SERIES: usize = 100;
@@ -49,7 +47,9 @@ impl TargetPasses {
 pub fn export_targets(metrics: &Metrics, resources: Resources) {
     let targets: Labelled<Gauge, 1> =
         metrics.add("kuik_remote_sync_targets", "Targets, by readiness");
+    let problems = metrics.problems.clone();
     metrics.before_scrape(move || {
+        let mut names = Vec::new();
         let mut total = 0;
         let mut ready = 0;
         let mut waiting = 0;
@@ -65,9 +65,22 @@ pub fn export_targets(metrics: &Metrics, resources: Resources) {
                     .is_some_and(|ready| [SOAKING, WAITING_FOR_APPROVAL].contains(&&*ready.reason))
                 {
                     waiting += i64::from(aggregated.total - aggregated.ready);
+                    continue;
+                }
+                for target in &status.targets {
+                    if has_failed_as_a_whole(status)
+                        || !conditions::is_true(&target.conditions, READY)
+                    {
+                        names.push(format!(
+                            "{} of {}",
+                            target.reference.label(),
+                            Key::of(&*resource)
+                        ));
+                    }
                 }
             }
         }
+        problems.name("target-not-ready", names);
         let not_ready = total - ready - waiting;
         for (state, count) in [("true", ready), ("waiting", waiting), ("false", not_ready)] {
             targets.get_or_create(&[("ready", state.into())]).set(count);
@@ -81,18 +94,20 @@ pub fn export_unavailable_packages(metrics: &Metrics, resources: Resources) {
         "kuik_remote_sync_unavailable_packages",
         "RemoteRootSyncSets whose package cannot be pulled, or fails its verification",
     );
+    let problems = metrics.problems.clone();
     metrics.before_scrape(move || {
-        let mut count = 0;
+        let mut names = Vec::new();
         for resource in resources.values() {
             if !resource.spec.suspend
                 && let Some(status) = &resource.status
                 && let Some(ready) = conditions::find_false(&status.conditions, READY)
                 && matches!(ready.reason.as_str(), "PullFailed" | "VerificationError")
             {
-                count += 1;
+                let package = &resource.spec.template.oci.repository;
+                names.push(format!("{} ({package})", Key::of(&*resource)));
             }
         }
-        unavailable.set(count);
+        unavailable.set(problems.name("package-unavailable", names));
     });
 }
 
@@ -115,7 +130,7 @@ pub fn export_failed_revisions(metrics: &Metrics, resources: Resources) {
                     ("resource", Key::of(&*resource).to_string()),
                     ("revision", label_value(revision)),
                     ("images", label_value(&failure.images.join(", "))),
-                    ("target", label_value(&label(&failure.target))),
+                    ("target", label_value(&failure.target.label())),
                     ("cause", label_value(&failure.message)),
                 ]);
             }
@@ -126,9 +141,4 @@ pub fn export_failed_revisions(metrics: &Metrics, resources: Resources) {
             failed.get_or_create(labels).set(1);
         }
     });
-}
-
-/// The encoder escapes nothing, and one stray quote would spoil the whole page.
-fn label_value(text: &str) -> String {
-    shorten(text, 300).replace(|c: char| c == '"' || c == '\\' || c.is_control(), " ")
 }

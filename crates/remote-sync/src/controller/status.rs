@@ -21,7 +21,7 @@ use super::{
     target_state::{APPLIED, IN_PROGRESS, TargetState},
     waves::Hold,
 };
-use crate::{inputs::targets::label, package::NamedRevision};
+use crate::package::NamedRevision;
 
 const SUSPENDED: &str = "Suspended";
 const TARGET_FAILED: &str = "TargetFailed";
@@ -160,7 +160,7 @@ impl Report {
         let cause = behind.first().map(|(state, _)| *state);
         let phrases = behind
             .iter()
-            .map(|(state, target)| format!("[{}: {}]", label(target), state.message()));
+            .map(|(state, target)| format!("[{}: {}]", target.label(), state.message()));
         let phrases = some_of(phrases, 3);
 
         let mut reason = worst.ready_reason();

@@ -21,7 +21,7 @@ use super::{
     status::{MAX_TARGET_MESSAGE_LEN, target_status},
 };
 use crate::{
-    inputs::{targets::label, values::Releases},
+    inputs::values::Releases,
     package::{NamedRevision, Revision},
 };
 
@@ -132,7 +132,7 @@ pub fn failures(
                 target,
                 values: release.revision.values.clone(),
                 message: shorten(why, MAX_TARGET_MESSAGE_LEN).into(),
-                failed_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+                failed_at: Time(kuik_core::duration::whole_second(now)),
             };
             failures.insert(0, failure);
         }
@@ -156,7 +156,7 @@ pub fn describe(failure: &FailedRevision) -> String {
     if !failure.images.is_empty() {
         revision += &format!(" with {}", failure.images.join(", "));
     }
-    let target = label(&failure.target);
+    let target = failure.target.label();
     format!("{revision} has failed on {target}: {}", failure.message)
 }
 

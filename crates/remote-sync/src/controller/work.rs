@@ -6,8 +6,6 @@ use controller_kit::watch::Key;
 use derive_more::Display;
 use kuik_core::api::sync::ClusterRef;
 
-use crate::inputs::targets::label;
-
 /// The results of several targets are gathered for this long, which bounds the rate of status
 /// writes.
 pub const GATHER_DELAY: Duration = Duration::from_millis(250);
@@ -20,6 +18,6 @@ pub enum Work {
     /// Give its targets their orders, and write its status.
     Plan(Key),
     /// Carry out the order of one target.
-    #[display("{_0} to {}", label(_1))]
+    #[display("{_0} to {}", _1.label())]
     Target(Key, ClusterRef),
 }

@@ -15,11 +15,6 @@ const MAX_TARGETS: usize = 500;
 /// The wave of each target.
 pub type Waves = BTreeMap<ClusterRef, i32>;
 
-/// How messages name a target.
-pub fn label(target: &ClusterRef) -> String {
-    format!("{} {}", target.kind, target.name)
-}
-
 /// A target that is both named and selected is in the lowest of its waves.
 pub async fn resolve(
     connector: &Connector,

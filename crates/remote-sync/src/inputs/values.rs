@@ -22,7 +22,6 @@ use kuik_core::{
     names::is_object_name,
 };
 
-use super::targets::label;
 use crate::{
     cluster::Connector,
     package::{Package, Release, Text, Texts, Values, Variant, is_namespace_name, is_value_name},
@@ -73,7 +72,7 @@ impl Releases {
                 Some(known) => known.clone(),
                 None => match Release::new(digest.clone(), package.clone(), variant) {
                     Ok(release) => Arc::new(release),
-                    Err(why) => return Err(unusable(format!("{}: {why}", label(&target)))),
+                    Err(why) => return Err(unusable(format!("{}: {why}", target.label()))),
                 },
             };
             by_target.insert(target, release);
@@ -112,7 +111,7 @@ pub async fn read(
     let variant_of = async |target: ClusterRef| {
         let own = own_texts(connector, namespace, &spec.values, &target).await;
         let values = Values {
-            own: own.map_err(|why| unusable(format!("{}: {why}", label(&target))))?,
+            own: own.map_err(|why| unusable(format!("{}: {why}", target.label())))?,
             shared: shared.clone(),
             label_keys: label_keys.clone(),
         };

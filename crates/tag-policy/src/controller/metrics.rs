@@ -32,25 +32,27 @@ pub fn count_objects(
 ) {
     let objects: Labelled<Gauge, 2> =
         metrics.add("kuik_tag_policy_objects", "Objects, by kind and readiness");
+    let problems = metrics.problems.clone();
     metrics.before_scrape(move || {
-        let count = |kind: &str, pass: Option<&Pass>| {
+        let mut not_ready = Vec::new();
+        let mut count = |kind: &str, key: Key, pass: Option<&Pass>| {
             let is_ready = pass.is_some_and(|pass| conditions::is_true(&pass.conditions, READY));
             let labels = [("kind", kind.into()), ("ready", is_ready.to_string())];
             objects.get_or_create(&labels).inc();
+            if !is_ready {
+                not_ready.push(format!("{kind} {key}"));
+            }
         };
         objects.clear();
         for repository in repositories.values() {
-            count(
-                "ImageRepository",
-                repository.status.as_ref().map(|status| &status.pass),
-            );
+            let pass = repository.status.as_ref().map(|status| &status.pass);
+            count("ImageRepository", Key::of(&*repository), pass);
         }
         for policy in policies.values() {
-            count(
-                "ImagePolicy",
-                policy.status.as_ref().map(|status| &status.pass),
-            );
+            let pass = policy.status.as_ref().map(|status| &status.pass);
+            count("ImagePolicy", Key::of(&*policy), pass);
         }
+        problems.name("tag-policy-not-ready", not_ready);
     });
 }
 
@@ -60,11 +62,15 @@ pub fn count_stale_scans(metrics: &Metrics, repositories: Cache<ImageRepository>
         "kuik_tag_policy_stale_scans",
         "ImageRepositories that have had no successful scan for three of their intervals",
     );
+    let problems = metrics.problems.clone();
     metrics.before_scrape(move || {
         let now = Timestamp::now();
         let mut repositories = repositories.values();
         repositories.retain(|repository| is_stale(repository, now));
-        stale.set(repositories.len() as i64);
+        let names = repositories
+            .iter()
+            .map(|repository| format!("{} ({})", Key::of(&**repository), repository.spec.image));
+        stale.set(problems.name("stale-scan", names));
     });
 }
 

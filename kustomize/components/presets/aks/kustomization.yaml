@@ -1,4 +1,4 @@
-# For AKS. The cache logs in to ACR, and AKS leaves its webhook's selector as it is.
+# For AKS. The controllers log in to ACR, and AKS leaves the webhook's selector as it is.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -10,7 +10,7 @@ patches:
         name: kuik-image-cache-proxy
         annotations:
           kuik.enix.io/preset: aks
-  - target: {kind: Deployment, name: kuik-image-cache}
+  - target: {kind: Deployment, name: "kuik-(image-cache|image-failover|node-eraser|remote-sync)"}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cloud-logins=azure}
   - target: {kind: MutatingWebhookConfiguration, name: "(zz-)?kuik-image-cache"}
@@ -21,3 +21,7 @@ patches:
         name: kuik-image-cache
         annotations:
           admissions.enforcer/disabled: "true"
+  # Without this label, a pod does not get the identity of its ServiceAccount.
+  - target: {kind: Deployment, name: "kuik-(image-cache|tag-policy|image-failover|node-eraser|remote-sync)"}
+    patch: |
+      - {op: add, path: /spec/template/metadata/labels/azure.workload.identity~1use, value: "true"}

@@ -1,4 +1,4 @@
-# For EKS with Bottlerocket. The cache logs in to ECR. Do not add the component mirror.
+# For EKS with Bottlerocket. The controllers log in to ECR. Its mirror is the component platform-mirror.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -10,6 +10,6 @@ patches:
         name: kuik-image-cache-proxy
         annotations:
           kuik.enix.io/preset: bottlerocket
-  - target: {kind: Deployment, name: kuik-image-cache}
+  - target: {kind: Deployment, name: "kuik-(image-cache|image-failover|node-eraser|remote-sync)"}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cloud-logins=aws}

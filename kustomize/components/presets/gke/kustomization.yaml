@@ -1,5 +1,5 @@
-# For GKE. The cache logs in to Google's registries, and its webhook has a port that a private cluster's firewall
-# leaves open. Do not add the component mirror.
+# For GKE. The controllers log in to Google's registries, and the webhook has a port that a private cluster's firewall
+# leaves open. Its mirror is the component platform-mirror.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -11,7 +11,7 @@ patches:
         name: kuik-image-cache-proxy
         annotations:
           kuik.enix.io/preset: gke
-  - target: {kind: Deployment, name: kuik-image-cache}
+  - target: {kind: Deployment, name: "kuik-(image-cache|image-failover|node-eraser|remote-sync)"}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cloud-logins=gcp}
   - target: {kind: Deployment, name: kuik-image-cache}

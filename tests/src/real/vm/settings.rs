@@ -40,6 +40,18 @@ pub fn archive(plane: &ControlPlane, node: &str, sandbox_image: &str) -> io::Res
          [plugins.\"io.containerd.cri.v1.runtime\"]\n\
          cni.bin_dir = \"/usr/lib/cni\"\n"
     );
+    let crio = format!(
+        "[crio.runtime]\n\
+         cgroup_manager = \"cgroupfs\"\n\
+         default_runtime = \"runc\"\n\
+         runtimes.runc.monitor_cgroup = \"pod\"\n\
+         [crio.image]\n\
+         pause_image = \"{sandbox_image}\"\n\
+         pause_command = \"\"\n\
+         auto_reload_registries = true\n\
+         [crio.network]\n\
+         plugin_dirs = [\"/usr/lib/cni\"]\n"
+    );
     let mut files: Vec<(String, Vec<u8>)> = [
         (
             "etc/node/kubelet.kubeconfig",
@@ -48,6 +60,7 @@ pub fn archive(plane: &ControlPlane, node: &str, sandbox_image: &str) -> io::Res
         ("etc/node/admin.kubeconfig", kubeconfig(&plane.token)),
         ("etc/node/containerd-1.toml", containerd_1),
         ("etc/node/containerd-2.toml", containerd_2),
+        ("etc/node/crio.conf", crio),
     ]
     .map(|(path, content)| (path.into(), content.into()))
     .into();

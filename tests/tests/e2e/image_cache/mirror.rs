@@ -5,7 +5,8 @@ use std::fs;
 use anyhow::{Context, Result};
 use kuik_core::Digest;
 use kuik_tests::{
-    consistently, controller::kustomize, eventually, image::Image, objects::pod, sandbox,
+    Mode, consistently, controller::kustomize, eventually, front::Auth, image::Image, objects::pod,
+    sandbox,
 };
 
 use super::World;
@@ -175,4 +176,64 @@ async fn a_proxy_that_the_runtime_goes_past_is_not_ready_and_says_what_to_set() 
     );
     sandbox::http().get(as_mirror).send().await?;
     proxy.ready().await
+}
+
+#[tokio::test]
+async fn cri_o_s_file_follows_the_repositories_and_skopeo_pulls_by_it_in_an_outage() -> Result<()> {
+    let mut world = World::prepare_as_shipped().await?;
+    world.allow_mirror().await?;
+    let root = world.sandbox.path("containers");
+    let drop_in = root.join("registries.conf.d/zz-kuik.conf");
+    fs::create_dir_all(root.join("registries.conf.d"))?;
+    let theirs = format!(
+        "[[registry]]\r\nlocation = {:?}\r\ninsecure = true\r\n",
+        world.front.host
+    );
+    fs::write(root.join("registries.conf"), theirs)?;
+    world.cache.controller.command.arg("--runtime-mirror");
+    let proxy = &mut world.cache.proxies[0].command;
+    proxy.arg("--crio-registries-dir").arg(&root);
+    proxy.arg("--crio-config-dir").arg(root.join("absent"));
+    world.launch().await?;
+
+    let content = Image::new("app");
+    let image = world.publish("team/app:1", &content).await?;
+    world.use_image("web", &image, "Ready").await?;
+    eventually("the repository's entry", async || {
+        Ok(fs::read_to_string(&drop_in)?.contains("team/app"))
+    })
+    .await?;
+    world.upstream.stop();
+    // skopeo reads these files with the library that CRI-O does.
+    let mut copy = world.sandbox.command("skopeo")?;
+    let copied = world.sandbox.path("copied");
+    copy.env("CONTAINERS_REGISTRIES_CONF", &drop_in);
+    copy.args(["copy", "--insecure-policy", &format!("docker://{image}")]);
+    copy.arg(format!("dir:{}", copied.display()));
+    sandbox::output(copy).await?.success()?;
+    assert_eq!(fs::read(copied.join("manifest.json"))?, content.manifest);
+
+    world.cache.proxies[0].process()?.terminate().await?;
+    assert!(!drop_in.exists());
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_error_that_the_mirror_s_not_found_has_hidden_is_told() -> Result<()> {
+    let mut world = World::prepare_as_shipped().await?;
+    world.allow_mirror().await?;
+    let controller = &mut world.cache.controller.command;
+    controller.args(["--runtime-mirror", "--ignore-images=left-alone"]);
+    world.cache.proxies[0].command.arg("--platform-mirror");
+    Mode::MirrorAndOnFailure.set_up_nodes(&world)?;
+    world.launch().await?;
+
+    let image = world.publish("left-alone:1", &Image::new("app")).await?;
+    world.front.require(Auth::Basic("sesame"));
+    world.api.create(pod("web", "node-a", &[&image])).await?;
+    let told = world.api.event("web", "PullErrorHidden").await?;
+    assert_mentions(told, &[&image, "wants a login"]);
+    let story = world.api.kuik(&["why", "web"]).await?.stdout;
+    assert_mentions(story, &["not found", "the pod has no pull secret"]);
+    Ok(())
 }

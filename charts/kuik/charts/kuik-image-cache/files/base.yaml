@@ -237,6 +237,7 @@ rules:
   resources:
   - mutatingwebhookconfigurations
   verbs:
+  - get
   - list
   - watch
   - patch

@@ -365,6 +365,22 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              rescues:
+                description: The pulls of it that the cache has served in its registry's latest outage.
+                nullable: true
+                properties:
+                  last:
+                    description: When the last of them were counted.
+                    format: date-time
+                    type: string
+                  pulls:
+                    description: How many.
+                    format: int64
+                    type: integer
+                required:
+                - last
+                - pulls
+                type: object
               size:
                 description: The bytes that it takes, some of which it may share with other images.
                 format: int64

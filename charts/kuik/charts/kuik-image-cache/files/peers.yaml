@@ -57,7 +57,7 @@ spec:
   validations:
   - expression: request.userInfo.username.endsWith(':kuik-image-cache') || request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [object.metadata.name]
     message: a proxy may change only its own node
-  - expression: object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(taint, taint.key != 'kuik.enix.io/proxy-not-ready')
+  - expression: object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(taint, !(taint.key in ['kuik.enix.io/proxy-not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/kuik-proxy-not-ready']))
     message: kuik may only lift its own start-up taint
   - expression: |-
       ['labels', 'annotations', 'ownerReferences', 'finalizers'].all(field,

@@ -1,9 +1,7 @@
 {{/* What each preset changes. The components under kustomize/components/presets do the same. */}}
 {{- define "kuik.cache.presets" }}
-aks: {cloud: azure}
-eks: {cloud: aws}
-bottlerocket: {cloud: aws, lacksMirror: true}
-gke: {cloud: gcp, lacksMirror: true, webhookPort: 10250}
+bottlerocket: {mirrorSetup: platform}
+gke: {mirrorSetup: platform, webhookPort: 10250}
 k3s:
   hosts: /var/lib/rancher/k3s/agent/etc/containerd/certs.d
   sockets: /run/k3s/containerd
@@ -14,23 +12,29 @@ rke2:
   root: /var/lib/rancher/rke2/agent/containerd
 k0s: {sockets: /run/k0s, root: /var/lib/k0s/containerd}
 talos: {hosts: /etc/cri/conf.d/hosts, lacksDockerCerts: true}
-openshift: {lacksMirror: true, lacksPeers: true}
+openshift: {mirrorSetup: cri-o, lacksPeers: true}
 {{- end }}
 
-{{/* This is empty unless the proxies are their runtimes' mirror. */}}
-{{- define "kuik.cache.isMirror" }}
-{{- if or .Values.mirror (eq .Values.mode "Mirror") }}true{{ end }}
+{{/* How the proxies become their runtimes' mirror: containerd, cri-o or platform. It is empty if they do not. */}}
+{{- define "kuik.cache.mirror" }}
+{{- if or .Values.mirror (eq .Values.mode "Mirror") }}
+{{- $setup := .Values.mirrorSetup | default (include "kuik.cache.preset" . | fromYaml).mirrorSetup | default "containerd" }}
+{{- if and (eq $setup "cri-o") (has .Values.mode (list "Mirror" "Never")) }}
+{{- fail "CRI-O's mirror serves no private image, so it needs rewriting behind it: set mirror to true, and mode to OnFailure" }}
+{{- end }}
+{{- $setup }}
+{{- end }}
 {{- end }}
 
 {{/* The chosen preset, as YAML. */}}
 {{- define "kuik.cache.preset" }}
-{{- $name := .Values.global.preset }}
+{{- $name := .Values.global.preset | default "" }}
 {{- $preset := get (include "kuik.cache.presets" . | fromYaml) $name | default dict }}
-{{- if and $preset.lacksMirror (include "kuik.cache.isMirror" .) }}
-{{- fail (printf "the preset %s has no mirror: set mirror to false, and mode to OnFailure or Always" $name) }}
-{{- end }}
 {{- if and $preset.lacksPeers .Values.peers }}
 {{- fail (printf "the preset %s has no containerd, which peers need" $name) }}
+{{- end }}
+{{- if and .Values.peers (eq (int .Values.proxy.port) 7441) (not .Values.proxy.extraArgs) }}
+{{- fail "proxy.port is 7441, on which peers listen" }}
 {{- end }}
 {{- if and .Values.autoPullAhead (not .Values.peers) }}
 {{- fail "autoPullAhead needs peers" }}

@@ -4,9 +4,13 @@ What the charts of all five controllers have in common. A template that takes a 
 in it as `root`.
 */}}
 
-{{/* The name of the controller's binary, its namespace and most of its objects. An alias would change .Chart.Name. */}}
+{{/* The name of the controller's binary, its usual namespace and most of its objects. An alias would change .Chart.Name. */}}
 {{- define "kuik.name" -}}
 kuik-{{ index .Chart.Annotations "kuik.dev/controller" }}
+{{- end }}
+
+{{- define "kuik.namespace" -}}
+{{ .Values.namespace | default (include "kuik.name" .) }}
 {{- end }}
 
 {{- define "kuik.labels" -}}
@@ -36,23 +40,13 @@ image: {{ $reference | quote }}
 {{- with $image.pullPolicy }}
 imagePullPolicy: {{ . }}
 {{- end }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
-{{- end }}
-
-{{- define "kuik.user" -}}
-runAsNonRoot: true
-runAsUser: 65532
-runAsGroup: 65532
-seccompProfile: {type: RuntimeDefault}
+securityContext: {{- toYaml .Values.containerSecurityContext | nindent 2 }}
 {{- end }}
 
 {{/* Takes `from`, which has a node selector, tolerations and an affinity. */}}
 {{- define "kuik.placement" -}}
 nodeSelector: {{- toYaml .from.nodeSelector | nindent 2 }}
-{{- with .from.tolerations }}
+{{- with concat (.from.tolerations | default list) (.root.Values.global.tolerations | default list) | uniq }}
 tolerations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with .from.affinity }}
@@ -61,22 +55,66 @@ affinity: {{- toYaml . | nindent 2 }}
 {{- with .root.Values.global.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
-  - name: {{ . | quote }}
+  - {{ kindIs "map" . | ternary . (dict "name" .) | toJson }}
   {{- end }}
 {{- end }}
 {{- end }}
 
-{{/* Takes `component`. */}}
+{{/* Takes `component`, and optionally more `labels`. The selectors' labels cannot be replaced. */}}
 {{- define "kuik.podMetadata" -}}
-labels:
-  {{- include "kuik.labels" .root | nindent 2 }}
-  app.kubernetes.io/component: {{ .component }}
-  kube-image-keeper.enix.io/image-caching-policy: ignore
-  {{- with .root.Values.podLabels }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+{{- $labels := include "kuik.labels" .root | fromYaml }}
+{{- $_ := set $labels "app.kubernetes.io/component" .component }}
+{{- $_ := set $labels "kube-image-keeper.enix.io/image-caching-policy" "ignore" -}}
+labels: {{- merge $labels (.root.Values.podLabels | default dict) (.labels | default dict) | toYaml | nindent 2 }}
 {{- with .root.Values.podAnnotations }}
 annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* The flag by which a controller logs in to the registries of its preset's cloud, as an item of a list. */}}
+{{- define "kuik.cloudLogins" }}
+{{- with get (dict "aks" "azure" "bottlerocket" "aws" "eks" "aws" "gke" "gcp") (.Values.global.preset | default "") }}
+- --cloud-logins={{ . }}
+{{- end }}
+{{- end }}
+
+{{/* The controller's `env`, after those of the global proxy variables that it does not name. */}}
+{{- define "kuik.env" }}
+{{- $own := .Values.env | default list }}
+{{- $names := list }}
+{{- range $own }}
+{{- $names = append $names (lower .name) }}
+{{- end }}
+{{- $env := list }}
+{{- range $name := list "http_proxy" "https_proxy" "no_proxy" }}
+{{- $value := get $.Values.global $name }}
+{{- if and $value (not (has $name $names)) }}
+{{- $env = append $env (dict "name" (upper $name) "value" $value) }}
+{{- end }}
+{{- end }}
+{{- concat $env $own | toYaml }}
+{{- end }}
+
+{{/* The controller's own authorities or else the global ones: their `keys`, and the `volume` that holds only those. */}}
+{{- define "kuik.authorities" }}
+{{- $own := .Values.rootCertificateAuthorities | default dict }}
+{{- $chosen := include "kuik.isSet" $own | empty | ternary .Values.global.rootCertificateAuthorities $own | default dict }}
+{{- if and $chosen.secretName $chosen.configMapName }}
+{{- fail "rootCertificateAuthorities takes secretName or configMapName, and not both" }}
+{{- end }}
+{{- if include "kuik.isSet" $chosen }}
+{{- $items := list }}
+{{- range $chosen.keys | default nil | required "rootCertificateAuthorities.keys is empty" | uniq }}
+{{- $items = append $items (dict "key" . "path" .) }}
+{{- end }}
+keys: {{ uniq $chosen.keys | toJson }}
+volume:
+  name: authorities
+  {{- if $chosen.secretName }}
+  secret: {{ dict "secretName" $chosen.secretName "items" $items | toJson }}
+  {{- else }}
+  configMap: {{ dict "name" $chosen.configMapName "items" $items | toJson }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
@@ -87,12 +125,12 @@ A pod's container and volumes. Takes `own`, which has what is particular to the 
 {{- define "kuik.containers" -}}
 {{- $values := .root.Values }}
 {{- $own := .own }}
-{{- $authorities := $values.rootCertificateAuthorities }}
-{{- $mounts := concat ($own.volumeMounts | default list) $values.extraVolumeMounts }}
-{{- $volumes := concat ($own.volumes | default list) $values.extraVolumes }}
-{{- if $authorities.secretName }}
-{{- $mounts = append $mounts (dict "name" "authorities" "mountPath" "/authorities" "readOnly" true) }}
-{{- $volumes = append $volumes (dict "name" "authorities" "secret" (dict "secretName" $authorities.secretName)) }}
+{{- $authorities := include "kuik.authorities" .root | fromYaml }}
+{{- $mounts := concat ($own.volumeMounts | default list) ($values.extraVolumeMounts | default list) }}
+{{- $volumes := concat ($own.volumes | default list) ($values.extraVolumes | default list) }}
+{{- with $authorities.volume }}
+{{- $mounts = append $mounts (dict "name" .name "mountPath" "/authorities" "readOnly" true) }}
+{{- $volumes = append $volumes . }}
 {{- end -}}
 containers:
   - name: {{ $own.container | default "controller" }}
@@ -106,15 +144,16 @@ containers:
       {{- range $values.global.insecureRegistries }}
       - {{ print "--insecure-registries=" . | quote }}
       {{- end }}
-      {{- if $authorities.secretName }}
       {{- range $authorities.keys }}
       - {{ print "--root-certificate-authorities=/authorities/" . | quote }}
       {{- end }}
+      {{- if eq $values.global.preset "openshift" }}
+      - --root-certificate-authorities=/var/run/secrets/kubernetes.io/serviceaccount/service-ca.crt
       {{- end }}
       {{- range $own.extraArgs }}
       - {{ . | quote }}
       {{- end }}
-    {{- with concat ($own.env | default list) $values.env }}
+    {{- with concat ($own.env | default list) (include "kuik.env" .root | fromYamlArray) }}
     env: {{- toYaml . | nindent 6 }}
     {{- end }}
     {{- with $own.envFrom }}
@@ -142,20 +181,24 @@ volumes: {{- toYaml . | nindent 2 }}
 
 {{/*
 A Deployment, with its disruption budget. Takes `own` as above, which may also have `suffix`, `component`, `replicas`,
-`strategy`, `securityContext` and `isSingle`. What it leaves out comes from the controller's values.
+`securityContext` and `isSingle`. What it leaves out comes from the controller's values.
 */}}
 {{- define "kuik.deployment" }}
 {{- $root := .root }}
 {{- $values := $root.Values }}
-{{- $namespace := include "kuik.name" $root }}
+{{- $controller := include "kuik.name" $root }}
+{{- $namespace := include "kuik.namespace" $root | quote }}
 {{- $own := deepCopy .own }}
 {{- range $key := list "replicas" "resources" "extraArgs" }}
 {{- if not (hasKey $own $key) }}
 {{- $_ := set $own $key (get $values $key) }}
 {{- end }}
 {{- end }}
-{{- $name := print $namespace ($own.suffix | default "") }}
+{{- $name := print $controller ($own.suffix | default "") }}
 {{- $part := dict "root" $root "component" ($own.component | default "controller") }}
+{{- if and (eq $values.global.preset "aks") (not $own.suffix) }}
+{{- $_ := set $part "labels" (dict "azure.workload.identity/use" "true") }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -165,8 +208,13 @@ metadata:
   labels: {{- include "kuik.labels" $root | nindent 4 }}
 spec:
   replicas: {{ $own.replicas }}
-  {{- with $own.strategy }}
-  strategy: {type: {{ . }}}
+  {{- if or $own.isSingle (eq ($values.strategy).type "Recreate") }}
+  strategy: {type: Recreate}
+  {{- else }}
+  {{- /* Helm can remove only a field that it has set, and a later Recreate must have no rollingUpdate. */}}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ mergeOverwrite (dict "maxSurge" "25%" "maxUnavailable" "25%") (($values.strategy).rollingUpdate | default dict) | toJson }}
   {{- end }}
   selector: {{- include "kuik.selector" $part | nindent 4 }}
   template:
@@ -174,7 +222,7 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
-      priorityClassName: {{ $values.priorityClassName | default $namespace | quote }}
+      priorityClassName: {{ $values.priorityClassName | default $controller | quote }}
       {{- include "kuik.placement" (dict "root" $root "from" $values) | nindent 6 }}
       {{- if not $own.isSingle }}
       topologySpreadConstraints:
@@ -183,11 +231,7 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector: {{- include "kuik.selector" $part | nindent 12 }}
       {{- end }}
-      securityContext:
-        {{- include "kuik.user" . | nindent 8 }}
-        {{- with $own.securityContext }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+      securityContext: {{- mergeOverwrite ($own.securityContext | default dict) $values.securityContext | toYaml | nindent 8 }}
       {{- include "kuik.containers" (dict "root" $root "own" $own) | nindent 6 }}
 {{- if and $values.disruptionBudget (not $own.isSingle) }}
 ---
@@ -198,7 +242,7 @@ metadata:
   namespace: {{ $namespace }}
 spec:
   maxUnavailable: 1
-  {{- if eq $namespace "kuik-image-cache" }}
+  {{- if eq $controller "kuik-image-cache" }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   {{- end }}
   selector: {{- include "kuik.selector" $part | nindent 4 }}
@@ -209,15 +253,23 @@ spec:
 {{- define "kuik.file" }}
 {{- $root := .root }}
 {{- $rules := .rules | default list }}
+{{- $namespace := include "kuik.namespace" $root }}
 {{- range $root.Files.Get (printf "files/%s.yaml" .file) | splitList "\n---\n" }}
 {{- $object := fromYaml . }}
 {{- $isOwn := eq $object.metadata.name (include "kuik.name" $root) }}
-{{- if eq $object.kind "CustomResourceDefinition" }}
+{{- range append ($object.subjects | default list) $object.metadata }}
+{{- if eq (.namespace | default "") (include "kuik.name" $root) }}
+{{- $_ := set . "namespace" $namespace }}
+{{- end }}
+{{- end }}
+{{- if eq $object.kind "Certificate" }}
+{{- $_ := set $object.spec "dnsNames" (list (printf "%s.%s.svc" $object.metadata.name $namespace)) }}
+{{- else if eq $object.kind "CustomResourceDefinition" }}
 {{- $_ := set $object.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
 {{- else if and $isOwn (eq $object.kind "ClusterRole") }}
 {{- $_ := set $object "rules" (concat $object.rules $rules) }}
 {{- else if and $isOwn (eq $object.kind "ServiceAccount") $root.Values.serviceAccountAnnotations }}
-{{- $_ := set $object.metadata "annotations" $root.Values.serviceAccountAnnotations }}
+{{- $_ := set $object.metadata "annotations" (deepCopy $root.Values.serviceAccountAnnotations) }}
 {{- end }}
 ---
 {{ toYaml $object }}
@@ -225,15 +277,36 @@ spec:
 {{- end }}
 
 {{/*
+This is empty unless the chart makes the controller's namespace. It leaves alone one that somebody else has made, or that
+Helm 3 is about to make for the release. Under `helm template`, no lookup finds anything, and the values alone decide.
+*/}}
+{{- define "kuik.makesNamespace" }}
+{{- $name := include "kuik.namespace" . }}
+{{- $isWanted := and .Values.createNamespace (eq $name (include "kuik.name" .)) }}
+{{- $isReleases := eq $name .Release.Namespace }}
+{{- $found := lookup "v1" "Namespace" "" $name }}
+{{- if $found }}
+{{- if and $isWanted (eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $found) .Release.Name) }}true{{ end }}
+{{- else if not (lookup "v1" "Namespace" "" "kube-system") }}
+{{- if $isWanted }}true{{ end }}
+{{- else if $isWanted }}
+{{- if not (and $isReleases (semverCompare "<4.0.0-0" .Capabilities.HelmVersion.Version)) }}true{{ end }}
+{{- else if and .Values.namespace (not $isReleases) }}
+{{- fail (printf "%s has namespace: %s, which does not exist; create it first" .Chart.Name $name) }}
+{{- end }}
+{{- end }}
+
+{{/*
 All that surrounds a controller's workloads. Takes its `priority` and its Pod Security `level`, and optionally the names
-of more `ports` and more `rules`. The namespace and the definitions outlive the release, since deleting them would delete
-what is in them.
+of more `ports`, the suffixes of more `accounts`, and more `rules`. The namespace and the definitions outlive the release,
+since deleting them would delete what is in them.
 */}}
 {{- define "kuik.surroundings" }}
 {{- $root := .root }}
 {{- $values := $root.Values }}
 {{- $name := include "kuik.name" $root }}
-{{- if $values.createNamespace }}
+{{- $namespace := include "kuik.namespace" $root }}
+{{- if include "kuik.makesNamespace" $root }}
 ---
 apiVersion: v1
 kind: Namespace
@@ -267,9 +340,14 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: {{ $name }}
-  namespace: {{ $name }}
+  namespace: {{ $namespace | quote }}
 spec:
+  {{- if eq $namespace $name }}
   podSelector: {}
+  {{- else }}
+  podSelector:
+    matchLabels: {{- include "kuik.labels" $root | nindent 6 }}
+  {{- end }}
   policyTypes: [Ingress]
   ingress:
     - ports:
@@ -289,7 +367,14 @@ roleRef:
   kind: ClusterRole
   name: system:openshift:scc:{{ eq .level "privileged" | ternary "privileged" "nonroot-v2" }}
 subjects:
+  {{- if eq $namespace $name }}
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:serviceaccounts:{{ $name }}"}
+  {{- else }}
+  {{- /* The other accounts of a shared namespace must not get these rights. */}}
+  {{- range concat (list "" "-uninstall") (.accounts | default list) }}
+  - {kind: ServiceAccount, name: {{ $name }}{{ . }}, namespace: {{ $namespace | quote }}}
+  {{- end }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
@@ -299,7 +384,8 @@ name: {{ include "kuik.name" .root }}-uninstall
 annotations:
   helm.sh/hook: pre-delete
   helm.sh/hook-weight: {{ .weight | quote }}
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+  helm.sh/hook-output-log-policy: hook-failed
 {{- end }}
 
 {{/*
@@ -308,14 +394,15 @@ optionally its `rules` for the whole cluster, its `args`, and a `weight` that le
 */}}
 {{- define "kuik.uninstall" }}
 {{- $root := .root }}
-{{- $namespace := include "kuik.name" $root }}
-{{- $name := print $namespace "-uninstall" }}
+{{- $namespace := include "kuik.namespace" $root | quote }}
+{{- $controller := include "kuik.name" $root }}
+{{- $name := print $controller "-uninstall" }}
 {{- $first := include "kuik.hookMetadata" (dict "root" $root "weight" 0) }}
 {{- $local := list
   (dict "apiGroups" (list "apps") "resources" (list "deployments") "verbs" (list "list"))
-  (dict "apiGroups" (list "apps") "resources" (list "deployments/scale") "verbs" (list "patch"))
+  (dict "apiGroups" (list "apps") "resources" (list "deployments") "resourceNames" (list $controller (print $controller "-router")) "verbs" (list "get" "patch"))
   (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list"))
-  (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "delete")) }}
+  (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" (list $controller (print $controller "-router")) "verbs" (list "delete")) }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -348,6 +435,9 @@ metadata:
 spec:
   # Another attempt would restart once more the pod that the first has failed on.
   backoffLimit: 0
+  # If Helm is interrupted, a Job whose pod cannot start must not stop the controller days later.
+  activeDeadlineSeconds: 3600
+  ttlSecondsAfterFinished: 600
   template:
     metadata:
       labels:
@@ -357,7 +447,7 @@ spec:
       restartPolicy: Never
       enableServiceLinks: false
       {{- include "kuik.placement" (dict "root" $root "from" $root.Values) | nindent 6 }}
-      securityContext: {{- include "kuik.user" . | nindent 8 }}
+      securityContext: {{- toYaml $root.Values.securityContext | nindent 8 }}
       containers:
         - name: uninstall
           {{- include "kuik.image" $root | nindent 10 }}

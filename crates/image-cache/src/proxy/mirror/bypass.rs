@@ -1,25 +1,23 @@
-//! Notices a runtime that does not read the files that make the proxy its mirror.
+//! Notices a runtime that does not use the proxy as its mirror.
 //!
-//! Nothing fails in that case: containerd pulls straight from each registry, until one is down. So
+//! Nothing fails in that case: the runtime pulls straight from each registry, until one is down. So
 //! the proxy looks for a pull on its node that it was not asked about, and is then not ready until
 //! it is asked about any.
 
 use std::{
-    collections::HashSet,
-    path::{Path, PathBuf},
+    collections::{BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
-use controller_kit::{
-    Process, describe,
-    watch::{self, Cache, Key},
-};
-use image_usage::{images, pods::Pod};
+use controller_kit::{Process, describe, watch::Key};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
-use kube::{Api, ResourceExt, api::ListParams};
-use kuik_core::rewrite::Proxy;
+use kube::{Api, api::ListParams};
+use kuik_core::Repo;
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
+use super::pods::{NodePod, NodePods};
 use crate::proxy::Requests;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -27,11 +25,45 @@ const API_DEADLINE: Duration = Duration::from_secs(10);
 /// The kubelet's events can arrive after its status does, so a pod is looked at this many times.
 const LOOKS_PER_POD: usize = 3;
 
-struct NodePod {
-    uid: String,
-    /// Whether a container has got its image, so that the proxy would have been asked by now if
-    /// that took a pull.
-    has_pulled: bool,
+/// Which repositories have the mirror.
+pub struct Reach {
+    /// Each with the time since when. All have it if this is absent.
+    listed: Option<Mutex<HashMap<Repo, Timestamp>>>,
+}
+
+impl Reach {
+    pub fn everything() -> Self {
+        Self { listed: None }
+    }
+
+    pub fn nothing_yet() -> Self {
+        Self {
+            listed: Some(Mutex::default()),
+        }
+    }
+
+    pub fn set(&self, repos: BTreeSet<Repo>) {
+        let Some(listed) = &self.listed else {
+            return;
+        };
+        let mut listed = listed.lock();
+        listed.retain(|repo, _| repos.contains(repo));
+        for repo in repos {
+            listed
+                .entry(repo)
+                .or_insert_with(|| Timestamp::now() + INTERVAL);
+        }
+    }
+
+    /// Whether any pull for the pod must have come to the proxy.
+    fn covers(&self, pod: &NodePod) -> bool {
+        let Some(listed) = &self.listed else {
+            return true;
+        };
+        let listed = listed.lock();
+        let mut since = pod.images.iter().map(|image| listed.get(image.repo()));
+        since.all(|since| since.is_some_and(|since| *since < pod.created))
+    }
 }
 
 /// A pod that has got an image without the proxy being asked.
@@ -41,41 +73,16 @@ struct Suspect {
     looks_left: usize,
 }
 
-impl NodePod {
-    fn of(pod: Pod) -> Option<Self> {
-        // A pull under the proxy's own name says nothing of the mirror.
-        if images::slots(&pod).any(|slot| Proxy::named_in(slot.image).is_some()) {
-            return None;
-        }
-        let containers = pod.spec.containers();
-        let mut statuses =
-            containers.filter_map(|(_, _, container)| pod.status_of(&container.name));
-        Some(Self {
-            uid: pod.uid()?,
-            has_pulled: statuses.any(|status| !status.image_id.is_empty()),
-        })
-    }
-}
-
 /// Watches this node's pods for a pull that went past the proxy.
-pub struct Detector {
-    process: Process,
-    hosts_dir: PathBuf,
-    pods: Cache<NodePod>,
+pub struct Detector<'a> {
+    pub process: &'a Process,
+    pub pods: &'a NodePods,
+    pub reach: &'a Reach,
+    /// What to do about one.
+    pub advice: String,
 }
 
-impl Detector {
-    pub fn watch(process: &Process, node: &str, hosts_dir: &Path) -> Self {
-        let pods = Cache::default();
-        let api = Api::all(process.client.clone());
-        pods.watch_only(process, api, watch::on_node(node), NodePod::of);
-        Self {
-            process: process.clone(),
-            hosts_dir: hosts_dir.into(),
-            pods,
-        }
-    }
-
+impl Detector<'_> {
     /// Runs from when the files are in place, until the runtime has used the mirror.
     pub async fn run(&self, requests: &Requests) {
         let gate = self.process.health.gate("mirror");
@@ -92,7 +99,10 @@ impl Detector {
                 if self.kubelet_pulled_for(&suspect.key, &suspect.uid).await
                     && !requests.was_asked_as_mirror()
                 {
-                    gate.close(self.advice(&suspect.key));
+                    gate.close(format!(
+                        "the runtime pulled an image for the pod {} without asking this proxy; {}",
+                        suspect.key, self.advice
+                    ));
                     suspect.looks_left = 0;
                 }
             }
@@ -117,6 +127,7 @@ impl Detector {
         for key in self.pods.keys() {
             if let Some(pod) = self.pods.get(&key)
                 && pod.has_pulled
+                && self.reach.covers(&pod)
                 && handled.insert(pod.uid.clone())
             {
                 suspects.push(Suspect {
@@ -153,13 +164,5 @@ impl Detector {
                 false
             }
         }
-    }
-
-    fn advice(&self, pod: &Key) -> String {
-        format!(
-            "the runtime pulled an image for the pod {pod} without asking this proxy; set containerd's \
-             registry.config_path to {:?} alone, not to a list with colons, and restart containerd",
-            self.hosts_dir
-        )
     }
 }

@@ -106,7 +106,9 @@ fn identity(
     client_id: Option<String>,
     tenant_id: Option<String>,
 ) -> Result<Arc<dyn TokenCredential>> {
-    let client_id = client_id.or(env::var("AZURE_CLIENT_ID").ok());
+    // Azure's webhook gives a labelled pod these variables even if its ServiceAccount names no identity.
+    // The node's identity is then the one to use.
+    let client_id = client_id.or(env::var("AZURE_CLIENT_ID").ok().filter(|id| !id.is_empty()));
     let tenant_id = tenant_id.or(env::var("AZURE_TENANT_ID").ok());
     if let (Some(client), Some(tenant), Ok(secret)) =
         (&client_id, &tenant_id, env::var("AZURE_CLIENT_SECRET"))
@@ -118,7 +120,7 @@ fn identity(
             None,
         )?);
     }
-    if env::var_os("AZURE_FEDERATED_TOKEN_FILE").is_some() {
+    if client_id.is_some() && env::var_os("AZURE_FEDERATED_TOKEN_FILE").is_some() {
         let options = WorkloadIdentityCredentialOptions {
             client_id,
             tenant_id,

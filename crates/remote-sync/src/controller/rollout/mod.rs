@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     cluster::{Permissions, inventory::Inventories},
-    inputs::targets::{Waves, label},
+    inputs::targets::Waves,
     package::{NamedRevision, Release},
 };
 
@@ -87,7 +87,7 @@ impl Rollout<'_> {
                 .permissions
                 .check_reference(target, self.key.namespace())
             {
-                let failure = Failure::invalid_spec(format!("{}: {why}", label(target)));
+                let failure = Failure::invalid_spec(format!("{}: {why}", target.label()));
                 report.failure.get_or_insert(failure);
                 report
                     .targets

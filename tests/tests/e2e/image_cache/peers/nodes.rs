@@ -1,7 +1,7 @@
 //! A proxy and its own node: the start-up taint, discarded layers, and what it may write.
 
 use anyhow::Result;
-use kuik_core::api::peer::STARTUP_TAINT;
+use kuik_core::api::peer::{AUTOSCALER_STARTUP_TAINT, STARTUP_TAINT};
 use kuik_tests::{
     api::{Api, items, text},
     cache::object_name,
@@ -21,7 +21,7 @@ impl World {
     async fn add_tainted_node(&self, name: &str) -> Result<()> {
         self.nodes.add(name, host_arch()).await?;
         let taint = |key| json!({"key": key, "effect": "NoSchedule"});
-        let taints = json!({"spec": {"taints": [taint(STARTUP_TAINT), taint(OTHER_TAINT)]}});
+        let taints = json!({"spec": {"taints": [taint(STARTUP_TAINT), taint(AUTOSCALER_STARTUP_TAINT), taint(OTHER_TAINT)]}});
         self.api.patch("Node", name, taints).await.map(drop)
     }
 

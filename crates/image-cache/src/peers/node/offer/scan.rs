@@ -5,6 +5,7 @@
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
+use kuik_core::api::peer::KEEP_LAYERS;
 use kuik_core::{Digest, ImageRef, Platform, rewrite::Proxy};
 use node_runtime::cri::{self, Runtime};
 use oci_serve::file::blocking;
@@ -156,12 +157,13 @@ impl Scanner {
 
     /// containerd 2 does not tell its setting, so it is also inferred from the images.
     fn problem(&self, listing: &Listing, lacking: usize, listed: usize) -> Option<Problem> {
-        const REMEDY: &str = "set discard_unpacked_layers = false in containerd's configuration";
         let message = if listing.discards_layers {
-            format!("containerd discards layers, so this node cannot offer what it pulls; {REMEDY}")
+            format!(
+                "containerd discards layers, so this node cannot offer what it pulls; {KEEP_LAYERS}"
+            )
         } else if lacking * 2 > listed {
             format!(
-                "most of this node's images lack files in {}; {REMEDY}, or correct \
+                "most of this node's images lack files in {}; {KEEP_LAYERS}, or correct \
                  --containerd-content-dir",
                 self.holdings.directory.display()
             )

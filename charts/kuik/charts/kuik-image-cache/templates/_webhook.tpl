@@ -4,7 +4,7 @@ labels: {{- include "kuik.labels" . | nindent 2 }}
 {{- if or .Values.webhook.certManager $isAks }}
 annotations:
   {{- if .Values.webhook.certManager }}
-  cert-manager.io/inject-ca-from: kuik-image-cache/kuik-image-cache
+  cert-manager.io/inject-ca-from: {{ include "kuik.namespace" . }}/kuik-image-cache
   {{- end }}
   {{- if $isAks }}
   admissions.enforcer/disabled: "true"
@@ -12,6 +12,7 @@ annotations:
 {{- end }}
 {{- end }}
 
+{{- define "kuik.cache.webhookObjects" }}
 {{- $webhook := .Values.webhook }}
 {{- if $webhook.certManager }}
 {{- include "kuik.file" (dict "root" . "file" "cert-manager") }}
@@ -27,14 +28,14 @@ webhooks:
     admissionReviewVersions: [v1]
     # The controller writes caBundle.
     clientConfig:
-      service: {name: kuik-image-cache, namespace: kuik-image-cache, path: /mutate}
+      service: {name: kuik-image-cache, namespace: {{ include "kuik.namespace" . | quote }}, path: /mutate}
     failurePolicy: Ignore
     timeoutSeconds: {{ $webhook.timeoutSeconds }}
     reinvocationPolicy: IfNeeded
     sideEffects: NoneOnDryRun
     namespaceSelector:
       matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, kuik-image-cache]}
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ list "kube-system" (include "kuik.namespace" .) | uniq | toJson }}}
         - {key: kube-image-keeper.enix.io/image-caching-policy, operator: NotIn, values: [ignore]}
     objectSelector:
       matchExpressions:
@@ -58,14 +59,14 @@ webhooks:
   - name: images.kuik.enix.io
     admissionReviewVersions: [v1]
     clientConfig:
-      service: {name: kuik-image-cache, namespace: kuik-image-cache, path: /mutate-last}
+      service: {name: kuik-image-cache, namespace: {{ include "kuik.namespace" . | quote }}, path: /mutate-last}
     failurePolicy: Ignore
     timeoutSeconds: {{ $webhook.timeoutSeconds }}
     reinvocationPolicy: IfNeeded
     sideEffects: NoneOnDryRun
     namespaceSelector:
       matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, kuik-image-cache]}
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ list "kube-system" (include "kuik.namespace" .) | uniq | toJson }}}
     matchConditions:
       - name: is-to-be-rewritten-or-names-the-proxy
         expression: >-
@@ -79,3 +80,4 @@ webhooks:
         apiVersions: [v1]
         operations: [CREATE, UPDATE]
         resources: [pods, pods/ephemeralcontainers]
+{{- end }}

@@ -3,14 +3,12 @@
 {{- $s3 := $values.store.s3 }}
 {{- $providers := $values.credentialProviders }}
 {{- if $s3.enabled }}
-strategy: RollingUpdate
 envFrom:
-  - secretRef: {name: {{ $s3.secretName | quote }}}
+  - {prefix: KUIK_S3_, secretRef: {name: {{ $s3.secretName | quote }}}}
 {{- else }}
 # A store on disk belongs to one process.
 isSingle: true
 replicas: 1
-strategy: Recreate
 {{- end }}
 securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
 args:
@@ -18,14 +16,14 @@ args:
   {{- with include "kuik.cache.storeLimit" . }}
   - {{ print "--store-limit=" . | quote }}
   {{- end }}
-  {{- if include "kuik.cache.isMirror" . }}
+  {{- if include "kuik.cache.mirror" . }}
   - --runtime-mirror
   {{- end }}
   {{- if eq $values.mode "Always" }}
   - --rewrite-policy=Always
   {{- else if has $values.mode (list "Never" "Mirror") }}
   - --rewrite-images=false
-  {{- if not (include "kuik.cache.isMirror" .) }}
+  {{- if not (include "kuik.cache.mirror" .) }}
   - --runtime-mirror=false
   {{- end }}
   {{- end }}
@@ -65,9 +63,13 @@ args:
   {{- if ne (int $values.proxy.port) 7439 }}
   - --proxy-port={{ $values.proxy.port }}
   {{- end }}
-  {{- with (include "kuik.cache.preset" . | fromYaml).cloud }}
-  - --cloud-logins={{ . }}
+  {{- with $values.updateInterval }}
+  - {{ print "--update-interval=" . | quote }}
   {{- end }}
+  {{- if eq $values.global.preset "openshift" }}
+  - --ignore-namespaces=openshift,openshift-*
+  {{- end }}
+  {{- include "kuik.cloudLogins" . | nindent 2 }}
   {{- include "kuik.cache.webhookArgs" . | nindent 2 }}
 env:
   {{- if $s3.enabled }}
@@ -105,14 +107,15 @@ volumes:
   {{- include "kuik.cache.webhookVolumes" . | nindent 2 }}
 {{- end }}
 
-{{- include "kuik.surroundings" (dict "root" . "priority" 100000000 "level" "privileged" "ports" (list "pull" "webhook")) }}
+{{- define "kuik.cache.controllerObjects" }}
+{{- include "kuik.surroundings" (dict "root" . "priority" 100000000 "level" "privileged" "ports" (list "pull" "webhook") "accounts" (list "-proxy" "-router")) }}
 {{- include "kuik.deployment" (dict "root" . "own" (include "kuik.cache.controller" . | fromYaml)) }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: kuik-image-cache
-  namespace: kuik-image-cache
+  namespace: {{ include "kuik.namespace" . | quote }}
   labels: {{- include "kuik.labels" . | nindent 4 }}
 spec:
   # Each port finds its pods by name: `webhook` the controller and the routers, `pull` the controller alone.
@@ -127,7 +130,7 @@ apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: kuik-image-cache
-  namespace: kuik-image-cache
+  namespace: {{ include "kuik.namespace" . | quote }}
   labels: {{- include "kuik.labels" . | nindent 4 }}
   annotations:
     # It may hold the last copy of an image.
@@ -140,4 +143,5 @@ spec:
   resources:
     requests:
       storage: {{ .Values.store.size }}
+{{- end }}
 {{- end }}

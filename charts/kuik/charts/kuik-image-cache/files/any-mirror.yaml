@@ -10,6 +10,14 @@ rules:
   - events
   verbs:
   - list
+  - create
+- apiGroups:
+  - kuik.enix.io
+  resources:
+  - repositories
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

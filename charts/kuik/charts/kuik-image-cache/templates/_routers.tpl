@@ -15,7 +15,9 @@ volumeMounts: {{- include "kuik.cache.webhookMounts" . | nindent 2 }}
 volumes: {{- include "kuik.cache.webhookVolumes" . | nindent 2 }}
 {{- end }}
 
+{{- define "kuik.cache.routersObjects" }}
 {{- if .Values.routers.replicas }}
 {{- include "kuik.file" (dict "root" . "file" "router") }}
 {{- include "kuik.deployment" (dict "root" . "own" (include "kuik.cache.router" . | fromYaml)) }}
+{{- end }}
 {{- end }}

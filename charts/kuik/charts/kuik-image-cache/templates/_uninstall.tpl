@@ -7,7 +7,9 @@
   verbs: [get, patch]
 {{- end }}
 
+{{- define "kuik.cache.uninstallObjects" }}
 {{- /* Only this Job can refuse, so it runs before any other controller has been stopped. */}}
 {{- $rules := include "kuik.cache.uninstallRules" . | fromYamlArray }}
 {{- $args := list (print "--restore=" .Values.restoreOnUninstall) }}
 {{- include "kuik.uninstall" (dict "root" . "rules" $rules "args" $args "weight" 1) }}
+{{- end }}

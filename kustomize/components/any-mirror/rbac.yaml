@@ -3,10 +3,14 @@ kind: ClusterRole
 metadata:
   name: kuik-image-cache-mirror
 rules:
-  # A kubelet's events show a pull that went past the proxy.
+  # A kubelet's events show a pull that went past the proxy. The proxy's own give an error that the mirror has hidden.
   - apiGroups: [""]
     resources: [events]
-    verbs: [list]
+    verbs: [list, create]
+  # CRI-O has no mirror for all registries, so each repository is named.
+  - apiGroups: [kuik.enix.io]
+    resources: [repositories]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

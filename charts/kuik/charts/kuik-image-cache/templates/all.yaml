@@ -1,0 +1,3 @@
+{{- range list "controller" "routers" "proxy" "webhook" "uninstall" }}
+{{- include "kuik.emit" (dict "root" $ "template" (printf "kuik.cache.%sObjects" .)) }}
+{{- end }}
