@@ -195,11 +195,11 @@ impl Case {
     /// If it is stuck, the advice of `why` must have one of these.
     pub fn fitting_advice(self, day: Day) -> &'static [&'static str] {
         match self.access {
-            _ if self.names_proxy => &["pull secret"],
             Access::NoSecret if day.is_good() => &["the pod has no pull secret"],
             Access::WrongSecret | Access::RevokedSecret if day.is_good() => &["renew that login"],
             Access::NodeLogin if day.is_good() => &["does not have it"],
-            Access::NodeLogin => &["turn the mirror on"],
+            Access::NodeLogin => &["turn the mirror on", "its registry does not answer"],
+            _ if self.names_proxy => &["opts out", "pull secret"],
             _ => &["or wait for the registry"],
         }
     }

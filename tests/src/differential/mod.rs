@@ -26,7 +26,7 @@ use crate::{
     Cluster, Mode,
     api::{items, text},
     cache::published_settings,
-    eventually_within,
+    eventually, eventually_within,
     objects::{pull_secret, with},
     situations::{Breakable, SETTLE, Side, simulated::Simulated},
     story::Narrator,
@@ -216,7 +216,7 @@ impl<'a, C: Breakable> Scene<'a, C> {
                 continue;
             }
             let fitting = case.fitting_advice(day);
-            let advice = eventually_within(SETTLE, "advice that fits", async || {
+            let advice = eventually("advice that fits", async || {
                 let why = ["why", name, "--namespace", &self.tenant];
                 let story = self.cluster.api().kuik(&why).await?.stdout;
                 let mut lines = story.lines().map(str::trim);

@@ -46,11 +46,17 @@ impl Situation<'_> {
         let hidden = self
             .event(PULL_ERROR_HIDDEN)
             .filter(|message| message.contains(&image));
-        Some(match Cause::of(failure, hidden) {
-            // A refusal in an outage is the cache's, which goes by the registry's last answer.
-            Cause::Login | Cause::Unknown if self.is_registry_down => Cause::NoAnswer,
-            cause => cause,
-        })
+        Some(Cause::of(failure, hidden))
+    }
+
+    /// Whether it fails for want of an answer. A refusal in an outage is the cache's, which goes by the
+    /// registry's last answer.
+    fn is_unanswered(&self) -> bool {
+        match self.cause() {
+            Some(Cause::NoAnswer) => true,
+            Some(Cause::Login | Cause::Unknown) => self.is_registry_down,
+            Some(Cause::Policy | Cause::NotFound) | None => false,
+        }
     }
 
     /// The advice for a failure that it would not help to cache the image for.
@@ -67,7 +73,9 @@ impl Situation<'_> {
                 "the node's signature policy refuses it: sign the image, or change that policy"
                     .into(),
             ),
-            Cause::Login if !self.subject.is_rewritten() => Some(self.against_refusal()),
+            Cause::Login if !self.subject.is_rewritten() && !self.is_unanswered() => {
+                Some(self.against_refusal())
+            }
             _ => None,
         }
     }
@@ -93,8 +101,8 @@ impl Situation<'_> {
     /// For a private image that the cache has, and does not give to this pod.
     fn against_missing_grant(&self, obstacle: &Obstacle) -> String {
         match self.cause() {
-            Some(Cause::NoAnswer) => format!(
-                "{obstacle}, and its registry cannot be asked now: give the pod a pull secret that was \
+            _ if self.is_unanswered() => format!(
+                "{obstacle}; the registry cannot be asked now: give the pod a pull secret that was \
                  accepted before, which status.access of the CachedImage lists, or wait for the registry"
             ),
             Some(Cause::NotFound) => format!(
@@ -152,6 +160,7 @@ impl Situation<'_> {
             Obstacle::CacheDown => {
                 format!("{obstacle}, so the image needs its registry: run kubectl kuik status")
             }
+            Obstacle::StillFilling if self.is_unanswered() => self.without_cache().into(),
             Obstacle::StillFilling => format!("{obstacle}; until then it needs its registry"),
             Obstacle::CredentialsRefused | Obstacle::CredentialsUnchecked => {
                 self.against_missing_grant(obstacle)
@@ -170,9 +179,26 @@ impl Situation<'_> {
                 format!("{obstacle}: use another image; kubectl get imagewithdrawals says why")
             }
             Obstacle::NoRoute => format!("{obstacle}: turn either on"),
+            Obstacle::Excluded(_) if self.is_failing() && !self.has_alternates => {
+                self.when_left_alone(obstacle)
+            }
             Obstacle::Excluded(_) | Obstacle::NotCached | Obstacle::NodeOnly(NodeOnly::Route) => {
                 format!("{obstacle}; {}", self.without_cache())
             }
+        }
+    }
+
+    /// It would not help such a pod to bring its image into the cache.
+    fn when_left_alone(&self, obstacle: &Obstacle) -> String {
+        match self.cause() {
+            Some(Cause::Login) => self.against_refusal(),
+            Some(Cause::NotFound) => {
+                format!("{obstacle}, and its registry does not have it: check the tag")
+            }
+            _ => format!(
+                "{obstacle}, so it needs its registry: have the cache take it on, or list an equivalent \
+                 repository in an AlternateImageSource"
+            ),
         }
     }
 
@@ -194,7 +220,7 @@ impl Situation<'_> {
 
     fn after_failed_fill(&self) -> &'static str {
         match self.reason_of_ready() {
-            Some("Unauthorized") => CREDENTIALS_ADVICE,
+            Some("Unauthorized") if self.cause() != Some(Cause::NotFound) => CREDENTIALS_ADVICE,
             Some(NAMESPACE_LIMIT) => {
                 "use fewer images in this namespace, or have its limit in the cache raised"
             }
@@ -222,6 +248,9 @@ impl Situation<'_> {
             "read the pod's events for what each alternate answered"
         } else if self.cause() == Some(Cause::NotFound) {
             "its registry does not have it: check the tag, push it again, or bring it with kubectl kuik import"
+        } else if self.is_unanswered() {
+            "its registry does not answer: bring the image with kubectl kuik import, or list an equivalent \
+             repository in an AlternateImageSource"
         } else if self.is_failing() {
             "list an equivalent repository in an AlternateImageSource, or bring the image with \
              kubectl kuik import"

@@ -85,7 +85,7 @@ fn spared_paths(live: &Value, ignored: &[&str]) -> Vec<Vec<String>> {
     let mut paths = Vec::new();
     for pointer in ALWAYS_SPARED.iter().chain(ignored) {
         let keys = pointer.split('/').skip(1);
-        let unescaped = keys.map(|key| key.replace("~1", "/").replace("~0", "~"));
+        let unescaped = keys.map(super::desired::unescape);
         paths.push(unescaped.map(|key| format!("f:{key}")).collect());
     }
     for field in ["annotations", "labels"] {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use controller_kit::if_found;
+use controller_kit::{has_code, if_found};
 use http::{Method, header::CONTENT_TYPE};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResource, APIResourceList};
 use kuik_core::names::is_object_name;
@@ -84,6 +84,15 @@ impl Cluster {
             .body(body)
             .map_err(kube::Error::HttpError)?;
         self.client.request(request).await
+    }
+
+    /// Gives `None` also for what is forbidden, since credentials that may only write are enough to apply a
+    /// package.
+    pub async fn get_if_allowed(&self, path: &str) -> kube::Result<Option<Value>> {
+        match self.get(path).await {
+            Err(error) if has_code(&error, 403) => Ok(None),
+            read => read,
+        }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> kube::Result<Option<T>> {

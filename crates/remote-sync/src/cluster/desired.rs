@@ -142,8 +142,13 @@ pub fn remove(object: &mut Value, pointer: &str) {
     if let Some((parent, key)) = pointer.rsplit_once('/')
         && let Some(Value::Object(fields)) = object.pointer_mut(parent)
     {
-        fields.remove(&key.replace("~1", "/").replace("~0", "~"));
+        fields.remove(&unescape(key));
     }
+}
+
+/// The key that one part of a JSON pointer stands for.
+pub fn unescape(part: &str) -> String {
+    part.replace("~1", "/").replace("~0", "~")
 }
 
 #[cfg(test)]

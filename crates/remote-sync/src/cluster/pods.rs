@@ -1,7 +1,6 @@
 //! What a target's pods say of an object that is not healthy: why a workload is stuck, and whether a
 //! claim only waits for its first pod.
 
-use controller_kit::has_code;
 use serde_json::Value;
 
 use super::api::{Cluster, escape};
@@ -65,7 +64,10 @@ fn cause_of(pod: &Value) -> Option<String> {
 /// does. If our credentials may not find that out, it is not.
 pub async fn is_claim_idle(cluster: &Cluster, claim: &Id, class: &str) -> kube::Result<bool> {
     let class_path = format!("/apis/storage.k8s.io/v1/storageclasses/{}", escape(class));
-    let class = read_if_allowed(cluster, &class_path).await?;
+    let class = cluster
+        .get_if_allowed(&class_path)
+        .await?
+        .unwrap_or_default();
     if class["volumeBindingMode"] != "WaitForFirstConsumer" {
         return Ok(false);
     }
@@ -74,7 +76,10 @@ pub async fn is_claim_idle(cluster: &Cluster, claim: &Id, class: &str) -> kube::
         "/api/v1/namespaces/{}/pods?fieldSelector=status.phase%3DPending",
         claim.namespace
     );
-    let listed = read_if_allowed(cluster, &pods_path).await?;
+    let listed = cluster
+        .get_if_allowed(&pods_path)
+        .await?
+        .unwrap_or_default();
     let Some(pods) = listed["items"].as_array() else {
         return Ok(false);
     };
@@ -83,15 +88,6 @@ pub async fn is_claim_idle(cluster: &Cluster, claim: &Id, class: &str) -> kube::
         .filter_map(|pod| pod["spec"]["volumes"].as_array())
         .flatten();
     Ok(!volumes.any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim.name))
-}
-
-/// Gives null for what is absent or forbidden.
-async fn read_if_allowed(cluster: &Cluster, path: &str) -> kube::Result<Value> {
-    match cluster.get(path).await {
-        Ok(found) => Ok(found.unwrap_or_default()),
-        Err(error) if has_code(&error, 403) => Ok(Value::Null),
-        Err(error) => Err(error),
-    }
 }
 
 #[cfg(test)]

@@ -168,7 +168,7 @@ impl Writer<'_> {
         let live = if is_once || !ignored.is_empty() {
             self.cluster.get(&place.path).await?
         } else if self.mode == Mode::Apply && !is_checked {
-            self.read_if_allowed(place).await?
+            self.cluster.get_if_allowed(&place.path).await?
         } else {
             // The answer to a dry run shows the object's marks too.
             None
@@ -211,14 +211,6 @@ impl Writer<'_> {
         Ok(Answer::Accepted(live))
     }
 
-    /// Credentials that may only write are enough to apply a package.
-    async fn read_if_allowed(&self, place: &Place) -> kube::Result<Option<Value>> {
-        match self.cluster.get(&place.path).await {
-            Err(error) if has_code(&error, 403) => Ok(None),
-            read => read,
-        }
-    }
-
     /// Other replicas are an autoscaler's for now, and are ours again once that has gone.
     fn is_in_step(&self, body: &Value, live: &Value) -> bool {
         let replicas = &body["spec"]["replicas"];
@@ -238,7 +230,7 @@ impl Writer<'_> {
         // The rare steps are boxed, so that the usual case allocates little.
         if let Err(error) = &outcome
             && (has_code(error, 409) || has_code(error, 422))
-            && let Some(live) = Box::pin(self.read_if_allowed(attempt.place)).await?
+            && let Some(live) = Box::pin(self.cluster.get_if_allowed(&attempt.place.path)).await?
             && is_left_alone(&live)
         {
             return Ok(Answer::LeftAlone);

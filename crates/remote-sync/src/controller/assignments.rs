@@ -191,23 +191,22 @@ impl Assignments {
 
     /// Cancels and forgets the order to leave a target, if it has one.
     pub fn stop_leaving(&self, key: &Key, target: &ClusterRef) {
-        let mut by_resource = self.by_resource.lock();
-        if let Some(assignments) = by_resource.get_mut(key)
-            && let Some(assignment) = assignments.get(target)
-            && let Order::Leave(_) = assignment.order
-        {
-            assignment.cancel.cancel();
-            assignments.remove(target);
-        }
+        self.stop_if(key, target, |order| matches!(order, Order::Leave(_)));
     }
 
     /// Cancels and forgets a target's order.
     pub fn stop(&self, key: &Key, target: &ClusterRef) {
+        self.stop_if(key, target, |_| true);
+    }
+
+    fn stop_if(&self, key: &Key, target: &ClusterRef, holds: fn(&Order) -> bool) {
         let mut by_resource = self.by_resource.lock();
         if let Some(assignments) = by_resource.get_mut(key)
-            && let Some(assignment) = assignments.remove(target)
+            && let Some(assignment) = assignments.get(target)
+            && holds(&assignment.order)
         {
             assignment.cancel.cancel();
+            assignments.remove(target);
         }
     }
 

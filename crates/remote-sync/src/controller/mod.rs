@@ -212,7 +212,6 @@ impl RemoteSync {
     }
 
     async fn reconcile(self: Arc<Self>, work: Work) -> anyhow::Result<Action> {
-        // The futures are boxed, so that each pass allocates only what its own kind needs.
         match work {
             Work::Source(key) => self.resolver.reconcile(&key).await,
             Work::Plan(key) => Box::pin(self.planner.reconcile(&key)).await,

@@ -152,11 +152,7 @@ async fn undo_each_failure(helm: &str) -> Result<()> {
     let mut on_a_volume = with(values.clone(), "/imageCache/store/s3/enabled", false);
     on_a_volume["tagPolicy"] = json!({"strategy": {"type": "Recreate"}});
     deploy("upgrade", &on_a_volume, &[]).await?.success()?;
-    let impossible = with(
-        on_a_volume.clone(),
-        "/imageCache/store/storageClass",
-        "other",
-    );
+    let impossible = with(on_a_volume.clone(), "/imageCache/store/size", "1Gi");
     assert_mentions(
         deploy("upgrade", &impossible, &[]).await?.stderr,
         &["immutable"],

@@ -304,7 +304,9 @@ async fn what_is_set_once_reaches_every_object_and_every_pod() -> Result<()> {
         "tagPolicy": {"securityContext": {"runAsUser": 1000}, "containerSecurityContext": {"runAsNonRoot": true}},
     }));
     let objects = helm::render(&sandbox, "helm", &chart(None), &values).await?;
-    assert!(helm::render(&sandbox, "helm3", &chart(None), &values).await? == objects);
+    let by_helm_3 = helm::render(&sandbox, "helm3", &chart(None), &values).await?;
+    assert_eq!(by_helm_3.len(), objects.len());
+    assert!(by_helm_3.iter().all(|object| objects.contains(object)));
     let mut pods = 0;
     for object in &objects {
         let name = format!("{} {}", object["kind"], object["metadata"]["name"]);

@@ -207,7 +207,7 @@ async fn cri_o_s_file_follows_the_repositories_and_skopeo_pulls_by_it_in_an_outa
     // skopeo reads these files with the library that CRI-O does.
     let mut copy = world.sandbox.command("skopeo")?;
     let copied = world.sandbox.path("copied");
-    copy.env("CONTAINERS_REGISTRIES_CONF", &drop_in);
+    copy.arg("--registries-conf").arg(&drop_in);
     copy.args(["copy", "--insecure-policy", &format!("docker://{image}")]);
     copy.arg(format!("dir:{}", copied.display()));
     sandbox::output(copy).await?.success()?;
