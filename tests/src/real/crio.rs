@@ -18,7 +18,8 @@ const READ_DROP_IN: &str = "cat /etc/containers/registries.conf.d/zz-kuik.conf 2
 pub async fn play<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Result<()> {
     let api = real.api();
     narrator.step("Without the mirror, start a pod while its registry is down");
-    let moved = start_in_an_outage(real, "moved", async |_| Ok(())).await?;
+    // This goes by another name of the registry, so that the second outage is news to the cache too.
+    let moved = start_in_an_outage(real, &real.link_host, "moved", async |_| Ok(())).await?;
     narrator.show(&api.event("moved", "MovedToCache").await?);
     ensure!(moved["metadata"]["generation"] != 1, "it was not moved");
 
@@ -37,7 +38,7 @@ pub async fn play<M: Machines>(real: &Real<M>, narrator: &impl Narrator) -> Resu
         })
         .await
     };
-    let first = start_in_an_outage(real, "first", until_mirrored).await?;
+    let first = start_in_an_outage(real, &real.hosts.public, "first", until_mirrored).await?;
     let name = text(&first["spec"]["containers"][0]["image"]);
     ensure!(
         first["metadata"]["generation"] == 1 && name.starts_with(&real.hosts.public),
@@ -66,11 +67,13 @@ async fn until_drop_ins<M: Machines>(real: &Real<M>, holds: impl Fn(&str) -> boo
 /// Gives the pod, which must run the registry's digest.
 async fn start_in_an_outage<M: Machines>(
     real: &Real<M>,
+    host: &str,
     name: &str,
     prepare: impl AsyncFn(&str) -> Result<()>,
 ) -> Result<Value> {
     let api = real.api();
-    let (image, digest) = real.push_runnable(&format!("cri-o/{name}:1")).await?;
+    let (_, digest) = real.push_runnable(&format!("cri-o/{name}:1")).await?;
+    let image = format!("{host}/cri-o/{name}:1");
     api.create(retained(&object_name(&image), &image)).await?;
     api.until_cached(&image).await?;
     prepare(image.trim_end_matches(":1")).await?;

@@ -397,8 +397,15 @@ async fn all_five_work_side_by_side_and_export_every_metric_that_is_charted_or_a
     let mut installed = local.install(&CONTROLLERS, local.sandbox.port()?).await?;
     story::all(&local, &story::Plain).await?;
 
-    // This one has a series only while a revision has failed. The guide's scenario reads it then.
-    let mut exported = BTreeSet::from(["kuik_remote_sync_failed_revision".to_owned()]);
+    // These have a series only while something has failed. Other scenarios read them then.
+    let mut exported = BTreeSet::from(
+        [
+            "kuik_remote_sync_failed_revision",
+            "kuik_image_cache_outage_start_seconds",
+            "kuik_image_cache_outage_workloads",
+        ]
+        .map(str::to_owned),
+    );
     for process in installed.processes() {
         exported.extend(
             process
@@ -425,7 +432,7 @@ async fn all_five_work_side_by_side_and_export_every_metric_that_is_charted_or_a
         let words = query.split(|c: char| !c.is_ascii_alphanumeric() && !"_:".contains(c));
         let names: Vec<_> = words
             .filter(|word| word.matches('_').count() >= 2 || word.starts_with("kuik"))
-            .filter(|word| !word.ends_with("_over_time"))
+            .filter(|word| !word.ends_with("_over_time") && *word != "app_kubernetes_io_name")
             .collect();
         names
             .first()

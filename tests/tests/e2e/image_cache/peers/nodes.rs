@@ -57,7 +57,7 @@ async fn the_taint_is_lifted_once_pulls_work_and_after_a_deadline_anyway() -> Re
     world.until_lifted("node-d").await?;
     assert_eq!(
         world.taints_of("node-c").await?.len(),
-        2,
+        3,
         "the cache is down"
     );
     world.cache.controller.start().await?;
