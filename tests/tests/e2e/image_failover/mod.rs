@@ -440,14 +440,14 @@ async fn other_content_is_refused_and_a_partial_copy_is_taken() -> Result<()> {
         .deploy("partial", &format!("{}:1", partial[0]))
         .await?;
 
+    // A check from before a pod had its node knows no platform, and so refuses the partial copy too.
     let is_checked = |source: &Value| {
-        source["status"]["indexes"]
-            .as_object()
-            .is_some_and(|indexes| indexes.len() == 2)
+        let status = &source["status"];
+        let indexes = status["indexes"].as_object();
+        indexes.is_some_and(|indexes| indexes.len() == 2) && items(&status["uncovered"]).len() == 1
     };
     let checked = world.api.until(SOURCE, "all", is_checked).await?;
     assert_eq!(condition(&checked, "Covered")["status"], "False");
-    assert_eq!(items(&checked["status"]["uncovered"]).len(), 1);
     assert_mentions(
         &checked["status"]["uncovered"][0],
         &[&forged[0], "other content"],
