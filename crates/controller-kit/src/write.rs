@@ -125,12 +125,20 @@ pub fn if_unchanged(object: &impl Resource) -> DeleteParams {
     })
 }
 
+/// Whether the object has this finalizer.
+pub fn has_finalizer(object: &impl Resource, finalizer: &str) -> bool {
+    object.finalizers().iter().any(|name| name == finalizer)
+}
+
 /// The object's finalizers with `finalizer` added, or `None` if it is there already.
+///
+/// Write them before the first status. People act on a status, and the API server lets a deletion
+/// that has begun pass a finalizer that is added meanwhile.
 pub fn with_finalizer(object: &impl Resource, finalizer: &str) -> Option<Vec<String>> {
-    let mut finalizers = object.finalizers().to_vec();
-    if finalizers.iter().any(|name| name == finalizer) {
+    if has_finalizer(object, finalizer) {
         return None;
     }
+    let mut finalizers = object.finalizers().to_vec();
     finalizers.push(finalizer.into());
     Some(finalizers)
 }

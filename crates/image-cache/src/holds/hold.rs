@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use controller_kit::write;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kuik_core::{
@@ -157,10 +158,7 @@ impl Hold {
             let name = object.name_any();
             let saved = self.objects.get(&name);
             // Until an object has our finalizer, we would not hear that a person has deleted it.
-            let has_finalizer = object
-                .finalizers()
-                .iter()
-                .any(|name| name == CACHED_IMAGE_FINALIZER);
+            let has_finalizer = write::has_finalizer(*object, CACHED_IMAGE_FINALIZER);
             if is_being_deleted(object) {
                 next.objects
                     .extend(saved.map(|saved| (name, saved.clone())));

@@ -27,6 +27,12 @@ pub async fn reconcile(process: &Process, demand: &Demand, key: &Key) -> anyhow:
 
     let api = Api::all(process.client.clone());
     let mut object = entry.object.clone();
+    if !entry.is_being_deleted()
+        && let Some(finalizers) = write::with_finalizer(&object, REPOSITORY_FINALIZER)
+    {
+        object = write_finalizers(process, &object, finalizers).await?;
+    }
+
     let old_status = entry.object.status.as_ref();
     if let Some(written) = write::status(process, &api, &object, old_status, &status).await? {
         let old_phase = old_status.and_then(|old| old.phase.as_ref());
@@ -41,19 +47,23 @@ pub async fn reconcile(process: &Process, demand: &Demand, key: &Key) -> anyhow:
         object = written;
     }
 
-    let finalizers = if !entry.is_being_deleted() {
-        write::with_finalizer(&object, REPOSITORY_FINALIZER)
-    } else if images.is_empty() {
-        write::without_finalizer(&object, REPOSITORY_FINALIZER)
-    } else {
-        delete_images(process, &object, &images).await?;
-        None
-    };
-    if let Some(finalizers) = finalizers {
-        let patch = json!({"metadata": {"finalizers": finalizers}});
-        write::merge(process, &api, &object, patch).await?;
+    if entry.is_being_deleted() {
+        if !images.is_empty() {
+            delete_images(process, &object, &images).await?;
+        } else if let Some(finalizers) = write::without_finalizer(&object, REPOSITORY_FINALIZER) {
+            write_finalizers(process, &object, finalizers).await?;
+        }
     }
     Ok(Action::await_change())
+}
+
+async fn write_finalizers(
+    process: &Process,
+    object: &Repository,
+    finalizers: Vec<String>,
+) -> kube::Result<Repository> {
+    let patch = json!({"metadata": {"finalizers": finalizers}});
+    write::merge(process, &Api::all(process.client.clone()), object, patch).await
 }
 
 /// The CachedImages of its repository. While it is being deleted, only those that it owns count.
@@ -77,11 +87,7 @@ async fn delete_images(
     owner: &Repository,
     images: &[Arc<CachedImageEntry>],
 ) -> kube::Result<()> {
-    if owner
-        .finalizers()
-        .iter()
-        .any(|name| name == ORPHAN_FINALIZER)
-    {
+    if write::has_finalizer(owner, ORPHAN_FINALIZER) {
         return Ok(());
     }
     let api = Api::all(process.client.clone());

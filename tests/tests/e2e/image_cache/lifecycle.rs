@@ -1,7 +1,10 @@
 //! CachedImages and Repositories from creation to deletion.
 
 use anyhow::Result;
-use kuik_core::Digest;
+use kuik_core::{
+    Digest,
+    api::cache::{CACHED_IMAGE_FINALIZER, REPOSITORY_FINALIZER},
+};
 use kuik_tests::{
     api::{condition, text},
     cache::object_name,
@@ -168,6 +171,36 @@ async fn an_image_in_use_outlives_an_old_date_and_its_own_deletion() -> Result<(
         world.api.until("CachedImage", &name, is_back).await?;
         assert_eq!(world.pull(&image).await?, content.digest.as_str());
     }
+    Ok(())
+}
+
+/// Otherwise whoever deletes an object as soon as it is Ready may find it restored from the store.
+#[tokio::test]
+async fn an_object_has_its_finalizer_before_it_has_a_status() -> Result<()> {
+    let world = World::start(&[]).await?;
+    let image = world.publish("app:1", &Image::new("app")).await?;
+    let cached_images = world.api.watch("CachedImage").await?;
+    let repositories = world.api.watch("Repository").await?;
+    world.retain("by-hand", &image).await?;
+
+    let mut finalizers = Vec::new();
+    for mut changes in [cached_images, repositories] {
+        let has_status = |object: &Value| {
+            let has_status = object["status"]["phase"].is_string();
+            if has_status {
+                finalizers.push(object["metadata"]["finalizers"].clone());
+            }
+            has_status
+        };
+        changes.until(has_status).await?;
+    }
+    assert_eq!(
+        finalizers,
+        [
+            json!([CACHED_IMAGE_FINALIZER]),
+            json!([REPOSITORY_FINALIZER])
+        ]
+    );
     Ok(())
 }
 

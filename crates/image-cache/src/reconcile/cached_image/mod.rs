@@ -14,10 +14,11 @@ mod writer;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use controller_kit::{Process, explain, queue::Action, watch::Key};
+use controller_kit::{Process, explain, queue::Action, watch::Key, write};
 use jiff::Timestamp;
-use kuik_core::{ImageRef, expiring::ExpiringMap};
+use kuik_core::{ImageRef, api::cache::CACHED_IMAGE_FINALIZER, expiring::ExpiringMap};
 use parking_lot::Mutex;
+use serde_json::Value;
 use tokio::time::timeout;
 
 use self::{
@@ -186,14 +187,23 @@ impl CachedImages {
         outcome.inspect_err(log).ok()
     }
 
-    async fn execute(&self, writer: &mut Writer<'_>, plan: Plan) -> kube::Result<()> {
-        // The status goes first. The patch may remove `forceUpdate`, which tells people that the
-        // status is current.
+    async fn execute(&self, writer: &mut Writer<'_>, mut plan: Plan) -> kube::Result<()> {
+        // The finalizer goes before the status. Whoever deletes the object on seeing it Ready could
+        // otherwise get past the finalizer, and the store would then restore the object.
+        if !write::has_finalizer(&writer.object, CACHED_IMAGE_FINALIZER) {
+            self.patch(writer, plan.patch.take()).await?;
+        }
         writer.write_status(&plan.status).await?;
         for event in plan.events {
             writer.publish(event).await;
         }
-        if let Some(patch) = plan.patch {
+        // A later patch goes after it, since the removal of `forceUpdate` tells people that the status
+        // is current.
+        self.patch(writer, plan.patch).await
+    }
+
+    async fn patch(&self, writer: &mut Writer<'_>, patch: Option<Value>) -> kube::Result<()> {
+        if let Some(patch) = patch {
             let before = writer.object.clone();
             writer.patch(patch).await?;
             self.note_new_owner(&before, &writer.object);
