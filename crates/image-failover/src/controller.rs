@@ -9,13 +9,14 @@ use controller_kit::{
 };
 use image_usage::nodes;
 use kuik_core::{Digest, ImageRef, Repo};
+use registry_access::clouds::Clouds;
 use tokio::sync::watch;
 use withdrawals::{Withdrawals, survey};
 
 use crate::{
     copies::Copies,
     flags::Flags,
-    mirror::{Filler, Progress},
+    mirror::{Filler, Progress, Shared},
     probe::{Prober, check::Checker, originals::Originals},
     source::{Source, Sources},
     status::{StatusWriter, report::Reports, switch_log::SwitchLog},
@@ -62,9 +63,10 @@ impl Failover {
         let queue = Queue::default();
         let pods = Cache::indexed(PodEntry::index_keys);
         let sources = Sources::default();
-        let platforms = nodes::watch_platforms(&process);
+        let platforms = nodes::watch_platforms(&process, nodes::Counted::All);
         let workloads = SwitchedWorkloads::watch(&process);
         let registry = flags.registries.client_with_metrics(&process.metrics)?;
+        let clouds = Clouds::new(&flags.clouds);
         let copies = Copies::default();
         let originals = Originals::default();
         let withdrawals = Withdrawals::default();
@@ -72,6 +74,7 @@ impl Failover {
             &process,
             flags,
             registry.clone(),
+            clouds.clone(),
             platforms.clone(),
             copies.clone(),
             withdrawals.clone(),
@@ -123,14 +126,12 @@ impl Failover {
             }
         };
         let filler = Filler::new(
-            &process,
-            flags,
-            registry,
+            Shared::new(&process, flags, registry, clouds)?,
             uses.clone(),
             originals.clone(),
             progress.clone(),
             on_write,
-        )?;
+        );
         let filler = Arc::new(filler);
         let planner = filler.clone();
         let checker = Checker {

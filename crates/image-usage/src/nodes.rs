@@ -30,20 +30,23 @@ pub fn empty_platforms() -> Platforms {
     Cache::indexed(|platform: &Platform| vec![platform.clone()])
 }
 
-/// Follows the platform labels that every kubelet sets. Only the nodes' metadata is read.
-pub fn watch_platforms(process: &Process) -> Platforms {
-    let platforms = empty_platforms();
-    platforms.watch(process, |node: PartialObjectMeta<Node>| {
-        platform_of(node.labels())
-    });
-    platforms
+/// The nodes whose platforms are of interest.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Counted {
+    /// Every node that pulls images.
+    All,
+    /// Those that are not [virtual](is_virtual).
+    Machines,
 }
 
-/// Like [`watch_platforms`], without the virtual nodes.
-pub fn watch_platforms_of_machines(process: &Process) -> Platforms {
+/// Follows the platform labels that every kubelet sets. Only the nodes' metadata is read.
+pub fn watch_platforms(process: &Process, counted: Counted) -> Platforms {
     let platforms = empty_platforms();
-    platforms.watch(process, |node: PartialObjectMeta<Node>| {
-        platform_of(node.labels()).filter(|_| !is_virtual(node.labels()))
+    platforms.watch(process, move |node: PartialObjectMeta<Node>| {
+        if counted == Counted::Machines && is_virtual(node.labels()) {
+            return None;
+        }
+        platform_of(node.labels())
     });
     platforms
 }

@@ -30,6 +30,8 @@ pub const MOVE_REFUSED: &str = "MoveRefused";
 /// The reason of the event on a pod whose runtime reports the mirror's 404 in the place of its
 /// registry's own error.
 pub const PULL_ERROR_HIDDEN: &str = "PullErrorHidden";
+/// The reason of that event if the registry wants a login.
+pub const PULL_REFUSAL_HIDDEN: &str = "PullRefusalHidden";
 /// The label that, with the value `ignore`, keeps a pod or a namespace away from the cache.
 pub const POLICY_LABEL: &str = "kube-image-keeper.enix.io/image-caching-policy";
 

@@ -193,7 +193,7 @@ impl<S: ManifestSource> Search<'_, S> {
             .find(&Reference::Tag(tag.as_str().into()))
             .await
         {
-            // GitLab takes such a tag for the digest that it spells, and answers with the image.
+            // An image is not attached to itself, whatever its registry answers for such a tag.
             Finding::Present(digest) if self.manifests.contains(&digest) => None,
             Finding::Present(digest) => Some(digest),
             Finding::Absent(_) => None,
@@ -284,6 +284,13 @@ pub(crate) fn descriptors_in(index: &Manifest) -> Vec<Value> {
 /// On a registry without the referrers API, the tag without a suffix holds their list.
 pub fn list_tag(subject: &Digest) -> String {
     Attached::tag(subject, "")
+}
+
+/// Whether a registry has answered the tag of a list with the image that the list is about. GitLab
+/// does, since it takes such a tag for the digest that it spells. Whoever deleted what it has answered
+/// would delete the image.
+pub fn is_answered_with_subject(tag: &str, answer: &Digest) -> bool {
+    tag == list_tag(answer)
 }
 
 fn within_limits(mut descriptors: Vec<Value>) -> Vec<Value> {

@@ -2,10 +2,10 @@
 
 use std::{borrow::Cow, collections::HashSet};
 
-use kuik_core::{Digest, Reference, record::Attached};
+use kuik_core::{Digest, Reference};
 use serde::Deserialize;
 
-use crate::{Error, Finding, Remote};
+use crate::{Error, Finding, Remote, attachments::is_answered_with_subject};
 
 /// The most tags that a repository may list, repeats included.
 pub const MAX_TAGS: usize = 2_000_000;
@@ -37,7 +37,7 @@ impl Remote {
             return finding;
         };
         let may_be_absent = match &finding {
-            Finding::Present(digest) => **tag == Attached::tag(digest, ""),
+            Finding::Present(digest) => is_answered_with_subject(tag, digest),
             Finding::Unknown(error) => error.is_forbidden(),
             Finding::Absent(_) => false,
         };

@@ -9,7 +9,7 @@ use oci_registry::{
     logins::{Cloud, CloudLogins, LoginError},
 };
 
-use crate::pull_secrets::Found;
+use crate::pull_secrets::{self, Found, PullIdentity};
 
 /// The flag that names the clouds.
 #[derive(Args, Clone, Debug)]
@@ -49,6 +49,24 @@ impl CloudName {
     }
 }
 
+/// What a node would log in to `repo` with: the pull secrets of `identities`, and then the login in
+/// the one of `clouds` that hosts it.
+pub async fn logins_for(
+    client: &kube::Client,
+    identities: &[&PullIdentity],
+    clouds: Option<&Clouds>,
+    repo: &Repo,
+) -> Found {
+    let mut found = Found::default();
+    for identity in identities {
+        found.extend(pull_secrets::credentials(client, identity, repo).await);
+    }
+    if let Some(clouds) = clouds {
+        clouds.add_login(repo, &mut found).await;
+    }
+    found
+}
+
 /// The clouds in which the controller has an identity. Clones share their logins.
 #[derive(Clone, Default)]
 pub struct Clouds {
@@ -76,9 +94,8 @@ impl Clouds {
         Box::pin(self.logins.credential(name.cloud(), repo.registry())).await
     }
 
-    /// Adds the login for `repo` after its pull secrets, if one of the clouds hosts it. A login that
-    /// fails leaves them incomplete, so that a refusal then settles nothing.
-    pub async fn add_login(&self, repo: &Repo, found: &mut Found) {
+    /// A login that fails leaves `found` incomplete, so that a refusal then settles nothing.
+    async fn add_login(&self, repo: &Repo, found: &mut Found) {
         let Some(cloud) = self.hosting(repo) else {
             return;
         };

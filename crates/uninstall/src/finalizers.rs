@@ -47,7 +47,7 @@ pub async fn release(client: &Client, name: &str) -> kube::Result<usize> {
     for (kind, finalizer) in held_by(name) {
         let mut held = Vec::new();
         let keep_if_held = |object: DynamicObject| {
-            if object.finalizers().iter().any(|name| name == finalizer) {
+            if write::has_finalizer(&object, finalizer) {
                 held.push((object.namespace(), object.name_any()));
             }
         };

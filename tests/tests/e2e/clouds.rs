@@ -19,6 +19,10 @@ use crate::assert_mentions;
 
 const CLUSTER_SOURCE: &str = "ClusterAlternateImageSource";
 
+fn cluster_source(spec: Value) -> Value {
+    object("failover.kuik.dev/v1alpha1", CLUSTER_SOURCE, "all", spec)
+}
+
 fn at_zero(name: &str, image: &str) -> Value {
     let deployment = workload("Deployment", name, pod_spec(&[image]));
     with(deployment, "/spec/replicas", 0)
@@ -128,13 +132,7 @@ async fn a_mirror_in_ecr_is_created_filled_and_probed_without_a_secret() -> Resu
     assert!(!ecr.front.seen("").iter().any(is_write));
     api.delete(own_kind, "tenant").await?;
 
-    api.create(object(
-        "failover.kuik.dev/v1alpha1",
-        CLUSTER_SOURCE,
-        "all",
-        spec,
-    ))
-    .await?;
+    api.create(cluster_source(spec)).await?;
     api.until_condition(CLUSTER_SOURCE, "all", "Filled", "Copied")
         .await?;
     api.until_condition(CLUSTER_SOURCE, "all", "Covered", "AlternatesWork")
@@ -161,13 +159,7 @@ async fn an_original_in_ecr_is_read_and_a_repository_that_may_not_be_created_is_
     api.create(at_zero("app", &format!("{HOST}/team/app:1")))
         .await?;
     let spec = filling(&format!("{HOST}/team"), &format!("{HOST}/copies"));
-    api.create(object(
-        "failover.kuik.dev/v1alpha1",
-        CLUSTER_SOURCE,
-        "all",
-        spec,
-    ))
-    .await?;
+    api.create(cluster_source(spec)).await?;
 
     let failed = api
         .until_condition(CLUSTER_SOURCE, "all", "Filled", "CopyFailed")

@@ -304,13 +304,7 @@ impl Facts<'_> {
 
     /// Whether its runtime asks the proxy first, under the container's own name.
     pub fn has_mirror(&self) -> bool {
-        self.is_mirror_relied_on() && self.proxies.are_ready
-    }
-
-    /// CRI-O shows its mirror no login, and has none for a repository whose signatures it checks. No
-    /// fact tells which those are, so there the mirror only ever adds to what rewriting does.
-    fn is_mirror_relied_on(&self) -> bool {
-        self.settings.has_mirror() && !self.proxies.has_cri_o
+        self.settings.relies_on_mirror(self.proxies) && self.proxies.are_ready
     }
 
     /// A proxy that its runtime does not use as a mirror is unready, and still serves its own name.
@@ -401,7 +395,7 @@ impl Facts<'_> {
             return Err(Obstacle::Excluded(why.clone()));
         }
         // A mirror serves a pod under its own name.
-        if !self.is_mirror_relied_on() {
+        if !self.settings.relies_on_mirror(self.proxies) {
             if let Some(why) = self.rename_obstacle() {
                 return Err(Obstacle::Excluded(why));
             }

@@ -15,6 +15,8 @@ use kuik_core::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::Proxies;
+
 /// The annotation of the cache's webhook configuration that holds [`Settings`] as JSON.
 pub const SETTINGS_ANNOTATION: &str = "kuik.enix.io/routing";
 
@@ -111,6 +113,14 @@ impl Settings {
     /// no pod is ever rewritten.
     pub fn has_mirror(&self) -> bool {
         self.mirror.unwrap_or(!self.rewrite_images)
+    }
+
+    /// Whether the mirror alone is counted on, on the nodes of `proxies`.
+    ///
+    /// CRI-O shows its mirror no login, and has none for a repository whose signatures it checks. No
+    /// fact tells which those are, so there the mirror only ever adds to what rewriting does.
+    pub fn relies_on_mirror(&self, proxies: Proxies) -> bool {
+        self.has_mirror() && !proxies.has_cri_o
     }
 
     /// The proxy's address in image names.

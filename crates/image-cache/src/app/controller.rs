@@ -151,7 +151,7 @@ impl Shared {
         let settings = flags.settings(&process.namespace);
         let demand = Demand::new(
             settings,
-            nodes::watch_platforms_of_machines(process),
+            nodes::watch_platforms(process, nodes::Counted::Machines),
             flags.defaults(),
         );
         let credentials = Arc::new(Credentials {

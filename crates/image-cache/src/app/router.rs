@@ -40,7 +40,7 @@ pub async fn run(process: Process, flags: &ControllerFlags) -> anyhow::Result<()
         rules,
         pods,
         Arc::default(),
-        nodes::watch_platforms_of_machines(&process),
+        nodes::watch_platforms(&process, nodes::Counted::Machines),
         directory,
         configurations.clone(),
         withdrawals,

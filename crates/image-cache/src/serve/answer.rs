@@ -80,15 +80,11 @@ impl Exchange<'_> {
         };
         let stored_name = stored.as_ref().map(|stored| stored.image.clone());
         let reply = Box::pin(self.resolve(&name, stored)).await?;
+        let registries = &self.api.credentials.registry;
         // A pull by digest asks for its manifest twice.
         if let Some(image) = stored_name
             && (self.pull.is_head() || name.digest().is_none())
-            && self
-                .api
-                .credentials
-                .registry
-                .health(self.repo.registry())
-                .is_in_trouble()
+            && registries.health(self.repo.registry()).is_in_trouble()
         {
             self.api.rescues.add(&image, 1);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kuik_core::{Digest, api::failover::ImageCopy, record::Attached};
 use oci_registry::{
     Finding, Manifest, OCI_INDEX, Referrers,
-    attachments::{self, MAX_REFERRERS, list_tag},
+    attachments::{self, MAX_REFERRERS, is_answered_with_subject, list_tag},
 };
 use serde_json::{Value, json};
 
@@ -86,8 +86,7 @@ async fn copy_referrers(
     write_tag(mirror, &list_tag(subject), &index, record).await
 }
 
-/// GitLab answers the tag of a list with the image that the list is about. That is no tag of anyone
-/// else's, and whoever deleted it would delete the image.
+/// A registry that cannot keep a list must not have that told as someone else's tag, to be deleted.
 async fn write_tag(
     mirror: &Mirror<'_>,
     tag: &str,
@@ -99,7 +98,7 @@ async fn write_tag(
         return Ok(());
     };
     match mirror.remote().await?.find(&name.reference()).await {
-        Finding::Present(found) if list_tag(&found) == tag => {
+        Finding::Present(found) if is_answered_with_subject(tag, &found) => {
             Err(FillError::ListNotKept { tag: tag.into() })
         }
         _ => Err(error),

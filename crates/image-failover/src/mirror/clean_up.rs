@@ -15,7 +15,7 @@ use kuik_core::{
     api::failover::ImageCopy,
     mirror_tags::{is_mark, pinned_tag},
 };
-use oci_registry::{Content, Error, MAX_NESTING, attachments::list_tag};
+use oci_registry::{Content, Error, MAX_NESTING, attachments::is_answered_with_subject};
 
 use super::{destination::Mirror, error::FillError, ownership, records::Records};
 use crate::usage::{Needed, Uses};
@@ -177,8 +177,8 @@ pub async fn held_by_other_tags(
         if let Some(found) = mirror.look_up(&name.reference()).await?
             && !ownership::is_ours(due.get(&name), &found)
         {
-            // GitLab answers with the image for a list of referrers that we have written.
-            let is_own_list = *tag == list_tag(&found) && mirror.records.get(&name).is_some();
+            let is_own_list =
+                is_answered_with_subject(tag, &found) && mirror.records.get(&name).is_some();
             if !is_own_list {
                 level.push(found);
             }

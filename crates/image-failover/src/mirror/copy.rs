@@ -1,6 +1,6 @@
 //! Brings one copy up to date.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kuik_core::{
     Digest, Reference,
@@ -8,7 +8,7 @@ use kuik_core::{
     record::{Attached, Visibility},
 };
 use oci_registry::{Credential, Error, Finding, Manifest, Remote, attachments};
-use registry_access::pull_secrets::{self, Found};
+use registry_access::clouds::logins_for;
 use tokio::time::Instant;
 use withdrawals::{Withdrawals, refuse_withdrawn};
 
@@ -180,14 +180,10 @@ impl Copier<'_> {
     async fn upstream(&self) -> Remote {
         let client = &self.shared.process.client;
         let repo = self.desired.origin.repo();
-        let mut found = Found::default();
-        let identities: Vec<_> = self.desired.identities.iter().flatten().collect();
-        for identity in identities.into_iter().take(MAX_IDENTITIES) {
-            found.extend(pull_secrets::credentials(client, identity, repo).await);
-        }
-        if let Some(clouds) = self.shared.clouds_for(self.mirror.source) {
-            clouds.add_login(repo, &mut found).await;
-        }
+        let identities = self.desired.identities.iter().flatten().map(Arc::as_ref);
+        let identities: Vec<_> = identities.take(MAX_IDENTITIES).collect();
+        let clouds = self.shared.clouds_for(self.mirror.source);
+        let mut found = logins_for(client, &identities, clouds, repo).await;
         if found.is_incomplete {
             // A refusal for want of a login settles nothing, and so changes no copy.
             tracing::warn!(%repo, "{}", found.problems.join("; "));

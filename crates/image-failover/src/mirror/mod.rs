@@ -34,7 +34,6 @@ mod withdrawn;
 use std::{sync::Arc, time::Duration};
 
 use controller_kit::{
-    Process,
     queue::{Action, Passes, Queue},
     watch::Key,
 };
@@ -43,7 +42,6 @@ use futures::{StreamExt, stream};
 use kuik_core::{Repo, text::shorten};
 use tokio::time::Instant;
 
-pub use self::progress::{Progress, Summary};
 use self::{
     copy::{Copier, Outcome},
     desired::DesiredCopy,
@@ -51,12 +49,13 @@ use self::{
     error::FillError,
     progress::Attempt,
     records::Records,
-    shared::Shared,
     withdrawn::Remover,
 };
-use crate::{
-    flags::Flags, probe::originals::Originals, source::FillSettings, usage::Uses, work::GATHER,
+pub use self::{
+    progress::{Progress, Summary},
+    shared::Shared,
 };
+use crate::{probe::originals::Originals, source::FillSettings, usage::Uses, work::GATHER};
 
 /// A pass that waits for its turn at a registry is cheap, and must hold up no other registry's.
 const PASSES_AT_ONCE: usize = 1024;
@@ -88,24 +87,23 @@ pub struct Filler {
 impl Filler {
     /// `on_write` is called when a source has changed one of its repositories.
     pub fn new(
-        process: &Process,
-        flags: &Flags,
-        registry: oci_registry::Client,
+        shared: Shared,
         uses: Uses,
         originals: Originals,
         progress: Arc<Progress>,
         on_write: impl Fn(&Key, &Repo) + Send + Sync + 'static,
-    ) -> anyhow::Result<Self> {
+    ) -> Self {
+        let process = shared.process.clone();
         progress.count_on_scrape(&process.metrics, uses.sources.clone());
-        Ok(Self {
-            shared: Shared::new(process, flags, registry)?,
+        Self {
+            shared,
             queue: Queue::default(),
-            remover: Remover::new(process.clone(), &uses, progress.copies.clone()),
+            remover: Remover::new(process, &uses, progress.copies.clone()),
             uses,
             originals,
             progress,
             on_write: Box::new(on_write),
-        })
+        }
     }
 
     pub fn plan_soon(&self, source: Key) {

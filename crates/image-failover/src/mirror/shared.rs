@@ -68,7 +68,12 @@ impl Counters {
 }
 
 impl Shared {
-    pub fn new(process: &Process, flags: &Flags, registry: Client) -> anyhow::Result<Self> {
+    pub fn new(
+        process: &Process,
+        flags: &Flags,
+        registry: Client,
+        clouds: Clouds,
+    ) -> anyhow::Result<Self> {
         let mut config = flags.registries.config()?;
         let tenants_registry = match config.tls.identity.take() {
             Some(_) => registry.with_config(config)?,
@@ -79,7 +84,7 @@ impl Shared {
             process: process.clone(),
             registry,
             tenants_registry,
-            clouds: Clouds::new(&flags.clouds),
+            clouds,
             resolve_timeout: flags.probe_timeout,
             blob_locks: KeyedSemaphore::new(1),
             holders: Mutex::default(),

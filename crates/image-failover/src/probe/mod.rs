@@ -19,10 +19,7 @@ use kuik_core::{
 };
 use oci_registry::{Error, Remote, Retry};
 use parking_lot::Mutex;
-use registry_access::{
-    clouds::Clouds,
-    pull_secrets::{self, Found},
-};
+use registry_access::clouds::{Clouds, logins_for};
 use tokio::time::timeout;
 use withdrawals::{Withdrawals, refuse_withdrawn};
 
@@ -81,6 +78,7 @@ impl Prober {
         process: &Process,
         flags: &Flags,
         registry: oci_registry::Client,
+        clouds: Clouds,
         platforms: Platforms,
         copies: Copies,
         withdrawals: Withdrawals,
@@ -88,7 +86,7 @@ impl Prober {
         Self {
             api: process.client.clone(),
             registry,
-            clouds: Clouds::new(&flags.clouds),
+            clouds,
             written_at: Mutex::default(),
             answers: Memo::new(KEEP_ANSWERS),
             digests: Memo::new(KEEP_ANSWERS),
@@ -188,11 +186,8 @@ impl Prober {
         identity: &Identity,
         ask: impl FnOnce(Remote) -> F,
     ) -> Result<T, Error> {
-        let mut found = Found::default();
-        if let Some(identity) = identity {
-            found = pull_secrets::credentials(&self.api, identity, image.repo()).await;
-        }
-        self.clouds.add_login(image.repo(), &mut found).await;
+        let identities: Vec<_> = identity.as_deref().into_iter().collect();
+        let found = logins_for(&self.api, &identities, Some(&self.clouds), image.repo()).await;
         let remote = self
             .registry
             .remote(image.repo(), found.credentials.clone());

@@ -25,6 +25,8 @@ use crate::{
 #[derive(Clone, PartialEq)]
 pub struct Blocked {
     pub source: Key,
+    /// The reason of the pod's event.
+    pub reason: &'static str,
     pub message: String,
 }
 

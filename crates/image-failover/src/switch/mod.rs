@@ -84,7 +84,6 @@ impl Switcher {
 
         let mut delays = Vec::new();
         let mut blocked = None;
-        let mut reason = "NoAlternate";
         for container in &pod.containers {
             if !container.is_failing() {
                 continue;
@@ -100,27 +99,27 @@ impl Switcher {
                 pod: &pod,
                 container,
             };
-            let outcome = self.handle(failing).await?;
-            if matches!(outcome, Outcome::Refused(_)) && blocked.is_none() {
-                reason = MOVE_REFUSED;
-            }
-            match outcome {
+            let (reason, why) = match self.handle(failing).await? {
                 // The pod has changed, which brings a pass for its other containers.
                 Outcome::Switched => break,
-                Outcome::Waiting(delay) => delays.push(delay),
-                Outcome::Blocked(why) | Outcome::Refused(why) => {
-                    delays.push(self.prober.interval);
-                    blocked.get_or_insert(Blocked {
-                        source: source.key.clone(),
-                        message: format!("{} cannot be moved: {why}", container.written),
-                    });
+                Outcome::Waiting(delay) => {
+                    delays.push(delay);
+                    continue;
                 }
-            }
+                Outcome::Blocked(why) => ("NoAlternate", why),
+                Outcome::Refused(why) => (MOVE_REFUSED, why),
+            };
+            delays.push(self.prober.interval);
+            blocked.get_or_insert(Blocked {
+                source: source.key.clone(),
+                reason,
+                message: format!("{} cannot be moved: {why}", container.written),
+            });
         }
 
         let has_changed = self.reports.set_blocked(key, blocked.as_ref());
         if has_changed && let Some(blocked) = blocked {
-            self.publish(&pod, Event::warning(reason, blocked.message))
+            self.publish(&pod, Event::warning(blocked.reason, blocked.message))
                 .await;
         }
         Ok(Action::requeue_if_some(delays.into_iter().min()))

@@ -148,7 +148,7 @@ fn assess(routing: &Routing, used: &Use, details: &Details) -> Assessment {
 
     let proxies = routing.observed.proxies_of(Placement::EachOf(&nodes));
     // A mirror needs neither the webhook nor the repair.
-    if routing.settings.has_mirror() && proxies.are_ready && !proxies.has_cri_o {
+    if routing.settings.relies_on_mirror(proxies) && proxies.are_ready {
         return Assessment::Served;
     }
     let is_routed = routing.pod_scope(&used.namespace, &details.pod) == Scope::Routed;

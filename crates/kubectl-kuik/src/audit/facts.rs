@@ -9,6 +9,7 @@ use super::{
     verdict::{self, Alternate, Answer, Facts, Offer, Verdict},
 };
 use crate::{
+    cluster::{Cluster, Leader},
     probe::{Answers, Depth, Question},
     routing::CacheView,
     sources::Sources,
@@ -18,9 +19,38 @@ use crate::{
 pub struct Observed<'a> {
     /// The registries that are supposed down. If there are none, each image's own is.
     pub down: &'a [String],
-    pub cache: CacheView,
-    pub sources: Sources,
-    pub is_failover_down: bool,
+    pub cache: &'a CacheView,
+    pub failover: Failover,
+}
+
+/// The image failover's sources, and whether it runs.
+pub struct Failover {
+    sources: Sources,
+    leader: Leader,
+}
+
+impl Failover {
+    pub async fn read(cluster: &Cluster) -> anyhow::Result<Self> {
+        let (sources, leader) = tokio::join!(
+            Sources::list(cluster),
+            cluster.leader("kuik-image-failover")
+        );
+        Ok(Self {
+            sources: sources?,
+            leader,
+        })
+    }
+
+    /// What the caller was not allowed to see of it.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut caveats = self.sources.unseen.clone();
+        if self.leader == Leader::Unknown && !self.sources.is_empty() {
+            let caveat =
+                "the image failover's Lease was not to be seen, so it is taken to be running";
+            caveats.push(caveat.into());
+        }
+        caveats
+    }
 }
 
 impl Observed<'_> {
@@ -36,7 +66,7 @@ impl Observed<'_> {
             cover,
             cached_digest: None,
             upstream_state: None,
-            is_failover_down: self.is_failover_down,
+            is_failover_down: self.failover.leader == Leader::Gone,
             is_registry_down: false,
             upstream: None,
             offer: None,
@@ -69,7 +99,7 @@ impl Observed<'_> {
         details: &Details,
         answers: &Answers,
     ) -> Option<Offer<'_>> {
-        let source = self.sources.deciding(namespace, image)?;
+        let source = self.failover.sources.deciding(namespace, image)?;
         let mut alternates = Vec::new();
         let mut is_any_down = false;
         for alternate in source.lists.alternates(image) {
@@ -122,7 +152,7 @@ impl Observed<'_> {
             let Some(image) = &details.image else {
                 return false;
             };
-            let alternates = match self.sources.deciding(&used.namespace, image) {
+            let alternates = match self.failover.sources.deciding(&used.namespace, image) {
                 Some(source) => source.lists.alternates(image),
                 None => Vec::new(),
             };

@@ -20,14 +20,17 @@ use anyhow::{bail, ensure};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::ListParams;
 
-use self::{facts::Observed, report::Report, unseen::Unseen, uses::Uses};
+use self::{
+    facts::{Failover, Observed},
+    report::Report,
+    uses::Uses,
+};
 use crate::{
-    cluster::{Cluster, Leader},
+    cluster::Cluster,
     flags::AuditFlags,
     output::{self, Finding},
     probe::{self, Answers},
     routing::{self, CacheView, Installation},
-    sources::Sources,
 };
 
 /// One image of one workload, and what would become of it in an outage of its registry.
@@ -43,11 +46,20 @@ pub struct Exposure {
 /// An audit of one namespace or of all, which asks no registry.
 pub async fn exposures(
     cluster: &Cluster,
+    cache: &CacheView,
     namespace: Option<&str>,
 ) -> anyhow::Result<Vec<Exposure>> {
-    let (uses, _unseen, observed) =
-        observe(cluster, namespace, &ListParams::default(), &[]).await?;
-    let covers = cover::of_all(cluster, &observed.cache, &uses).await;
+    let everything = ListParams::default();
+    let ((uses, _unseen), failover) = tokio::try_join!(
+        uses::gather(cluster, namespace, &everything),
+        Failover::read(cluster),
+    )?;
+    let observed = Observed {
+        down: &[],
+        cache,
+        failover,
+    };
+    let covers = cover::of_all(cluster, cache, &uses).await;
     let mut exposures = Vec::new();
     for ((used, details), cover) in uses.iter().zip(&covers) {
         if let Some(image) = details.image.as_ref().filter(|_| details.is_pulled) {
@@ -63,41 +75,24 @@ pub async fn exposures(
     Ok(exposures)
 }
 
-async fn observe<'a>(
-    cluster: &Cluster,
-    namespace: Option<&str>,
-    selected: &ListParams,
-    down: &'a [String],
-) -> anyhow::Result<(Uses, Unseen, Observed<'a>)> {
-    let ((uses, mut unseen), cache, sources, failover) = tokio::try_join!(
-        uses::gather(cluster, namespace, selected),
+pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Finding> {
+    let ((uses, mut unseen), cache, failover) = tokio::try_join!(
+        uses::gather(cluster, cluster.scope(), &cluster.selected),
         CacheView::read(cluster),
-        Sources::list(cluster),
-        async { Ok(cluster.leader("kuik-image-failover").await) },
+        Failover::read(cluster),
     )?;
     if let Installation::Hidden = cache.installation {
         unseen.caveats.insert(routing::HIDDEN.into());
     }
-    unseen.caveats.extend(sources.unseen.iter().cloned());
-    if failover == Leader::Unknown && !sources.is_empty() {
-        let caveat = "the image failover's Lease was not to be seen, so it is taken to be running";
-        unseen.caveats.insert(caveat.into());
-    }
+    unseen.caveats.extend(failover.caveats());
     let observed = Observed {
-        down,
-        cache,
-        sources,
-        is_failover_down: failover == Leader::Gone,
+        down: &flags.down,
+        cache: &cache,
+        failover,
     };
-    Ok((uses, unseen, observed))
-}
-
-pub async fn run(cluster: &Cluster, flags: &AuditFlags) -> anyhow::Result<Finding> {
-    let (uses, unseen, observed) =
-        observe(cluster, cluster.scope(), &cluster.selected, &flags.down).await?;
     refuse_mistyped_names(cluster, &observed, &uses).await?;
 
-    let covers = cover::of_all(cluster, &observed.cache, &uses).await;
+    let covers = cover::of_all(cluster, &cache, &uses).await;
     let mut questions = BTreeSet::new();
     if !flags.no_probe {
         for ((used, details), cover) in uses.iter().zip(&covers) {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cache_client::registries::RegistryState;
+use controller_kit::{explain, has_code};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use serde::Serialize;
 
@@ -61,26 +62,29 @@ struct NotCovered {
 
 pub async fn inspect(cluster: &Cluster, cache: &CacheView) -> Registries {
     let mut caveat = None;
-    let mut exposures = audit::exposures(cluster, None).await;
-    if exposures.is_err() {
+    let mut exposures = audit::exposures(cluster, cache, None).await;
+    if exposures.as_ref().is_err_and(is_forbidden) {
         caveat = Some(format!(
             "Only the workloads of {} are counted.",
             cluster.namespace
         ));
-        exposures = audit::exposures(cluster, Some(&cluster.namespace)).await;
+        exposures = audit::exposures(cluster, cache, Some(&cluster.namespace)).await;
     }
     // The rest of the status is worth having without these.
     let exposures = exposures.unwrap_or_else(|error| {
-        caveat = Some(format!(
-            "No workload is counted: {}.",
-            controller_kit::explain(&error)
-        ));
+        caveat = Some(format!("No workload is counted: {}.", explain(&error)));
         Vec::new()
     });
     Registries {
         reports: reports(RegistryState::of_each(cache.objects.values()), exposures),
         caveat,
     }
+}
+
+fn is_forbidden(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref()
+        .is_some_and(|error| has_code(error, 403))
 }
 
 fn reports(

@@ -8,7 +8,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use kuik_core::{Digest, ImageRef, record::Attached, text::some_of};
 use oci_registry::Content;
 use serde_json::{Value, json};
@@ -79,6 +79,7 @@ impl Entries {
         }
         let is_alone = named.len() == 1 && self.images.len() == 1;
         let mut chosen = Vec::new();
+        let mut guessed = HashSet::new();
         for image in named.iter().map(ImageRef::pulled) {
             let fits = |entry: &&Entry| match (&entry.name, image.digest()) {
                 (Name::Whole(name), _) => *name == image,
@@ -98,30 +99,16 @@ impl Entries {
                     some_of(names, 5)
                 );
             };
+            // One tag would otherwise give the same content to two repositories.
+            if !matches!(entry.name, Name::Whole(_)) && image.digest().is_none() {
+                ensure!(
+                    guessed.insert((&entry.root, image.tag().map(str::to_owned))),
+                    "the layout has one entry for {image} and another name; import each on its own"
+                );
+            }
             chosen.push(listed(entry, image));
         }
-        let mut taken = HashSet::new();
-        for ListedImage {
-            image,
-            root,
-            extras,
-            ..
-        } in &chosen
-        {
-            // One tag would otherwise give the same content to two repositories.
-            let is_guessed = extras.is_none() && image.digest().is_none() && !self.has_name(image);
-            ensure!(
-                !is_guessed || taken.insert((root, image.tag())),
-                "the layout has one entry for {image} and another name; import each on its own"
-            );
-        }
         Ok(chosen)
-    }
-
-    fn has_name(&self, image: &ImageRef) -> bool {
-        self.images
-            .iter()
-            .any(|entry| matches!(&entry.name, Name::Whole(name) if name == image))
     }
 
     /// What the layout has attached to any of an image's `manifests`.
@@ -131,17 +118,13 @@ impl Entries {
 }
 
 fn under_own_name(entry: &Entry) -> anyhow::Result<ListedImage> {
-    let image = match &entry.name {
-        Name::Whole(image) => Some(image.clone()),
-        Name::Tag(_) | Name::None => None,
-    };
-    let image = image.with_context(|| {
-        format!(
+    let Name::Whole(image) = &entry.name else {
+        bail!(
             "the layout has no whole name for {}; give that after the path, as pods name the image",
             entry.describe()
-        )
-    })?;
-    Ok(listed(entry, image))
+        );
+    };
+    Ok(listed(entry, image.clone()))
 }
 
 fn listed(entry: &Entry, image: ImageRef) -> ListedImage {

@@ -4,7 +4,7 @@ use cache_client::route::{Cover, Exclusion, NodeOnly, Obstacle};
 use kuik_core::{
     api::cache::{CachedImage, NAMESPACE_LIMIT},
     conditions::{self, READY},
-    rewrite::{MOVE_REFUSED, PULL_ERROR_HIDDEN},
+    rewrite::MOVE_REFUSED,
     text::some_of,
 };
 
@@ -34,19 +34,18 @@ impl Situation<'_> {
         self.against_cause().unwrap_or_else(|| self.by_cover())
     }
 
-    /// The latest of kuik's events with this reason.
-    fn event(&self, reason: &str) -> Option<&str> {
-        let event = self.events.iter().rfind(|event| event.reason == reason)?;
-        Some(&event.message)
-    }
-
     fn cause(&self) -> Option<Cause> {
         let failure = self.subject.slot.status(self.subject.pod)?.pull_failure()?;
+        let reported = Cause::of(failure);
+        if reported == Cause::Policy {
+            return Some(reported);
+        }
         let image = self.subject.image.to_string();
-        let hidden = self
-            .event(PULL_ERROR_HIDDEN)
-            .filter(|message| message.contains(&image));
-        Some(Cause::of(failure, hidden))
+        let events = self.events.iter().rev();
+        let hidden = events
+            .filter(|event| event.message.contains(&image))
+            .find_map(|event| Cause::behind_mirror(&event.reason));
+        Some(hidden.unwrap_or(reported))
     }
 
     /// Whether it fails for want of an answer. A refusal in an outage is the cache's, which goes by the
@@ -62,7 +61,7 @@ impl Situation<'_> {
     /// The advice for a failure that it would not help to cache the image for.
     fn against_cause(&self) -> Option<String> {
         let cause = self.cause()?;
-        if self.event(MOVE_REFUSED).is_some() {
+        if self.events.iter().any(|event| event.reason == MOVE_REFUSED) {
             return Some(format!(
                 "an admission rule keeps this pod's image from being changed, as its event {MOVE_REFUSED} \
                  says: mend what that names, or replace the pod"
@@ -100,15 +99,17 @@ impl Situation<'_> {
 
     /// For a private image that the cache has, and does not give to this pod.
     fn against_missing_grant(&self, obstacle: &Obstacle) -> String {
-        match self.cause() {
-            _ if self.is_unanswered() => format!(
+        if self.is_unanswered() {
+            format!(
                 "{obstacle}; the registry cannot be asked now: give the pod a pull secret that was \
                  accepted before, which status.access of the CachedImage lists, or wait for the registry"
-            ),
-            Some(Cause::NotFound) => format!(
+            )
+        } else if self.cause() == Some(Cause::NotFound) {
+            format!(
                 "its registry no longer has it, and the cached copy is private: {CREDENTIALS_ADVICE}"
-            ),
-            _ => format!("{obstacle}: {CREDENTIALS_ADVICE}"),
+            )
+        } else {
+            format!("{obstacle}: {CREDENTIALS_ADVICE}")
         }
     }
 

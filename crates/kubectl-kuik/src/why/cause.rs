@@ -1,6 +1,7 @@
 //! What a failed pull is down to, by the runtime's words and by kuik's events. Nothing here does I/O.
 
 use image_usage::pods::Waiting;
+use kuik_core::rewrite::{PULL_ERROR_HIDDEN, PULL_REFUSAL_HIDDEN};
 
 /// The words in which containerd, CRI-O and the kubelet report each cause, in lower case.
 const NO_ANSWER: [&str; 11] = [
@@ -16,13 +17,12 @@ const NO_ANSWER: [&str; 11] = [
     "connection refused",
     "no such host",
 ];
-const LOGIN: [&str; 6] = [
+const LOGIN: [&str; 5] = [
     "unauthorized",
     "403 forbidden",
     "access denied",
     "authorization failed",
     "no basic auth credentials",
-    "wants a login",
 ];
 const NOT_FOUND: [&str; 2] = ["not found", "manifest unknown"];
 
@@ -39,13 +39,21 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// `hidden` is the message of the proxy's event, if the runtime's own error is only the mirror's.
-    pub fn of(failure: &Waiting, hidden: Option<&str>) -> Self {
+    /// The cause that the proxy has found behind the mirror's "not found", by its event's reason.
+    pub fn behind_mirror(reason: &str) -> Option<Self> {
+        match reason {
+            PULL_ERROR_HIDDEN => Some(Self::NoAnswer),
+            PULL_REFUSAL_HIDDEN => Some(Self::Login),
+            _ => None,
+        }
+    }
+
+    pub fn of(failure: &Waiting) -> Self {
         if failure.is_refused_by_policy() {
             return Self::Policy;
         }
         // Names stand in these messages too, and a port or a digest can hold any digits.
-        let words = hidden.unwrap_or(&failure.message).split_whitespace();
+        let words = failure.message.split_whitespace();
         let words: Vec<_> = words.filter(|word| !word.contains(['/', '@'])).collect();
         let text = format!(" {}", words.join(" ").to_lowercase());
         let has_any = |phrases: &[&str]| {
@@ -55,7 +63,7 @@ impl Cause {
         };
         if has_any(&LOGIN) {
             Self::Login
-        } else if has_any(&NO_ANSWER) || hidden.is_some() {
+        } else if has_any(&NO_ANSWER) {
             Self::NoAnswer
         } else if has_any(&NOT_FOUND) {
             Self::NotFound
@@ -106,7 +114,7 @@ mod tests {
                 reason: "ErrImagePull".into(),
                 message: message.into(),
             };
-            assert_eq!(Cause::of(&failure, None), cause, "{message}");
+            assert_eq!(Cause::of(&failure), cause, "{message}");
         }
     }
 }

@@ -13,8 +13,8 @@ use kube::{ResourceExt, api::ListParams};
 use kuik_core::{ImageRef, Platform};
 use oci_registry::{Credential, Finding, Retry};
 use registry_access::{
-    clouds::Clouds,
-    pull_secrets::{self, Found, PullIdentity},
+    clouds::{Clouds, logins_for},
+    pull_secrets::PullIdentity,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -124,11 +124,8 @@ impl LastCopies {
             }
             Finding::Unknown(_) | Finding::Absent(_) => {}
         }
-        let mut found = Found::default();
-        for identity in question.identities.iter().take(MAX_IDENTITIES) {
-            found.extend(pull_secrets::credentials(&self.client, identity, image.repo()).await);
-        }
-        self.clouds.add_login(image.repo(), &mut found).await;
+        let identities: Vec<_> = question.identities.iter().take(MAX_IDENTITIES).collect();
+        let found = logins_for(&self.client, &identities, Some(&self.clouds), image.repo()).await;
         if found.is_incomplete {
             // Without the right login the answer is no, which keeps the image.
             tracing::warn!(%image, "{}", found.problems.join("; "));

@@ -49,7 +49,7 @@ pub struct Written {
     /// The repositories that have the mirror.
     pub mirrored: BTreeSet<Repo>,
     /// A sentence for each that was left alone.
-    pub skipped: Vec<String>,
+    pub skipped: BTreeSet<String>,
 }
 
 /// Gives `repos` the mirror, and lets the runtime speak plain HTTP to it. This blocks.
@@ -83,9 +83,10 @@ pub fn configure(
                 own.registry.push(entry);
                 written.mirrored.insert(repo.clone());
             }
-            Err(why) => written
-                .skipped
-                .push(format!("{repo} gets no mirror, since {why}")),
+            Err(why) => {
+                let sentence = format!("{repo} gets no mirror, since {why}");
+                written.skipped.insert(sentence);
+            }
         }
     }
 

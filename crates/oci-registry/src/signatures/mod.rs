@@ -23,7 +23,7 @@ pub use self::key::{InvalidKey, PublicKey};
 use self::signature::{BUNDLE_TYPE, SIGNATURE_ANNOTATION, Signature};
 use crate::{
     Content, Descriptor, Error, Manifest, Referrers, Remote,
-    attachments::{descriptors_in, list_tag},
+    attachments::{descriptors_in, is_answered_with_subject, list_tag},
 };
 
 /// How many signatures of each format are tried, the newest first.
@@ -134,10 +134,9 @@ impl Search<'_> {
     }
 
     async fn listed_under_tag(&mut self) -> Option<Vec<Value>> {
-        let tag = Reference::Tag(list_tag(self.subject).into());
-        let index = self.manifest(&tag).await?;
-        // GitLab answers that tag with the image itself.
-        (index.digest != *self.subject).then(|| descriptors_in(&index))
+        let tag = list_tag(self.subject);
+        let index = self.manifest(&Reference::Tag(tag.as_str().into())).await?;
+        (!is_answered_with_subject(&tag, &index.digest)).then(|| descriptors_in(&index))
     }
 
     async fn manifest(&mut self, reference: &Reference) -> Option<Manifest> {

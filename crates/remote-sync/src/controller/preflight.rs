@@ -25,8 +25,8 @@ use kuik_core::{
 };
 use oci_registry::Finding;
 use registry_access::{
-    clouds::Clouds,
-    pull_secrets::{self, PullIdentity},
+    clouds::{Clouds, logins_for},
+    pull_secrets::PullIdentity,
 };
 use withdrawals::{WITHDRAWN, Withdrawals};
 
@@ -178,9 +178,8 @@ impl Preflight {
 
     async fn ask_registry(&self, lookup: &Lookup) -> Result<Digest, NotShown> {
         let Lookup { image, identity } = lookup;
-        let mut found =
-            pull_secrets::credentials(&self.process.client, identity, image.repo()).await;
-        self.clouds.add_login(image.repo(), &mut found).await;
+        let client = &self.process.client;
+        let found = logins_for(client, &[identity], Some(&self.clouds), image.repo()).await;
         let remote = self
             .registry
             .remote(image.repo(), found.credentials.clone());

@@ -231,7 +231,7 @@ async fn an_error_that_the_mirror_s_not_found_has_hidden_is_told() -> Result<()>
     let image = world.publish("left-alone:1", &Image::new("app")).await?;
     world.front.require(Auth::Basic("sesame"));
     world.api.create(pod("web", "node-a", &[&image])).await?;
-    let told = world.api.event("web", "PullErrorHidden").await?;
+    let told = world.api.event("web", "PullRefusalHidden").await?;
     assert_mentions(told, &[&image, "wants a login"]);
     let story = world.api.kuik(&["why", "web"]).await?.stdout;
     assert_mentions(story, &["not found", "the pod has no pull secret"]);

@@ -37,7 +37,7 @@ pub async fn run(
     repositories.watch(process, |object: Repository| object.spec.name.parse().ok());
 
     let gate = process.health.gate("CRI-O's registries");
-    let mut logged = Vec::new();
+    let mut logged = BTreeSet::new();
     process
         .shutdown
         .run_until_cancelled(repositories.synced())
@@ -53,11 +53,7 @@ pub async fn run(
         let owned = directories.clone();
         match blocking(move || crio::configure(&owned, &Proxy::new(port), &repos)).await {
             Ok(outcome) => {
-                for problem in outcome
-                    .skipped
-                    .iter()
-                    .filter(|problem| !logged.contains(*problem))
-                {
+                for problem in outcome.skipped.difference(&logged) {
                     tracing::info!("{problem}");
                 }
                 logged = outcome.skipped;

@@ -9,7 +9,11 @@ use std::time::{Duration, Instant};
 
 use controller_kit::{Process, events::Event};
 use image_usage::pods;
-use kuik_core::{ImageRef, expiring::ExpiringMap, rewrite::PULL_ERROR_HIDDEN};
+use kuik_core::{
+    ImageRef,
+    expiring::ExpiringMap,
+    rewrite::{PULL_ERROR_HIDDEN, PULL_REFUSAL_HIDDEN},
+};
 use oci_registry::{Client, Finding, Retry};
 use tokio::time::sleep;
 
@@ -32,9 +36,8 @@ pub async fn keep_telling(process: &Process, node_pods: &NodePods, registry: &Cl
             for image in &pod.not_found {
                 let question = (pod.uid.clone(), image.clone());
                 if asked.insert_if_absent(question, (), Instant::now(), REPEAT_AFTER)
-                    && let Some(message) = Box::pin(hidden_error(registry, image)).await
+                    && let Some(event) = Box::pin(hidden_error(registry, image)).await
                 {
-                    let event = Event::warning(PULL_ERROR_HIDDEN, message);
                     event
                         .publish(process, &pods::reference(&key, &pod.uid))
                         .await;
@@ -45,7 +48,7 @@ pub async fn keep_telling(process: &Process, node_pods: &NodePods, registry: &Cl
 }
 
 /// Gives `None` if the registry has the image, or really lacks it.
-async fn hidden_error(registry: &Client, image: &ImageRef) -> Option<String> {
+async fn hidden_error(registry: &Client, image: &ImageRef) -> Option<Event> {
     let remote = registry.remote(image.repo(), Vec::new());
     let remote = remote
         .with_retry(Retry::NEVER)
@@ -55,11 +58,16 @@ async fn hidden_error(registry: &Client, image: &ImageRef) -> Option<String> {
     };
     let start =
         format!("\"not found\" for {image} may be the mirror's answer, and not its registry's");
-    Some(if error.is_refusal() {
-        format!(
-            "{start}: that wants a login, so check the pod's pull secret as well as the image's name"
-        )
-    } else {
-        format!("{start}: {error}")
-    })
+    if error.is_refusal() {
+        let advice =
+            "that wants a login, so check the pod's pull secret as well as the image's name";
+        return Some(Event::warning(
+            PULL_REFUSAL_HIDDEN,
+            format!("{start}: {advice}"),
+        ));
+    }
+    Some(Event::warning(
+        PULL_ERROR_HIDDEN,
+        format!("{start}: {error}"),
+    ))
 }
