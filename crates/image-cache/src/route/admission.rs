@@ -93,8 +93,14 @@ async fn review(router: &Router, stage: Stage, body: Bytes) -> Result<Response, 
             mutation = decide(router, &request, &pullable);
         }
         None if needs_confirmation || is_question => {
-            if let Some(response) = ask_controller(router, stage, body.clone()).await {
-                return Ok(response);
+            match ask_controller(router, stage, body.clone()).await {
+                Forwarded::Answered(response) => return Ok(response),
+                // As when the controller's own question takes too long, no outage is confirmed.
+                Forwarded::TooSlow if needs_confirmation => {
+                    let unconfirmed = mutation.rewritten.into_iter().collect();
+                    mutation = decide(router, &request, &unconfirmed);
+                }
+                Forwarded::TooSlow | Forwarded::Unavailable => {}
             }
         }
         _ => {}
@@ -167,19 +173,36 @@ async fn pullable(
     join_all(checks).await.into_iter().flatten().collect()
 }
 
-/// A controller's answer to a review. Without one, a router goes by what it knows.
-async fn ask_controller(router: &Router, stage: Stage, body: Bytes) -> Option<Response> {
+/// What has come of passing a review on to a controller.
+enum Forwarded {
+    Answered(Response),
+    TooSlow,
+    /// The router then goes by what it knows, since peers may serve the pod without a controller.
+    Unavailable,
+}
+
+async fn ask_controller(router: &Router, stage: Stage, body: Bytes) -> Forwarded {
     let path = match stage {
         Stage::First | Stage::Only => FIRST_PATH,
         Stage::Last => LAST_PATH,
     };
-    let request = http::Request::post(path).body(Body::from(body)).ok()?;
+    let Ok(request) = http::Request::post(path).body(Body::from(body)) else {
+        return Forwarded::Unavailable;
+    };
     let forwarding = forward::to_controller(router, request);
     match timeout(FORWARD_DEADLINE, forwarding).await {
-        Ok(Ok(response)) if response.status().is_success() => return Some(response),
-        Ok(Ok(response)) => tracing::warn!("the controller answered {}", response.status()),
-        Ok(Err((_, why))) => tracing::debug!("admitting without the controller: {why}"),
-        Err(_) => tracing::debug!("admitting without the controller, which is too slow"),
+        Ok(Ok(response)) if response.status().is_success() => Forwarded::Answered(response),
+        Ok(Ok(response)) => {
+            tracing::warn!("the controller answered {}", response.status());
+            Forwarded::Unavailable
+        }
+        Ok(Err((_, why))) => {
+            tracing::debug!("admitting without the controller: {why}");
+            Forwarded::Unavailable
+        }
+        Err(_) => {
+            tracing::debug!("admitting without the controller, which is too slow");
+            Forwarded::TooSlow
+        }
     }
-    None
 }

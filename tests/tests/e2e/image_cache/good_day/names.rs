@@ -12,6 +12,7 @@ use kuik_tests::{
     image::Image,
     node::Client,
     objects::{pod, with},
+    sandbox::Signal,
     webhook,
 };
 use serde_json::{Value, json};
@@ -46,6 +47,9 @@ async fn the_very_next_pod_after_an_outage_keeps_its_name_also_when_a_router_adm
     .await?;
 
     world.front.when(|_| None);
+    assert_eq!(world.admitted_name(&next).await?, image);
+    // The router still knows of the rescue, and a controller that is too slow confirms no outage.
+    world.cache.controller.process()?.signal(Signal::STOP)?;
     assert_eq!(world.admitted_name(&next).await?, image);
     Ok(())
 }
