@@ -1,7 +1,10 @@
 //! What is played on real nodes, all on one cluster.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Machines, Real, crio, eraser, mirror, peers, withdrawal};
 use crate::{
@@ -20,6 +23,10 @@ use crate::{
 
 /// The layout of a second image of tag policy, which differs from the first in its version alone.
 pub const NEXT_LAYOUT: &str = "kuik-tag-policy-next";
+
+/// For five minutes after an outage, the cache asks that registry before it admits a pod. No pod then
+/// has to fail first.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(330);
 
 const PULLED_OTHERWISE: [(Kind, situations::History); 4] = [
     (Kind::BySecret, Cold),
@@ -96,7 +103,10 @@ pub async fn play<M: Machines>(
         Extent::Full | Extent::Lifecycle | Extent::Recovery => {
             play_by_default(real, extent, narrator).await?;
             play_in_other_modes(real, narrator).await?;
+            narrator.step("Let the cache forget those outages, so that the next is news to it");
+            let forgotten = Instant::now() + OUTAGE_MEMORY;
             change_mode(real, Mode::OnFailure, narrator).await?;
+            sleep_until(forgotten).await;
             compare_with_controls(real, narrator).await?;
             play_with_peers(real, narrator).await
         }
@@ -129,17 +139,14 @@ async fn compare_with_controls<M: Machines>(
     for mode in [Mode::OnFailure, Mode::MirrorAndOnFailure] {
         change_mode(real, mode, narrator).await?;
         differential::play(real, mode, Day::Well, &on_a_good_day, narrator).await?;
-        differential::play(real, mode, Day::RateLimited, OUTAGE_CASES, narrator).await?;
         differential::play(real, mode, Day::JustRecovered, &CORE_CASES[..1], narrator).await?;
+        if mode == Mode::MirrorAndOnFailure {
+            differential::play(real, mode, Day::Slow, &CORE_CASES[..1], narrator).await?;
+        }
+        // This is last, since the cache keeps to a registry's pause until the next mode restarts it.
+        differential::play(real, mode, Day::RateLimited, OUTAGE_CASES, narrator).await?;
     }
-    differential::play(
-        real,
-        Mode::MirrorAndOnFailure,
-        Day::Slow,
-        &CORE_CASES[..1],
-        narrator,
-    )
-    .await
+    Ok(())
 }
 
 async fn play_by_default<M: Machines>(

@@ -67,7 +67,7 @@ async fn no_pod_is_renamed_past_its_node_s_signature_policy() -> Result<()> {
 async fn the_pause_of_an_uninstall_that_was_killed_ends_by_itself() -> Result<()> {
     let (world, _) = with_an_image().await?;
     let api = &world.api;
-    let end = (jiff::Timestamp::now().as_second() + 4).to_string();
+    let end = (jiff::Timestamp::now().as_second() + 10).to_string();
     let selector = json!({"matchLabels": {"kuik.enix.io/uninstalling": end}});
     let pause = json!({"webhooks": [{"name": "pods.kuik.enix.io", "objectSelector": selector}]});
     let webhook = "mutatingwebhookconfiguration/kuik-image-cache";
