@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::{
     cargo::{self, Profile},
     controller::Controller,
+    tools,
 };
 
 pub struct Built {
@@ -26,6 +27,10 @@ pub struct Built {
 }
 
 pub fn run(controllers: &[Controller], registry: Option<&str>, tag: &str) -> Result<()> {
+    // This comes first, since the build takes minutes.
+    if registry.is_some() {
+        tools::ensure_any_version("crane")?;
+    }
     let directory = kuik_tests::target().join("images");
     for image in build(controllers, Profile::Release, tag, &directory)? {
         println!("{} {} {}", image.name, image.digest, image.layout.display());

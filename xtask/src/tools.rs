@@ -9,6 +9,15 @@ pub fn ensure() -> Result<()> {
     install(TOOLS)
 }
 
+/// Installs one of the tools, unless some version of it is on `PATH`.
+pub fn ensure_any_version(name: &str) -> Result<()> {
+    if tools::find(name).is_ok() {
+        return Ok(());
+    }
+    let tool = TOOLS.iter().find(|(known, _)| *known == name);
+    install(&[*tool.with_context(|| format!("{name} is none of the tools"))?])
+}
+
 pub fn install(wanted: &[(&str, Source)]) -> Result<()> {
     let root = kuik_tests::target().join("tools");
     fs::create_dir_all(tools::bin())?;
