@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | [`store`] | images on a disk or in a bucket | the controller |
 //! | [`demand`] | who needs an image | all three |
+//! | [`holds`] | the store's record of each cluster's CachedImages. Every deletion passes here | the controller |
 //! | [`credentials`] | whose logins may fetch it | the controller |
 //! | [`certificate`] | the certificate of the webhook and the pull API | the controller and routers |
 //! | [`proxy`] | what a node's runtime dials | the proxy |

@@ -2,7 +2,7 @@
 //!
 //! The time is an argument, so the map needs no clock and no task. Expired entries are dropped when
 //! the map would otherwise have to grow, which keeps its size within a small multiple of the number
-//! of live ones.
+//! of live ones. `moka` reads the clock itself, so the rules that use this map could not be pure with it.
 //!
 //! ```
 //! use std::time::{Duration, Instant};

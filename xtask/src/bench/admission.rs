@@ -1,4 +1,6 @@
 //! The latency that the cache's webhook adds to the creation of a pod.
+//!
+//! The webhook is timed by a client that posts reviews to it.
 
 use anyhow::{Context, Result, ensure};
 use kuik_core::{rewrite::POLICY_LABEL, transfer::CACHE_NAME};

@@ -1,4 +1,6 @@
 //! The cache on S3 through the proxy, beside docker-registry on the same SeaweedFS.
+//!
+//! docker-registry sends the bytes itself instead of redirecting.
 
 use anyhow::Result;
 use kuik_tests::{Local, bucket::Bucket, cache::ImageCache};

@@ -1,5 +1,8 @@
 //! The cache with nothing in it yet, beside `crane copy` and beside docker-registry as a
 //! pull-through cache.
+//!
+//! Each of the 20 images has three shared layers of 20 MB and one of 5 MB. crane copies one, and then eight
+//! at a time. The cold image has four layers of 8 MB, and both servers are new processes.
 
 use std::collections::HashSet;
 

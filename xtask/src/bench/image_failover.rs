@@ -1,4 +1,7 @@
 //! The image failover's group. No node runs these pods: the benchmark reports their failures.
+//!
+//! Each pod that is timed has a tag of its own, so each pays for a probe. The requests of one probe are for
+//! an index, the manifest of one platform, and a HEAD for each of its two blobs.
 
 use std::time::Instant;
 

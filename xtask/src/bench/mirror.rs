@@ -1,4 +1,7 @@
 //! The image failover fills a mirror, beside `crane copy`.
+//!
+//! There are 20 images with a shared base, each in a repository of its own, and both ends are
+//! docker-registry. The failover mounts the shared layers, and each `crane copy` sends them again.
 
 use std::cell::Cell;
 

@@ -1,4 +1,7 @@
 //! The node eraser's group: one job over a thousand nodes, and one agent with many images.
+//!
+//! The writes are all that the API server has counted, less the pods' own status, plus each pod's later
+//! deletion.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,7 @@
 //! The peers' group: real proxies over simulated content stores.
+//!
+//! Of the 50 nodes, each has its layer stored as soon as it has read it. Of the 1,000, 949 exist only as
+//! objects. The node that hangs is stopped by a signal, and is the first that a new proxy asks.
 
 use std::time::Instant;
 

@@ -2,6 +2,8 @@
 //!
 //! The proxy and the cache are emulated too, while the registry runs natively. So each ratio is
 //! worse than a cluster's would be.
+//!
+//! The pull that is timed alone unpacks nothing.
 
 use std::{fs, path::PathBuf};
 

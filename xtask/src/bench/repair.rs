@@ -1,4 +1,7 @@
 //! How soon a pod that fails to pull is moved to the name that is known to be better.
+//!
+//! The better name is known, and a router does the repair. A time runs from sending the kubelet's report
+//! until a watch shows the patch.
 
 use std::time::Instant;
 

@@ -1,4 +1,7 @@
 //! All five controllers on one API server, with 1,000 and with 10,000 pods over 1,000 images.
+//!
+//! The pods are bound to a node that does not exist, and only the cache has objects to work on. The time to
+//! converge includes creating the pods.
 
 use std::time::{Duration, Instant};
 

@@ -1,5 +1,7 @@
 //! The cache under load, through the proxy as a node asks it and also directly. The peers are
 //! docker-registry, and nginx serving the same files.
+//!
+//! nginx sends the files of the cache's own directory with `sendfile`. crane writes its pulls to memory.
 
 use anyhow::{Context, Result};
 use kuik_tests::{

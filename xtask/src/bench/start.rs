@@ -1,4 +1,9 @@
 //! How long a node takes to get an image from a registry behind a [`Link`], with kuik and without.
+//!
+//! The image's pod is created just before crane starts, and the cache may have a connection open already.
+//! The 8 layers have 80, 45, 30, 20, 12, 8, 4 and 1 MB. The 50 nodes behind the link share two cores, so their
+//! image is small and the link slow. Their rows, and those of a direct pull and of a registry that hangs, are
+//! timed from a pod's creation until a simulated node runs it.
 
 use anyhow::{Context, Result};
 use bytes::Bytes;

@@ -1,4 +1,6 @@
 //! Tag policy's group: a scan of many tags, a choice among a million, and a thousand repositories.
+//!
+//! The thousand repositories are answered by a stand-in.
 
 use std::{fs, process::Command, time::Duration};
 

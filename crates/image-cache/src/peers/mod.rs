@@ -8,6 +8,11 @@
 //!
 //! A node is trusted with nothing. Every manifest and blob that it sends is checked against a
 //! digest, every request has a deadline, and a slow node is overtaken by the next.
+//!
+//! Each proxy keeps an ImagePeer with a label for each image of its node. The cache and its routers watch
+//! all of those. A proxy watches only its own, since with every node watching every other a rollout would
+//! cost the square of their number. While the cache is up, it tells a proxy whom to ask. While it is down,
+//! the proxy lists a few ImagePeers by label.
 
 pub mod cache;
 mod client;

@@ -3,6 +3,11 @@
 //!
 //! No error quotes a value, since a file may hold Secrets.
 //!
+//! The values are built over `granit-parser`, and not by `serde-saphyr`. Version 2.2 of that keeps the
+//! keys `on` and `010`, which kubectl makes `true` and `8`. It also takes `oFF` for a boolean, and `1e3`
+//! for a float where kubectl gives an integer. None of that can be mended after parsing, which has lost
+//! what was quoted.
+//!
 //! ```
 //! use kuik_core::yaml;
 //! use serde_json::json;

@@ -1,4 +1,7 @@
 //! Many resources of a few objects each, which is how Flux measures itself.
+//!
+//! Each has a package of its own, and one target. They are timed from the controller's start until all are
+//! Ready.
 
 use std::{collections::HashSet, time::Duration};
 

@@ -1,5 +1,9 @@
 //! Remote sync's group: a package of 500 objects, applied to one target and to fifty, the
 //! largest packages that the limits allow, and many small resources.
+//!
+//! The objects are ConfigMaps of 500 bytes, and the fifty targets are one API server under fifty names. The
+//! largest packages go to two waves. The second holds one of 60 MB, while the first is offered two more of
+//! that size and one of many small maps, which its API server refuses.
 
 mod many;
 
