@@ -160,16 +160,11 @@ async fn run(task: Task) -> anyhow::Result<()> {
             controllers,
             push,
             tag,
-        } => {
-            if push.is_some() {
-                tools::ensure()?;
-            }
-            images::run(
-                &Controller::chosen_or_all(&controllers),
-                push.as_deref(),
-                &tag,
-            )
-        }
+        } => images::run(
+            &Controller::chosen_or_all(&controllers),
+            push.as_deref(),
+            &tag,
+        ),
         Task::Up {
             provider,
             controllers,
