@@ -46,7 +46,8 @@ impl Profile {
         }
     }
 
-    /// Features are resolved over all the products, so each binary is the same whichever are built.
+    /// Features are resolved over all the products, whichever are built. A binary's bytes still depend on
+    /// which others are built with it.
     pub fn build(self) -> Command {
         let rustflags = [
             "-Ctarget-feature=+crt-static".into(),
