@@ -25,7 +25,7 @@ pub struct Config {
     pub tls: Tls,
     /// A proxy. Without one, the usual environment variables apply.
     pub proxy: Option<ProxySetting>,
-    /// How long a reply may stay silent. It is also the deadline of a manifest, and the time in
+    /// How long a reply may stay silent. It is also the deadline of a manifest's body, and the time in
     /// which a blob must get 32 KiB further.
     pub stall_timeout: Duration,
     /// How requests are repeated.

@@ -242,10 +242,10 @@ impl Remote {
         let kind = RequestKind::ManifestGet;
         let attempt = || async {
             let reply = self.send(kind, &request).await?;
-            read_manifest(reply, reference).await
+            self.within_deadline(kind, read_manifest(reply, reference))
+                .await
         };
-        self.retrying(|| self.within_deadline(kind, attempt()))
-            .await
+        self.retrying(attempt).await
     }
 
     /// Asks by HEAD alone, which registries do not count as a pull. Gives `None` if the reply names

@@ -21,7 +21,7 @@ use crate::{
     exchange::Exchange,
     health::Attempt,
     reply::require_success,
-    transport::{Request, api_host, is_registry_of, parse_url},
+    transport::{Body, Request, api_host, is_registry_of, parse_url},
 };
 
 /// One repository of a registry, with the credentials to try on it.
@@ -192,29 +192,45 @@ impl Remote {
         Error::stalled(api_host(&self.repo))
     }
 
-    /// Sends `request` until its reply begins, with retries and a deadline.
+    /// Waits for the reply to `request` to begin. Only the one who feeds a streamed body can tell
+    /// when that has stalled.
+    async fn reply_in_time(
+        &self,
+        kind: RequestKind,
+        request: &Request,
+        sending: impl Future<Output = Result<Response, Error>>,
+    ) -> Result<Response, Error> {
+        match request.body {
+            Some(Body::Streamed(_)) => sending.await,
+            Some(Body::Whole(_)) | None => self.within_deadline(kind, sending).await,
+        }
+    }
+
+    /// Sends `request` until its reply begins, with retries.
     pub(crate) async fn open(
         &self,
         kind: RequestKind,
         request: &Request,
     ) -> Result<Response, Error> {
-        self.retrying(|| self.within_deadline(kind, self.send(kind, request)))
-            .await
+        self.retrying(|| self.send(kind, request)).await
     }
 
     /// Sends `request` with each credential in turn, until one gets a successful reply.
+    ///
+    /// Each has the whole stall timeout. A registry that refuses several in a row is answering, and
+    /// must not count as failing.
     pub(crate) async fn send(
         &self,
         kind: RequestKind,
         request: &Request,
     ) -> Result<Response, Error> {
         if !is_registry_of(&self.repo, &request.url) {
-            let reply = self
-                .client
-                .transport
-                .send_elsewhere(request.clone())
-                .await?;
-            return require_success(reply, Vec::new).await;
+            let sending = async {
+                let transport = &self.client.transport;
+                let reply = transport.send_elsewhere(request.clone()).await?;
+                require_success(reply, Vec::new).await
+            };
+            return self.reply_in_time(kind, request, Box::pin(sending)).await;
         }
         let accepted = *self.accepted.lock();
         let send_as = |index: usize| {
@@ -232,7 +248,7 @@ impl Remote {
                 authorization: None,
             };
             // This is boxed so that it is not part of every caller's future twice.
-            Box::pin(exchange.send(request))
+            self.reply_in_time(kind, request, Box::pin(exchange.send(request)))
         };
 
         let first = accepted.unwrap_or(0);

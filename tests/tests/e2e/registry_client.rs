@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use axum::response::IntoResponse;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, StatusCode};
 use kuik_core::{Digest, Reference, record::Attached};
@@ -405,6 +406,34 @@ async fn a_body_that_drips_ends_at_a_deadline_and_marks_its_registry() -> Result
     assert_mentions(remote.manifest(&tag()).await.unwrap_err(), &["stalled"]);
     assert_mentions(bench.download(&remote).await.1.unwrap_err(), &["stalled"]);
     assert!(client.health(&bench.front.host).is_failing);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_slow_registry_is_not_failing_because_several_logins_have_to_be_tried() -> Result<()> {
+    let bench = Bench::start().await?;
+    let right = format!("Basic {}", BASE64_STANDARD.encode("user:right"));
+    bench.front.when(move |seen| {
+        let refusal = (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic")]);
+        match seen.header("authorization") {
+            "" => Fault::reply(refusal),
+            login if login == right => None,
+            _ => Some(Fault::Late(Duration::from_secs(1), refusal.into_response())),
+        }
+    });
+    let logins = ["a", "b", "c", "d", "right"].map(|password| Credential::basic("user", password));
+    let config = Config {
+        stall_timeout: Duration::from_secs(3),
+        ..bench.config()
+    };
+    // Each has a client of its own, since a client passes over the logins that were just refused.
+    let by_head = remote(&bench.front, config.clone(), &logins)?;
+    let by_get = remote(&bench.front, config, &logins)?;
+
+    let tag = tag();
+    let (finding, manifest) = tokio::join!(by_head.find(&tag), by_get.manifest(&tag));
+    assert_eq!(finding, Finding::Present(bench.image.digest.clone()));
+    assert_eq!(manifest?.digest, bench.image.digest);
     Ok(())
 }
 
