@@ -79,6 +79,17 @@ pub async fn merge<K: Watchable>(
         .await
 }
 
+/// Replaces the finalizers, only if the object has not changed since it was read.
+pub async fn finalizers<K: Watchable>(
+    process: &Process,
+    api: &Api<K>,
+    object: &K,
+    finalizers: Vec<String>,
+) -> kube::Result<K> {
+    let patch = json!({"metadata": {"finalizers": finalizers}});
+    merge(process, api, object, patch).await
+}
+
 /// Patches fields that an installer manages, and leaves them to it. They would otherwise be ours, and its
 /// next server-side apply would end in a conflict.
 pub async fn without_owning<K: Watchable>(

@@ -10,7 +10,6 @@ use kuik_core::{
     conditions::{self, Conditions},
     text::some_of,
 };
-use serde_json::json;
 
 use crate::demand::{CachedImageEntry, Demand, RepositoryEntry, Use};
 
@@ -30,7 +29,7 @@ pub async fn reconcile(process: &Process, demand: &Demand, key: &Key) -> anyhow:
     if !entry.is_being_deleted()
         && let Some(finalizers) = write::with_finalizer(&object, REPOSITORY_FINALIZER)
     {
-        object = write_finalizers(process, &object, finalizers).await?;
+        object = write::finalizers(process, &api, &object, finalizers).await?;
     }
 
     let old_status = entry.object.status.as_ref();
@@ -51,19 +50,10 @@ pub async fn reconcile(process: &Process, demand: &Demand, key: &Key) -> anyhow:
         if !images.is_empty() {
             delete_images(process, &object, &images).await?;
         } else if let Some(finalizers) = write::without_finalizer(&object, REPOSITORY_FINALIZER) {
-            write_finalizers(process, &object, finalizers).await?;
+            write::finalizers(process, &api, &object, finalizers).await?;
         }
     }
     Ok(Action::await_change())
-}
-
-async fn write_finalizers(
-    process: &Process,
-    object: &Repository,
-    finalizers: Vec<String>,
-) -> kube::Result<Repository> {
-    let patch = json!({"metadata": {"finalizers": finalizers}});
-    write::merge(process, &Api::all(process.client.clone()), object, patch).await
 }
 
 /// The CachedImages of its repository. While it is being deleted, only those that it owns count.
@@ -177,6 +167,8 @@ fn event(status: &RepositoryStatus) -> Option<Event> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn image_in(phase: &str) -> Arc<CachedImageEntry> {

@@ -86,7 +86,8 @@ async fn copy_referrers(
     write_tag(mirror, &list_tag(subject), &index, record).await
 }
 
-/// A registry that cannot keep a list must not have that told as someone else's tag, to be deleted.
+/// GitLab answers a list's tag with the image that the list is about, so the tag seems to be taken.
+/// The usual advice, to delete that tag, would be wrong there, so that case gets an error of its own.
 async fn write_tag(
     mirror: &Mirror<'_>,
     tag: &str,

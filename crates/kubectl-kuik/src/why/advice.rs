@@ -37,6 +37,7 @@ impl Situation<'_> {
     fn cause(&self) -> Option<Cause> {
         let failure = self.subject.slot.status(self.subject.pod)?.pull_failure()?;
         let reported = Cause::of(failure);
+        // The policy would refuse the image even if what an earlier event names were mended.
         if reported == Cause::Policy {
             return Some(reported);
         }

@@ -13,7 +13,6 @@ use controller_kit::{
 use jiff::Timestamp;
 use kube::{Api, Resource, ResourceExt};
 use kuik_core::api::sync::{FINALIZER, OLD_FINALIZER, RemoteRootSyncSet, SyncStatus};
-use serde_json::json;
 
 use super::{
     assignments::Assignments,
@@ -58,7 +57,8 @@ impl Planner {
         }
         // Nothing is applied before the finalizer is there. Its write prompts the next pass.
         if let Some(finalizers) = write::with_finalizer(resource, FINALIZER) {
-            return self.write_finalizers(key, resource, finalizers).await;
+            write::finalizers(&self.process, &self.api(key), resource, finalizers).await?;
+            return Ok(());
         }
 
         let old = resource.status.clone().unwrap_or_default();
@@ -116,7 +116,8 @@ impl Planner {
             self.copies.discard(key).await?;
             let mut finalizers = resource.finalizers().to_vec();
             finalizers.retain(|name| name != FINALIZER && name != OLD_FINALIZER);
-            return self.write_finalizers(key, resource, finalizers).await;
+            write::finalizers(&self.process, &self.api(key), resource, finalizers).await?;
+            return Ok(());
         }
         let new = report.status(&old, resource.metadata.generation, Timestamp::now());
         self.write_status(key, resource, &old, &new).await
@@ -144,17 +145,6 @@ impl Planner {
 
     fn api(&self, key: &Key) -> Api<RemoteRootSyncSet> {
         Api::namespaced(self.process.client.clone(), key.namespace())
-    }
-
-    async fn write_finalizers(
-        &self,
-        key: &Key,
-        resource: &RemoteRootSyncSet,
-        finalizers: Vec<String>,
-    ) -> kube::Result<()> {
-        let patch = json!({"metadata": {"finalizers": finalizers}});
-        write::merge(&self.process, &self.api(key), resource, patch).await?;
-        Ok(())
     }
 
     async fn write_status(

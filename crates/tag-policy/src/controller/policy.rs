@@ -74,7 +74,8 @@ impl PolicyReconciler {
             return Ok(Action::await_change());
         };
         if let Some(finalizers) = report::corrected_finalizers(&*object) {
-            report::write_finalizers(&self.process, &*object, finalizers).await?;
+            let api = report::api(&self.process, &*object);
+            write::finalizers(&self.process, &api, &*object, finalizers).await?;
             return Ok(Action::await_change());
         }
         if object.spec.suspend || object.metadata.deletion_timestamp.is_some() {

@@ -11,7 +11,6 @@ use kuik_core::{
     conditions::{self, Conditions, READY},
     failure::{Failure, Remedy},
 };
-use serde_json::json;
 
 pub const FIRST_RETRY: Duration = Duration::from_secs(1);
 pub const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -26,7 +25,7 @@ pub fn api<K: Watchable<Scope = NamespaceResourceScope>>(process: &Process, obje
     )
 }
 
-/// The finalizers that the object should have, if it has others.
+/// The finalizers that the object should have, if it has others. Their write brings another pass.
 ///
 /// There is nothing to clean up. The finalizer is kept so that Flux's own controller can take the
 /// objects back.
@@ -36,17 +35,6 @@ pub fn corrected_finalizers(object: &impl Resource) -> Option<Vec<String>> {
     } else {
         write::with_finalizer(object, FINALIZER)
     }
-}
-
-/// This counts as an edit, so it brings another pass.
-pub async fn write_finalizers<K: Watchable<Scope = NamespaceResourceScope>>(
-    process: &Process,
-    object: &K,
-    finalizers: Vec<String>,
-) -> kube::Result<()> {
-    let patch = json!({"metadata": {"finalizers": finalizers}});
-    write::merge(process, &api(process, object), object, patch).await?;
-    Ok(())
 }
 
 /// Whether the object has been edited, or a pass has been asked for, since `last`.

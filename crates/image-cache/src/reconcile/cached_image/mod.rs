@@ -190,8 +190,10 @@ impl CachedImages {
     async fn execute(&self, writer: &mut Writer<'_>, mut plan: Plan) -> kube::Result<()> {
         // The finalizer goes before the status. Whoever deletes the object on seeing it Ready could
         // otherwise get past the finalizer, and the store would then restore the object.
-        if !write::has_finalizer(&writer.object, CACHED_IMAGE_FINALIZER) {
-            self.patch(writer, plan.patch.take()).await?;
+        if !write::has_finalizer(&writer.object, CACHED_IMAGE_FINALIZER)
+            && let Some(patch) = plan.patch.take()
+        {
+            self.patch(writer, patch).await?;
         }
         writer.write_status(&plan.status).await?;
         for event in plan.events {
@@ -199,15 +201,16 @@ impl CachedImages {
         }
         // A later patch goes after it, since the removal of `forceUpdate` tells people that the status
         // is current.
-        self.patch(writer, plan.patch).await
+        if let Some(patch) = plan.patch {
+            self.patch(writer, patch).await?;
+        }
+        Ok(())
     }
 
-    async fn patch(&self, writer: &mut Writer<'_>, patch: Option<Value>) -> kube::Result<()> {
-        if let Some(patch) = patch {
-            let before = writer.object.clone();
-            writer.patch(patch).await?;
-            self.note_new_owner(&before, &writer.object);
-        }
+    async fn patch(&self, writer: &mut Writer<'_>, patch: Value) -> kube::Result<()> {
+        let before = writer.object.clone();
+        writer.patch(patch).await?;
+        self.note_new_owner(&before, &writer.object);
         Ok(())
     }
 
