@@ -100,6 +100,19 @@ impl RegistryState {
     }
 }
 
+/// Whether an image's status counts against its registry.
+pub fn has_failed(status: &CachedImageStatus) -> bool {
+    last_failure(status).is_some()
+}
+
+/// Whether the registry showed an image when it was last asked. Only a check of such an image is
+/// likely to date an answer, and one that does not takes the image out of this group.
+pub fn was_last_shown(status: &CachedImageStatus) -> bool {
+    status.last_seen_upstream.is_some()
+        && status.last_seen_upstream == status.last_upstream_check
+        && !has_failed(status)
+}
+
 /// When the last request about an image has failed for its registry's sake, and how.
 fn last_failure(status: &CachedImageStatus) -> Option<(Timestamp, &Condition)> {
     let failure = [UPSTREAM_KNOWN, UP_TO_DATE, READY]

@@ -74,6 +74,39 @@ async fn a_moved_tag_and_a_last_copy_are_shown_and_an_outage_changes_neither() -
 }
 
 #[tokio::test]
+async fn the_failure_of_one_image_does_not_leave_its_registry_shown_as_down() -> Result<()> {
+    let world = World::start(&[]).await?;
+    let [deleted, kept] = ["deleted", "kept"].map(Image::new);
+    for (name, content) in [("deleted", &deleted), ("kept", &kept)] {
+        let image = world.publish(&format!("{name}:1"), content).await?;
+        world.use_image(name, &image, "Ready").await?;
+    }
+    // This one is asked about first, and its answer has no date that could end an outage.
+    world.upstream.delete("deleted", &deleted).await?;
+
+    let broken = world.publish("broken:1", &Image::new("broken")).await?;
+    world.front.when(|seen| {
+        let is_broken = seen.uri.contains("/broken/");
+        is_broken.then(|| Fault::status(500)).flatten()
+    });
+    world.retain("broken", &broken).await?;
+    world
+        .api
+        .reason("CachedImage", "broken", "RegistryError")
+        .await?;
+
+    eventually("the registry to be shown as up", async || {
+        let status = world.api.kuik(&["status"]).await?.stdout;
+        anyhow::ensure!(
+            status.contains(" up ") && !status.contains("down since"),
+            "{status}"
+        );
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
 async fn a_last_copy_is_not_evicted_before_its_notice_is_over() -> Result<()> {
     let world = World::start(&["--upstream-check-interval=1s", "--store-limit=150k"]).await?;
     let [lost, new] = ["lost", "new"].map(|name| Image::with_layers(vec![noise(name, 100_000)]));

@@ -14,6 +14,7 @@ mod writer;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use cache_client::registries;
 use controller_kit::{Process, explain, queue::Action, watch::Key, write};
 use jiff::Timestamp;
 use kuik_core::{ImageRef, api::cache::CACHED_IMAGE_FINALIZER, expiring::ExpiringMap};
@@ -159,6 +160,13 @@ impl CachedImages {
         }
         let wake_after = plan.wake_after;
         self.execute(writer, plan).await?;
+        if writer
+            .object
+            .own_status()
+            .is_some_and(registries::has_failed)
+        {
+            self.upstream_checks.note_failure(image);
+        }
 
         let last_error = self
             .filler

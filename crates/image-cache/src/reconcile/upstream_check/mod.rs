@@ -3,9 +3,8 @@
 //!
 //! A pass over a CachedImage decides when its check is due. Each registry has a queue of its own,
 //! which is worked off slowly. A check changes nothing but the image's status.
-//!
-//! Routers read a registry's health from those statuses. So when other work finds a registry
-//! failing or recovered, checks are made out of turn.
+
+mod out_of_turn;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -27,7 +26,6 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause between two checks at one registry, and the same while that registry is failing.
 const PAUSE: Duration = Duration::from_secs(1);
 const PAUSE_WHILE_FAILING: Duration = Duration::from_secs(5);
-const HEALTH_POLL: Duration = Duration::from_secs(2);
 
 /// What upstream has said of an image, and when.
 #[derive(Clone, Debug)]
@@ -45,6 +43,8 @@ pub struct UpstreamChecks {
     /// A registry is in here while a task works on its queue.
     queues: Mutex<HashMap<String, CheckQueue>>,
     observations: Mutex<HashMap<ImageRef, Observation>>,
+    /// The registries that a status counts against, and that may not be down for all that.
+    blamed: Mutex<HashSet<String>>,
 }
 
 /// The images of one registry that are to be checked. The first stays until its check has ended.
@@ -63,6 +63,7 @@ impl UpstreamChecks {
             triggers,
             queues: Mutex::default(),
             observations: Mutex::default(),
+            blamed: Mutex::default(),
         })
     }
 
@@ -160,49 +161,5 @@ impl UpstreamChecks {
 
     fn is_failing(&self, registry: &str) -> bool {
         self.credentials.registry.health(registry).is_in_trouble()
-    }
-
-    /// Brings the statuses into line with the registries' health. Never returns.
-    pub async fn follow_health(self: &Arc<Self>) {
-        let mut were_in_trouble = HashSet::new();
-        loop {
-            sleep(HEALTH_POLL).await;
-            let registries = self.credentials.registry.registries().into_keys();
-            let in_trouble: HashSet<_> = registries
-                .filter(|registry| self.is_failing(registry))
-                .collect();
-            for registry in in_trouble.difference(&were_in_trouble) {
-                self.check_one_of(registry);
-            }
-            for registry in were_in_trouble.difference(&in_trouble) {
-                self.check_unknown_of(registry);
-            }
-            were_in_trouble = in_trouble;
-        }
-    }
-
-    /// One image is enough to tell the routers of a whole registry.
-    fn check_one_of(self: &Arc<Self>, registry: &str) {
-        let stored = self.store.images();
-        let of_registry = stored
-            .iter()
-            .filter(|stored| stored.image.repo().registry() == registry);
-        if let Some(stored) = of_registry.min_by_key(|stored| (stored.visibility, &stored.image)) {
-            self.request(&stored.image);
-        }
-    }
-
-    fn check_unknown_of(self: &Arc<Self>, registry: &str) {
-        let mut unknown = Vec::new();
-        for (image, observation) in self.observations.lock().iter() {
-            if image.repo().registry() == registry
-                && matches!(observation.finding, Some(Finding::Unknown(_)))
-            {
-                unknown.push(image.clone());
-            }
-        }
-        for image in &unknown {
-            self.request(image);
-        }
     }
 }
