@@ -1,5 +1,7 @@
 //! A withdrawn image leaves the cache, and does not come back.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use kuik_core::Digest;
 use kuik_tests::{
@@ -13,6 +15,7 @@ use kuik_tests::{
     withdrawal::{self, KIND, REASON, until_reported, withdraw},
 };
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::World;
 use crate::assert_mentions;
@@ -75,9 +78,16 @@ async fn it_goes_under_every_name_while_its_pod_and_a_shared_layer_stay() -> Res
     }
     for (image, tag) in [(&image, "1"), (&alias, "2")] {
         assert_mentions(world.until_withdrawn(image).await?, &[&name, REASON]);
-        for reference in [tag, bad.digest.as_str(), platform.digest.as_str()] {
+        for reference in [tag, bad.digest.as_str()] {
             world.expect_withheld(image, reference).await?;
         }
+    }
+    // A proxy keeps a platform's manifest for a second, and the pod may have pulled it within that.
+    sleep(Duration::from_secs(1)).await;
+    for image in [&image, &alias] {
+        world
+            .expect_withheld(image, platform.digest.as_str())
+            .await?;
     }
     let problems = api.kuik(&["status"]).await?;
     assert_mentions(&problems.stdout, &[&name, "default/web"]);
