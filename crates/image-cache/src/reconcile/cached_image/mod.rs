@@ -202,6 +202,13 @@ impl CachedImages {
             && let Some(patch) = plan.patch.take()
         {
             self.patch(writer, patch).await?;
+            // A hold records only an object with the finalizer. If the image is stored already, this
+            // first status says Ready, and by then the object should outlive its cluster.
+            if plan.status.is_cached
+                && let Some(image) = writer.object.image()
+            {
+                self.sync_hold(&image).await;
+            }
         }
         writer.write_status(&plan.status).await?;
         for event in plan.events {
