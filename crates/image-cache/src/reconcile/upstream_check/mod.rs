@@ -45,6 +45,8 @@ pub struct UpstreamChecks {
     observations: Mutex<HashMap<ImageRef, Observation>>,
     /// The registries that a status counts against, and that may not be down for all that.
     blamed: Mutex<HashSet<String>>,
+    /// The registries whose latest check has got no answer.
+    unanswered: Mutex<HashSet<String>>,
 }
 
 /// The images of one registry that are to be checked. The first stays until its check has ended.
@@ -64,6 +66,7 @@ impl UpstreamChecks {
             queues: Mutex::default(),
             observations: Mutex::default(),
             blamed: Mutex::default(),
+            unanswered: Mutex::default(),
         })
     }
 
@@ -112,6 +115,11 @@ impl UpstreamChecks {
         while let Some(image) = self.first_in_line(&registry) {
             let finding = Box::pin(self.ask(&image)).await;
             let was_asked = finding.is_some();
+            if matches!(&finding, Some(Finding::Unknown(error)) if !error.is_refusal()) {
+                self.unanswered.lock().insert(registry.clone());
+            } else {
+                self.unanswered.lock().remove(&registry);
+            }
             let observation = Observation {
                 at: Timestamp::now(),
                 finding,

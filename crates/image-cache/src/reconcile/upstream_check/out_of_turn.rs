@@ -12,6 +12,7 @@ use oci_registry::Finding;
 use tokio::time::sleep;
 
 use super::UpstreamChecks;
+use crate::store::PinnedImage;
 
 const HEALTH_POLL: Duration = Duration::from_secs(2);
 
@@ -33,64 +34,53 @@ impl UpstreamChecks {
             let in_trouble: HashSet<_> = registries
                 .filter(|registry| self.is_failing(registry))
                 .collect();
+            // One image is enough to tell the routers of a whole registry.
             for registry in in_trouble.difference(&were_in_trouble) {
-                self.check_one_of(registry);
+                self.check_one_of(registry, &self.store.images());
             }
             for registry in were_in_trouble.difference(&in_trouble) {
                 self.check_unknown_of(registry);
             }
-            for registry in blamed {
-                let is_down = in_trouble.contains(&registry) && self.has_failed_check(&registry);
-                if is_down || self.check_if_shown_down(&registry) {
-                    self.blamed.lock().insert(registry);
-                }
-            }
+            let (down, in_doubt): (Vec<_>, Vec<_>) = blamed.into_iter().partition(|registry| {
+                in_trouble.contains(registry) && self.unanswered.lock().contains(registry)
+            });
+            let asked = self.check_those_shown_down(in_doubt);
+            self.blamed.lock().extend(down.into_iter().chain(asked));
             were_in_trouble = in_trouble;
         }
     }
 
-    /// Whether the latest check at a registry has got no answer.
-    fn has_failed_check(&self, registry: &str) -> bool {
-        let observations = self.observations.lock();
-        let latest = observations
-            .iter()
-            .filter(|(image, _)| image.repo().registry() == registry)
-            .max_by_key(|(_, observation)| observation.at);
-        let finding = latest.and_then(|(_, observation)| observation.finding.as_ref());
-        matches!(finding, Some(Finding::Unknown(error)) if !error.is_refusal())
-    }
-
-    /// If the statuses show a registry as down, asks about one image that could prove them wrong. Gives
-    /// whether it has asked.
-    fn check_if_shown_down(self: &Arc<Self>, registry: &str) -> bool {
+    /// Asks each of these registries that the statuses show as down about one image that could prove
+    /// them wrong. Gives those that it has asked.
+    fn check_those_shown_down(self: &Arc<Self>, mut in_doubt: Vec<String>) -> Vec<String> {
+        if in_doubt.is_empty() {
+            return in_doubt;
+        }
         let entries = self.credentials.demand.cached_images.values();
         let objects = entries.iter().map(|entry| &entry.object);
         let states = RegistryState::of_each(objects.clone());
-        if states.get(registry).and_then(RegistryState::down).is_none() {
-            return false;
-        }
-        let candidates = objects
+        let last_shown: Vec<_> = objects
             .filter(|object| object.own_status().is_some_and(registries::was_last_shown))
             .filter_map(|object| self.store.image(&object.image()?))
-            .filter(|stored| stored.image.repo().registry() == registry);
-        let Some(stored) =
-            candidates.min_by_key(|stored| (stored.visibility, stored.image.clone()))
-        else {
-            return false;
-        };
-        self.request(&stored.image);
-        true
+            .collect();
+        in_doubt.retain(|registry| {
+            let is_shown_down = states.get(registry).and_then(RegistryState::down).is_some();
+            is_shown_down && self.check_one_of(registry, &last_shown)
+        });
+        in_doubt
     }
 
-    /// One image is enough to tell the routers of a whole registry.
-    fn check_one_of(self: &Arc<Self>, registry: &str) {
-        let stored = self.store.images();
-        let of_registry = stored
+    /// Asks about one of the candidates from a registry, and prefers a public one, which needs no login.
+    /// Gives whether there was any.
+    fn check_one_of(self: &Arc<Self>, registry: &str, candidates: &[Arc<PinnedImage>]) -> bool {
+        let of_registry = candidates
             .iter()
             .filter(|stored| stored.image.repo().registry() == registry);
-        if let Some(stored) = of_registry.min_by_key(|stored| (stored.visibility, &stored.image)) {
+        let chosen = of_registry.min_by_key(|stored| (stored.visibility, &stored.image));
+        if let Some(stored) = chosen {
             self.request(&stored.image);
         }
+        chosen.is_some()
     }
 
     fn check_unknown_of(self: &Arc<Self>, registry: &str) {
