@@ -18,7 +18,6 @@ use kuik_core::{
     api::cache::{CACHED_IMAGE_FINALIZER, CachedImage, Repository, phase},
     text::some_of,
 };
-use serde_json::json;
 
 use super::{CachedImages, status, writer::Writer};
 use crate::{demand::CachedImageEntry, holds::Release, store::Reason};
@@ -96,8 +95,7 @@ impl CachedImages {
             }
             return Err(error);
         }
-        let patch = json!({"metadata": {"finalizers": finalizers}});
-        Ok(writer.patch(patch).await?)
+        Ok(writer.set_finalizers(finalizers).await?)
     }
 
     /// Gives up the object's image, if a person has deleted it. The stored copy stays if anything

@@ -40,6 +40,12 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
+    pub async fn set_finalizers(&mut self, finalizers: Vec<String>) -> kube::Result<()> {
+        let written = write::finalizers(self.process, &self.api, &self.object, finalizers).await?;
+        self.remember(written);
+        Ok(())
+    }
+
     fn remember(&mut self, written: CachedImage) {
         self.demand
             .cached_images
