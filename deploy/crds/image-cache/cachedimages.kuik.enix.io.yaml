@@ -181,7 +181,8 @@ spec:
                   Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
                   refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
                   once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
-                  overdue image. TagHeld says whether every pod gets the known digest of a held tag.
+                  overdue image. TagHeld says whether every pod gets the known digest of a held tag. Recorded is
+                  false while the store lacks the copy from which this object would be restored.
                 items:
                   properties:
                     lastTransitionTime:

@@ -24,6 +24,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::{profile::Profile, quirks::Imitation};
 use crate::{
+    bucket::Bucket,
     registry::Registry,
     sandbox::{self, Sandbox},
 };
@@ -155,15 +156,25 @@ impl Front {
         Self::start(sandbox, None, None)
     }
 
+    /// A front of a bucket, over plain HTTP.
+    pub fn of_bucket(sandbox: &Sandbox, behind: &Bucket) -> Result<Self> {
+        let host = behind.endpoint.trim_start_matches("http://");
+        Self::serve(sandbox, Some(host.into()), None)
+    }
+
     /// A front or a stand-in, with or without TLS.
     pub fn start(
         sandbox: &Sandbox,
         behind: Option<&Registry>,
         tls: Option<TlsAcceptor>,
     ) -> Result<Self> {
+        Self::serve(sandbox, behind.map(|registry| registry.host.clone()), tls)
+    }
+
+    fn serve(sandbox: &Sandbox, behind: Option<String>, tls: Option<TlsAcceptor>) -> Result<Self> {
         let host = sandbox.address()?;
         let shared = Arc::new(Shared {
-            behind: behind.map(|registry| registry.host.clone()),
+            behind,
             origin: format!("{}://{host}", if tls.is_some() { "https" } else { "http" }),
             http: sandbox::http(),
             rule: Mutex::new(Box::new(|_| None)),

@@ -8,7 +8,7 @@ use kube::{
 };
 use kuik_core::{
     api::{
-        cache::{CachedImage, TAG_HELD, UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
+        cache::{CachedImage, RECORDED, TAG_HELD, UP_TO_DATE, UPSTREAM_KNOWN, upstream_state},
         failover::{BLOCKED, CLEAN_UP_FAILED, COPYING, COVERED, FILLED},
         pull_ahead::PULLED_AHEAD,
         sync::RemoteRootSyncSet,
@@ -135,9 +135,8 @@ fn tells_of_failure(condition: &Condition, all: &[Condition]) -> bool {
         (UP_TO_DATE, _) if condition.reason == TAG_HELD => false,
         (FILLED, "False") => condition.reason != COPYING,
         (PULLED_AHEAD, "False") => condition.reason == "Failed",
-        (UP_TO_DATE | UPSTREAM_KNOWN | COVERED, "False") | (BLOCKED | CLEAN_UP_FAILED, "True") => {
-            true
-        }
+        (UP_TO_DATE | UPSTREAM_KNOWN | RECORDED | COVERED, "False")
+        | (BLOCKED | CLEAN_UP_FAILED, "True") => true,
         _ => false,
     }
 }

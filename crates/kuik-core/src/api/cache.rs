@@ -34,6 +34,8 @@ pub const UP_TO_DATE: &str = "UpToDate";
 
 /// The condition that is false while upstream's answers about a cached image settle nothing.
 pub const UPSTREAM_KNOWN: &str = "UpstreamKnown";
+/// The condition that is false while the store has not recorded a Ready CachedImage.
+pub const RECORDED: &str = "Recorded";
 /// The condition that is true while an image outlives its date, because its registry is not known to
 /// have it.
 pub const EXPIRY_DEFERRED: &str = "ExpiryDeferred";
@@ -366,7 +368,8 @@ pub struct CachedImageStatus {
     /// Ready, Reconciling and Stalled. UpToDate is false when a cached image could not be
     /// refreshed, and UpstreamKnown when upstream could not be asked about it. PulledAhead is true
     /// once every chosen node has it, and ExpiryDeferred while upstream is not known to have an
-    /// overdue image. TagHeld says whether every pod gets the known digest of a held tag.
+    /// overdue image. TagHeld says whether every pod gets the known digest of a held tag. Recorded is
+    /// false while the store lacks the copy from which this object would be restored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "conditions_schema")]
     pub conditions: Vec<Condition>,

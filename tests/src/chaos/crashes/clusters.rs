@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use bytes::Bytes;
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -103,11 +104,14 @@ impl Cluster<'_> {
         eventually_within(SETTLE, "the new cluster to take over", is_succeeded).await?;
         for subject in self.ready_subjects() {
             let api = &self.local.api;
-            let restored = api.phase("CachedImage", &subject.name, "Ready").await;
-            let hold = self.bucket.read(&subject.hold_key(&lost)).await;
-            let hold = hold.map(|file| String::from_utf8_lossy(&file).into_owned());
-            let restored =
-                restored.with_context(|| format!("the lost cluster's hold is {hold:?}"))?;
+            let restored = match api.phase("CachedImage", &subject.name, "Ready").await {
+                Ok(restored) => restored,
+                Err(error) => {
+                    let hold = self.bucket.read(&subject.hold_key(&lost)).await;
+                    let hold = hold.map(Bytes::from);
+                    return Err(error.context(format!("the lost cluster's hold is {hold:?}")));
+                }
+            };
             ensure!(restored["spec"]["retain"] == true, "{restored}");
         }
         eventually_within(SETTLE, "the last changes to be made again", async || {

@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use crate::{
     Local,
-    api::text,
+    api::{condition, text},
     balancer::Balancer,
     bucket::Bucket,
     cache::{ImageCache, Replica},
@@ -358,6 +358,7 @@ impl Cluster<'_> {
     }
 
     /// Looks into the bucket itself, where a loss shows before the cache can repair it.
+    /// An object that says the store has not recorded it does not count as Ready yet.
     async fn check_ready(&mut self) -> Result<()> {
         let objects = self.local.api.list("CachedImage").await?;
         let keys = eventually_within(SETTLE, "the bucket's keys", async || {
@@ -367,7 +368,9 @@ impl Cluster<'_> {
         for (index, progress) in &mut self.wanted {
             let subject = &self.subjects[*index];
             let is_ready = objects.iter().any(|object| {
-                object["metadata"]["name"] == subject.name && object["status"]["phase"] == "Ready"
+                object["metadata"]["name"] == subject.name
+                    && object["status"]["phase"] == "Ready"
+                    && condition(object, "Recorded").is_null()
             });
             if is_ready && *progress == Progress::Requested {
                 self.fills += 1;

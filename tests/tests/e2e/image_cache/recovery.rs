@@ -1,13 +1,17 @@
 //! A store outlives its cluster, and can be shared with another.
 
+use std::time::Duration;
+
 use anyhow::Result;
+use http::{Method, StatusCode};
 use kuik_core::Digest;
 use kuik_tests::{
     Local,
+    api::{condition, text},
     bucket::Bucket,
     cache::{ImageCache, object_name},
     consistently, cosign, eventually,
-    front::Auth,
+    front::{Auth, Fault, Front, Seen},
     image::{Image, noise},
     objects::{retained, unused},
     recovery::{self, PrivateRegistry},
@@ -98,6 +102,52 @@ async fn a_new_cluster_starts_its_workloads_from_the_old_bucket() -> Result<()> 
         .await?;
     assert_eq!(bucket.read_all("images").await?.len(), 3);
     assert_eq!(world.api.list("CachedImage").await?.len(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_ready_object_is_in_the_store_or_says_that_it_is_not() -> Result<()> {
+    let mut world = World::prepare().await?;
+    let bucket = Bucket::start(&world.sandbox).await?;
+    let s3 = Front::of_bucket(&world.sandbox, &bucket)?;
+    let command = &mut world.cache.controller.command;
+    command.envs(bucket.env()).env("AWS_ENDPOINT_URL", s3.url());
+    world.launch().await?;
+    let api = &world.api;
+    let image = world
+        .publish("web:1", &Image::with_layers(vec![noise("web", 1000)]))
+        .await?;
+    api.create(retained("first", &image)).await?;
+    api.phase("CachedImage", "first", "Ready").await?;
+    let is_in_store = async |name: &str| {
+        let hold: Value = serde_json::from_slice(&bucket.read_all("holds").await?.concat())?;
+        anyhow::Ok(hold["objects"][name]["spec"]["retain"] == true)
+    };
+    let writes_a_hold = |seen: &Seen| seen.method == Method::PUT && seen.uri.contains("/holds/");
+
+    // The image is stored already, so nothing but its hold keeps a further object from being Ready.
+    s3.when(move |seen| writes_a_hold(seen).then_some(Fault::Delay(Duration::from_secs(2))));
+    api.create(retained("slow", &image)).await?;
+    let slow = api.phase("CachedImage", "slow", "Ready").await?;
+    assert!(is_in_store("slow").await?, "{slow}");
+    assert!(condition(&slow, "Recorded").is_null(), "{slow}");
+
+    let refusal = (StatusCode::FORBIDDEN, "<Code>AccessDenied</Code>");
+    s3.when(move |seen| Fault::reply(refusal).filter(|_| writes_a_hold(seen)));
+    api.create(retained("refused", &image)).await?;
+    let refused = api.phase("CachedImage", "refused", "Ready").await?;
+    assert!(!is_in_store("refused").await?);
+    let recorded = condition(&refused, "Recorded");
+    assert_eq!(recorded["status"], "False", "{refused}");
+    assert_mentions(text(&recorded["message"]), &["AccessDenied"]);
+    let status = api.kuik(&["status"]).await?;
+    assert_mentions(&status.stdout, &["refused", "AccessDenied"]);
+
+    s3.when(|_| None);
+    let has_no_complaint = |object: &Value| condition(object, "Recorded").is_null();
+    api.until("CachedImage", "refused", has_no_complaint)
+        .await?;
+    assert!(is_in_store("refused").await?);
     Ok(())
 }
 

@@ -136,11 +136,13 @@ impl CachedImages {
         image: &ImageRef,
     ) -> anyhow::Result<Action> {
         let hold = self.sync_hold(image).await;
-        if hold == Some(HoldState::Restoring) {
+        if hold == Ok(HoldState::Restoring) {
             return Ok(Action::requeue(RESTORATION_PAUSE));
         }
         let repositories = self.repositories_of(image).await?;
-        let plan = self.observe_and_decide(entry, image, &repositories, Timestamp::now());
+        let hold_error = hold.as_ref().err().map(String::as_str);
+        let plan =
+            self.observe_and_decide(entry, image, &repositories, hold_error, Timestamp::now());
         if plan.expire {
             return Ok(match Box::pin(self.expire(writer, image)).await? {
                 Release::Outdated => Action::requeue(HOLD_RETRY),
@@ -178,21 +180,21 @@ impl CachedImages {
             Box::pin(self.limit_notices.tell(image, &excesses)).await?;
         }
 
-        let is_recorded =
-            hold.is_some() && self.sync_hold(image).await == Some(HoldState::Recorded);
+        let is_recorded = hold.is_ok() && self.sync_hold(image).await == Ok(HoldState::Recorded);
         let retry = (!is_recorded).then_some(HOLD_RETRY);
         Ok(Action::requeue_if_some(
             wake_after.into_iter().chain(retry).min(),
         ))
     }
 
-    /// Gives `None` if that fails. The pass goes on, since the status must tell of a store that is
-    /// away, and a deletion reads the hold for itself.
-    async fn sync_hold(&self, image: &ImageRef) -> Option<HoldState> {
-        let outcome = timeout(STORE_DEADLINE, Box::pin(self.holds.sync(image))).await;
-        let outcome = outcome.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let log = |error: &_| tracing::debug!("its hold is not recorded yet: {}", explain(error));
-        outcome.inspect_err(log).ok()
+    /// The pass goes on if this fails, since the status must tell of a store that is away, and a
+    /// deletion reads the hold for itself.
+    async fn sync_hold(&self, image: &ImageRef) -> Result<HoldState, String> {
+        let outcome = match timeout(STORE_DEADLINE, Box::pin(self.holds.sync(image))).await {
+            Ok(outcome) => outcome.map_err(|error| explain(&error)),
+            Err(_) => Err(format!("it has not answered within {STORE_DEADLINE:?}")),
+        };
+        outcome.inspect_err(|why| tracing::debug!("its hold is not recorded yet: {why}"))
     }
 
     async fn execute(&self, writer: &mut Writer<'_>, mut plan: Plan) -> kube::Result<()> {
@@ -202,12 +204,10 @@ impl CachedImages {
             && let Some(patch) = plan.patch.take()
         {
             self.patch(writer, patch).await?;
-            // A hold records only an object with the finalizer. If the image is stored already, this
-            // first status says Ready, and by then the object should outlive its cluster.
-            if plan.status.is_cached
-                && let Some(image) = writer.object.image()
-            {
-                self.sync_hold(&image).await;
+            // Each pass begins with the hold, which records only an object with the finalizer. So Ready
+            // is left to the pass that this patch brings.
+            if plan.status.is_cached {
+                return Ok(());
             }
         }
         writer.write_status(&plan.status).await?;
@@ -244,6 +244,7 @@ impl CachedImages {
         entry: &CachedImageEntry,
         image: &ImageRef,
         repositories: &[Arc<RepositoryEntry>],
+        hold_error: Option<&str>,
         now: Timestamp,
     ) -> Plan {
         let object_key = Key::of(&entry.object);
@@ -295,6 +296,7 @@ impl CachedImages {
                 stored.as_ref().map(|stored| stored.record()),
             ),
             backend_error: self.store.backend_error(),
+            hold_error,
             platforms: self.demand.platforms(),
             stage: fills.stage,
             outcome: fills.last,

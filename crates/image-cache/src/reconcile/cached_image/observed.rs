@@ -48,6 +48,8 @@ pub struct Observed<'a> {
     pub tag_hold: Option<ObservedHold>,
     /// Why the store can serve nothing.
     pub backend_error: Option<String>,
+    /// Why this pass could not record the object in the store.
+    pub hold_error: Option<&'a str>,
     pub platforms: Vec<Platform>,
     /// What the running fill is doing.
     pub stage: Option<Stage>,

@@ -8,8 +8,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     api::{
         cache::{
-            Access, CachedImage, CachedImageStatus, PodReference, TAG_HELD, UP_TO_DATE, UsedBy,
-            phase, upstream_state,
+            Access, CachedImage, CachedImageStatus, PodReference, RECORDED, TAG_HELD, UP_TO_DATE,
+            UsedBy, phase, upstream_state,
         },
         pull_ahead::{PULLED_AHEAD, PullAheadState},
     },
@@ -94,6 +94,7 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
         if let Some(Failure { reason, message }) = &failure {
             conditions = conditions.with(UP_TO_DATE, false, reason, message);
         }
+        conditions = with_unrecorded_condition(conditions, observed);
         conditions = upstream::with_unknown_condition(conditions, observed, &old);
         let expiry = expiry::judge(observed, &status, now);
         conditions = expiry::with_condition(conditions, &expiry, &old);
@@ -123,6 +124,30 @@ pub fn current(observed: &Observed, now: Timestamp) -> CachedImageStatus {
     status.conditions = conditions.build();
     status.last_copy_kept_until = expiry::notice(observed, &old, &status, now);
     status
+}
+
+/// Adds the condition that tells of a Ready object which may not outlive its cluster. The object is
+/// Ready all the same, since pods are moved only to such an image, and a store that is full or
+/// read-only still serves it.
+fn with_unrecorded_condition<'a>(
+    conditions: Conditions<'a>,
+    observed: &Observed,
+) -> Conditions<'a> {
+    // A store that is slow to answer has not lost what it had recorded.
+    let was_recorded = observed.object.own_status().is_some_and(|old| {
+        old.is_cached
+            && old.observed_generation == observed.object.metadata.generation
+            && conditions::find(&old.conditions, RECORDED).is_none()
+    });
+    match observed.hold_error {
+        Some(why) if !was_recorded => {
+            let message = format!(
+                "a rebuilt cluster may not get this object back, since the store has not recorded it: {why}"
+            );
+            conditions.with(RECORDED, false, "StoreFailed", &message)
+        }
+        _ => conditions,
+    }
 }
 
 fn how_it_is_served(status: &CachedImageStatus) -> String {

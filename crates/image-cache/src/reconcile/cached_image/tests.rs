@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kuik_core::{
     Digest, ImageRef,
-    api::cache::{CACHED_IMAGE_FINALIZER, CachedImage, CachedImageSpec, Request},
+    api::cache::{CACHED_IMAGE_FINALIZER, CachedImage, CachedImageSpec, RECORDED, Request},
+    conditions,
     record::Record,
 };
 use oci_registry::{Error, Finding};
@@ -99,6 +100,7 @@ impl World {
             pods: vec![Key::new("shop", "web")],
             workloads: Vec::new(),
             backend_error: None,
+            hold_error: None,
             access: None,
             withdrawal: None,
             tag_hold: None,
@@ -128,6 +130,27 @@ impl World {
         change(&mut observed);
         decide(&observed, at(now))
     }
+}
+
+#[test]
+fn a_failure_to_record_is_shown_from_an_edit_until_the_store_has_it() {
+    let mut world = cached();
+    let shows_failure = |world: &mut World, hold_error: Option<&'static str>| {
+        let status = world
+            .plan(200, |observed| observed.hold_error = hold_error)
+            .status;
+        assert!(status.is_cached);
+        let is_shown = conditions::find_false(&status.conditions, RECORDED).is_some();
+        world.object.status = Some(status);
+        is_shown
+    };
+    assert!(!shows_failure(&mut world, Some("slow")));
+
+    world.object.spec.retain = true;
+    world.object.metadata.generation = Some(2);
+    assert!(shows_failure(&mut world, Some("full")));
+    assert!(shows_failure(&mut world, Some("full")));
+    assert!(!shows_failure(&mut world, None));
 }
 
 #[test]
