@@ -15,9 +15,18 @@ pub(crate) struct Page {
     pub next: Option<Url>,
 }
 
+/// What bounds each page of one kind of list.
+pub(crate) struct PageLimits {
+    /// What an error calls the list.
+    pub list: &'static str,
+    pub bytes: usize,
+    /// Whether the whole body must come within the stall timeout, as that of a manifest must.
+    pub has_deadline: bool,
+}
+
 impl Remote {
-    /// Fetches one page of at most `limit` bytes. `what` names the list in an error.
-    pub(crate) async fn page(&self, url: Url, limit: usize, what: &str) -> Result<Page, Error> {
+    /// Fetches one page.
+    pub(crate) async fn page(&self, url: Url, limits: &PageLimits) -> Result<Page, Error> {
         let request = Request::new(Method::GET, url);
         let attempt = || async {
             let reply = self.send(RequestKind::List, &request).await?;
@@ -28,7 +37,12 @@ impl Remote {
                 }
                 None => None,
             };
-            let body = read_body(reply, limit, what).await?;
+            let reading = read_body(reply, limits.bytes, limits.list);
+            let body = if limits.has_deadline {
+                self.within_deadline(RequestKind::List, reading).await?
+            } else {
+                reading.await?
+            };
             Ok(Page { body, next })
         };
         self.retrying(attempt).await

@@ -4,9 +4,14 @@ use kuik_core::Digest;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Error, MAX_MANIFEST_BYTES, Remote, RequestKind};
+use crate::{Error, MAX_MANIFEST_BYTES, Remote, pages::PageLimits};
 
 const MAX_PAGES: usize = 4;
+const PAGE_LIMITS: PageLimits = PageLimits {
+    list: "list of referrers",
+    bytes: MAX_MANIFEST_BYTES,
+    has_deadline: true,
+};
 
 /// What a registry has said of a manifest's referrers.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,10 +40,7 @@ impl Remote {
         fields(repository = %self.repo, %subject),
     )]
     pub async fn find_referrers(&self, subject: &Digest) -> Referrers {
-        match self
-            .within_deadline(RequestKind::List, self.list_referrers(subject))
-            .await
-        {
+        match self.list_referrers(subject).await {
             Ok(descriptors) => Referrers::Listed(descriptors),
             Err(error @ Error::Status { status, .. }) if status == 500 => Referrers::NoApi(error),
             Err(error) if error.is_transient() => Referrers::Unknown(error),
@@ -59,9 +61,7 @@ impl Remote {
         let mut url = self.url(&format!("referrers/{subject}"))?;
         let mut descriptors = Vec::new();
         for _ in 0..MAX_PAGES {
-            let page = self
-                .page(url, MAX_MANIFEST_BYTES, "list of referrers")
-                .await?;
+            let page = self.page(url, &PAGE_LIMITS).await?;
             match serde_json::from_slice::<Index>(&page.body) {
                 // Go writes an empty list as null, but any other JSON lacks the version too.
                 Ok(index) if index.manifests.is_some() || index.schema_version.is_some() => {

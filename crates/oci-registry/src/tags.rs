@@ -5,12 +5,17 @@ use std::{borrow::Cow, collections::HashSet};
 use kuik_core::{Digest, Reference};
 use serde::Deserialize;
 
-use crate::{Error, Finding, Remote, attachments::is_answered_with_subject};
+use crate::{Error, Finding, Remote, attachments::is_answered_with_subject, pages::PageLimits};
 
 /// The most tags that a repository may list, repeats included.
 pub const MAX_TAGS: usize = 2_000_000;
 const MAX_PAGES: usize = 50_000;
-const MAX_PAGE_BYTES: usize = 64 << 20;
+/// A registry without pages sends all tags at once, which can take longer than any manifest.
+const PAGE_LIMITS: PageLimits = PageLimits {
+    list: "tag list",
+    bytes: 64 << 20,
+    has_deadline: false,
+};
 const MAX_LIST_BYTES: usize = 256 << 20;
 /// The largest page that every major registry accepts.
 const PAGE_SIZE: usize = 1000;
@@ -79,7 +84,7 @@ impl Remote {
         let mut tag_count = 0;
         let mut byte_count = 0;
         for _ in 0..MAX_PAGES {
-            let page = self.page(url, MAX_PAGE_BYTES, "tag list").await?;
+            let page = self.page(url, &PAGE_LIMITS).await?;
             let list: TagList = serde_json::from_slice(&page.body).map_err(|error| {
                 let line = error.line();
                 invalid(&format!("is not a JSON list of tags (at line {line})"))

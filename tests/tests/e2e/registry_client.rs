@@ -6,8 +6,9 @@ use std::{
 };
 
 use anyhow::Result;
-use axum::response::IntoResponse;
+use axum::{body::Body, response::IntoResponse};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::{StreamExt, stream};
 use http::{Method, StatusCode};
 use kuik_core::{Digest, Reference, record::Attached};
 use kuik_tests::{
@@ -406,6 +407,17 @@ async fn a_body_that_drips_ends_at_a_deadline_and_marks_its_registry() -> Result
     assert_mentions(remote.manifest(&tag()).await.unwrap_err(), &["stalled"]);
     assert_mentions(bench.download(&remote).await.1.unwrap_err(), &["stalled"]);
     assert!(client.health(&bench.front.host).is_failing);
+
+    let dripping = || {
+        let spaces = stream::repeat(()).then(async |()| {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            anyhow::Ok(" ")
+        });
+        Fault::reply(Body::from_stream(spaces))
+    };
+    bench.front.when_asked_for("/referrers/", dripping);
+    let referrers = remote.referrers(&bench.image.digest).await;
+    assert_mentions(referrers.unwrap_err(), &["stalled"]);
     Ok(())
 }
 
@@ -428,12 +440,18 @@ async fn a_slow_registry_is_not_failing_because_several_logins_have_to_be_tried(
     };
     // Each has a client of its own, since a client passes over the logins that were just refused.
     let by_head = remote(&bench.front, config.clone(), &logins)?;
-    let by_get = remote(&bench.front, config, &logins)?;
+    let by_get = remote(&bench.front, config.clone(), &logins)?;
+    let by_list = remote(&bench.front, config, &logins)?;
 
     let tag = tag();
-    let (finding, manifest) = tokio::join!(by_head.find(&tag), by_get.manifest(&tag));
+    let (finding, manifest, referrers) = tokio::join!(
+        by_head.find(&tag),
+        by_get.manifest(&tag),
+        by_list.referrers(&bench.image.digest)
+    );
     assert_eq!(finding, Finding::Present(bench.image.digest.clone()));
     assert_eq!(manifest?.digest, bench.image.digest);
+    assert!(referrers?.unwrap_or_default().is_empty());
     Ok(())
 }
 
