@@ -192,7 +192,7 @@ impl CachedImages {
     async fn sync_hold(&self, image: &ImageRef) -> Result<HoldState, String> {
         let outcome = match timeout(STORE_DEADLINE, Box::pin(self.holds.sync(image))).await {
             Ok(outcome) => outcome.map_err(|error| explain(&error)),
-            Err(_) => Err(format!("it has not answered within {STORE_DEADLINE:?}")),
+            Err(_) => Err(format!("no answer came within {STORE_DEADLINE:?}")),
         };
         outcome.inspect_err(|why| tracing::debug!("its hold is not recorded yet: {why}"))
     }
