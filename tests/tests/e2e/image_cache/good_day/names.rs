@@ -97,7 +97,9 @@ async fn ci_jobs_are_rewritten_only_when_served_and_operators_and_virtual_nodes_
         (labels, json!({"tekton.dev/taskRun": "build"})),
         (labels, json!({"jenkins/label-digest": "0a"})),
     ] {
-        assert!(is_rewritten(&cached, path, &mark).await?, "{mark}");
+        // The webhook learns that the image is Ready from a watch, which can be later than this test.
+        let is_served = async || is_rewritten(&cached, path, &mark).await;
+        eventually(&format!("a rewrite for {mark}"), is_served).await?;
         assert!(!is_rewritten(&uncached, path, &mark).await?, "{mark}");
     }
     for (path, mark) in [
