@@ -26,7 +26,7 @@ pub struct Config {
     /// A proxy. Without one, the usual environment variables apply.
     pub proxy: Option<ProxySetting>,
     /// How long a reply may stay silent. It is also the deadline of a manifest's body, and the time in
-    /// which a blob must get 32 KiB further.
+    /// which a blob or a list of tags must get 32 KiB further.
     pub stall_timeout: Duration,
     /// How requests are repeated.
     pub retry: Retry,

@@ -6,7 +6,7 @@ use url::Url;
 
 use crate::{
     Error, Remote, RequestKind,
-    reply::{headers, read_body},
+    reply::{LimitedBody, headers},
     transport::Request,
 };
 
@@ -20,8 +20,8 @@ pub(crate) struct PageLimits {
     /// What an error calls the list.
     pub list: &'static str,
     pub bytes: usize,
-    /// Whether the whole body must come within the stall timeout, as that of a manifest must.
-    pub has_deadline: bool,
+    /// The body must get this much further, or end, within each stall timeout.
+    pub least_bytes: usize,
 }
 
 impl Remote {
@@ -37,13 +37,15 @@ impl Remote {
                 }
                 None => None,
             };
-            let reading = read_body(reply, limits.bytes, limits.list);
-            let body = if limits.has_deadline {
-                self.within_deadline(RequestKind::List, reading).await?
-            } else {
-                reading.await?
-            };
-            Ok(Page { body, next })
+            let mut body = LimitedBody::new(reply, limits.bytes, limits.list)?;
+            while !body.has_ended() {
+                let reading = body.read_more(limits.least_bytes);
+                self.within_deadline(RequestKind::List, reading).await?;
+            }
+            Ok(Page {
+                body: body.into_bytes(),
+                next,
+            })
         };
         self.retrying(attempt).await
     }

@@ -10,7 +10,7 @@ const MAX_PAGES: usize = 4;
 const PAGE_LIMITS: PageLimits = PageLimits {
     list: "list of referrers",
     bytes: MAX_MANIFEST_BYTES,
-    has_deadline: true,
+    least_bytes: MAX_MANIFEST_BYTES,
 };
 
 /// What a registry has said of a manifest's referrers.

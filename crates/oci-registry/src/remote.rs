@@ -24,6 +24,9 @@ use crate::{
     transport::{Body, Request, api_host, is_registry_of, parse_url},
 };
 
+/// A body that is too large for a deadline must get this much further within each stall timeout.
+pub(crate) const LEAST_BYTES: usize = 32 << 10;
+
 /// One repository of a registry, with the credentials to try on it.
 #[derive(Clone)]
 pub struct Remote {

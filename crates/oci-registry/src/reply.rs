@@ -47,32 +47,71 @@ pub(crate) fn quota(reply: &Response) -> Option<Quota> {
 }
 
 /// Reads a whole body of at most `limit` bytes. `what` names it in an error.
-pub(crate) async fn read_body(
-    mut reply: Response,
+pub(crate) async fn read_body(reply: Response, limit: usize, what: &str) -> Result<Bytes, Error> {
+    let mut body = LimitedBody::new(reply, limit, what)?;
+    body.read_more(usize::MAX).await?;
+    Ok(body.into_bytes())
+}
+
+/// A body that is read into memory step by step, so that each step can have a deadline.
+pub(crate) struct LimitedBody<'a> {
+    reply: Response,
     limit: usize,
-    what: &str,
-) -> Result<Bytes, Error> {
-    let host = authority(reply.url()).to_owned();
-    let too_large = || {
-        let mebibytes = limit >> 20;
+    what: &'a str,
+    bytes: BytesMut,
+    has_ended: bool,
+}
+
+impl<'a> LimitedBody<'a> {
+    /// The body may have `limit` bytes. `what` names it in an error.
+    pub fn new(reply: Response, limit: usize, what: &'a str) -> Result<Self, Error> {
+        let announced = reply.content_length().unwrap_or(0);
+        let mut body = Self {
+            reply,
+            limit,
+            what,
+            bytes: BytesMut::new(),
+            has_ended: false,
+        };
+        if announced > limit as u64 {
+            return Err(body.too_large());
+        }
+        body.bytes.reserve(announced as usize);
+        Ok(body)
+    }
+
+    /// Reads at least `count` more bytes, or else to the end.
+    pub async fn read_more(&mut self, count: usize) -> Result<(), Error> {
+        let wanted = self.bytes.len().saturating_add(count);
+        while !self.has_ended && self.bytes.len() < wanted {
+            match self.reply.chunk().await {
+                Ok(Some(chunk)) if self.bytes.len() + chunk.len() > self.limit => {
+                    return Err(self.too_large());
+                }
+                Ok(Some(chunk)) => self.bytes.extend_from_slice(&chunk),
+                Ok(None) => self.has_ended = true,
+                Err(error) => return Err(Error::transport(authority(self.reply.url()), error)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes.freeze()
+    }
+
+    fn too_large(&self) -> Error {
+        let what = self.what;
+        let host = authority(self.reply.url());
+        let mebibytes = self.limit >> 20;
         Error::Invalid(format!(
             "the {what} from {host} is larger than the limit of {mebibytes} MiB"
         ))
-    };
-    let broken = |error| Error::transport(&host, error);
-
-    let announced = reply.content_length().unwrap_or(0);
-    if announced > limit as u64 {
-        return Err(too_large());
     }
-    let mut body = BytesMut::with_capacity(announced as usize);
-    while let Some(chunk) = reply.chunk().await.map_err(broken)? {
-        if body.len() + chunk.len() > limit {
-            return Err(too_large());
-        }
-        body.extend_from_slice(&chunk);
-    }
-    Ok(body.freeze())
 }
 
 /// The reply if it is successful, or else its error, with `secrets` blanked from the server's

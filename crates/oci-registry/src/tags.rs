@@ -5,16 +5,20 @@ use std::{borrow::Cow, collections::HashSet};
 use kuik_core::{Digest, Reference};
 use serde::Deserialize;
 
-use crate::{Error, Finding, Remote, attachments::is_answered_with_subject, pages::PageLimits};
+use crate::{
+    Error, Finding, Remote, attachments::is_answered_with_subject, pages::PageLimits,
+    remote::LEAST_BYTES,
+};
 
 /// The most tags that a repository may list, repeats included.
 pub const MAX_TAGS: usize = 2_000_000;
 const MAX_PAGES: usize = 50_000;
-/// A registry without pages sends all tags at once, which can take longer than any manifest.
+/// A registry without pages sends all tags at once, which can take longer than any manifest. So a
+/// page has a least rate, as a blob has.
 const PAGE_LIMITS: PageLimits = PageLimits {
     list: "tag list",
     bytes: 64 << 20,
-    has_deadline: false,
+    least_bytes: LEAST_BYTES,
 };
 const MAX_LIST_BYTES: usize = 256 << 20;
 /// The largest page that every major registry accepts.

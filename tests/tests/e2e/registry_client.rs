@@ -409,7 +409,7 @@ async fn a_body_that_drips_ends_at_a_deadline_and_marks_its_registry() -> Result
     assert!(client.health(&bench.front.host).is_failing);
 
     let dripping = || {
-        let spaces = stream::repeat(()).then(async |()| {
+        let spaces = stream::repeat(()).take(100).then(async |()| {
             tokio::time::sleep(Duration::from_millis(100)).await;
             anyhow::Ok(" ")
         });
@@ -418,6 +418,36 @@ async fn a_body_that_drips_ends_at_a_deadline_and_marks_its_registry() -> Result
     bench.front.when_asked_for("/referrers/", dripping);
     let referrers = remote.referrers(&bench.image.digest).await;
     assert_mentions(referrers.unwrap_err(), &["stalled"]);
+
+    bench.front.when_asked_for("/tags/list", dripping);
+    assert_mentions(remote.tags(|_| {}).await.unwrap_err(), &["stalled"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_tag_list_that_keeps_arriving_may_take_longer_than_the_stall_timeout() -> Result<()> {
+    let bench = Bench::start().await?;
+    let client = Client::new(Config {
+        stall_timeout: Duration::from_secs(2),
+        ..bench.config()
+    })?;
+    let remote = client.remote(&format!("{}/app", bench.front.host).parse()?, Vec::new());
+    // The list comes in 30 parts of 40 kB, and takes 3 s.
+    bench.front.when_asked_for("/tags/list", || {
+        let parts = stream::repeat(r#""v1234","#.repeat(5000)).take(30);
+        let parts = parts.then(async |part| {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            part
+        });
+        let start = stream::iter([r#"{"tags":["#.to_owned()]);
+        let end = stream::iter([r#""last"]}"#.to_owned()]);
+        let list = start.chain(parts).chain(end);
+        Fault::reply(Body::from_stream(list.map(anyhow::Ok)))
+    });
+
+    let mut count = 0;
+    remote.tags(|_| count += 1).await?;
+    assert_eq!(count, 150_001);
     Ok(())
 }
 

@@ -19,15 +19,13 @@ use tokio::time::timeout;
 
 use crate::{
     Error, Remote, RequestKind, Retry,
+    remote::LEAST_BYTES,
     reply::{authority, header},
     retry::Pauses,
 };
 
 /// However much each attempt brings, a download is resumed at most this often.
 const MAX_RESUMES: u32 = 100;
-
-/// A download must get this much further within the remote's stall timeout.
-const LEAST_BYTES: u64 = 32 << 10;
 
 /// How one connection is keeping to the least rate.
 #[derive(Default)]
@@ -36,7 +34,7 @@ struct Pace {
     /// not count against it.
     waited: Duration,
     /// What it has brought in that time.
-    bytes: u64,
+    bytes: usize,
     has_worked: bool,
 }
 
@@ -205,7 +203,7 @@ impl BlobBytes {
 
     /// Takes in a chunk, and gives what is wanted of it.
     fn accept(&mut self, mut chunk: Bytes) -> Result<Bytes, Error> {
-        self.pace.bytes += chunk.len() as u64;
+        self.pace.bytes += chunk.len();
         if self.pace.bytes >= LEAST_BYTES {
             self.pace = Pace {
                 has_worked: true,
