@@ -360,6 +360,15 @@ pub struct SyncStatus {
     pub conditions: Vec<Condition>,
 }
 
+impl SyncStatus {
+    /// What it says of one target.
+    pub fn target(&self, target: &ClusterRef) -> Option<&TargetStatus> {
+        self.targets
+            .iter()
+            .find(|status| status.reference == *target)
+    }
+}
+
 /// How one target stands.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

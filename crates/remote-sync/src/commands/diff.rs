@@ -123,10 +123,9 @@ async fn compare(flags: &Flags) -> Result<Comparison> {
     let inventory = inventory.context("cannot read the target's inventory")?;
     let occasion = if inventory.checked_revision == Some(release.revision.to_string()) {
         inventory.occasion
-    } else if inventory.entries.is_empty() {
-        Some(Occasion::Install)
     } else {
-        Some(Occasion::Upgrade)
+        let status = resource.status.clone().unwrap_or_default();
+        Some(Occasion::of_next_revision(&status, &target))
     };
     let mut entries = inventory.entries;
 

@@ -12,7 +12,7 @@ use kuik_core::{
     text::shorten,
 };
 
-use super::status::{has_failed_as_a_whole, target_status};
+use super::status::has_failed_as_a_whole;
 use crate::cluster::Permissions;
 
 const MAX_DEPENDENCIES: usize = 32;
@@ -130,7 +130,7 @@ fn check_ready(
     if has_failed_as_a_whole(status) {
         return Err("has failed");
     }
-    let there = target_status(status, target).ok_or("does not have this target")?;
+    let there = status.target(target).ok_or("does not have this target")?;
     if !conditions::is_true(&there.conditions, READY) {
         return Err(NOT_READY);
     }

@@ -105,7 +105,7 @@ impl Report {
 
         let mut targets = Vec::new();
         for (reference, target) in &self.targets {
-            let before = target_status(old, reference).cloned().unwrap_or_default();
+            let before = old.target(reference).cloned().unwrap_or_default();
             let message = target.message();
             let message = shorten(&message, MAX_TARGET_MESSAGE_LEN);
             let conditions = target
@@ -248,14 +248,6 @@ pub fn has_failed_as_a_whole(status: &SyncStatus) -> bool {
                 | TARGET_FAILED
         )
     })
-}
-
-/// What a status says of one target.
-pub fn target_status<'a>(status: &'a SyncStatus, target: &ClusterRef) -> Option<&'a TargetStatus> {
-    status
-        .targets
-        .iter()
-        .find(|status| status.reference == *target)
 }
 
 /// The status of a suspended resource, which keeps what was last known.

@@ -16,10 +16,7 @@ use kuik_core::{
     text::shorten,
 };
 
-use super::{
-    assignments::Assignments,
-    status::{MAX_TARGET_MESSAGE_LEN, target_status},
-};
+use super::{assignments::Assignments, status::MAX_TARGET_MESSAGE_LEN};
 use crate::{
     inputs::values::Releases,
     package::{NamedRevision, Revision},
@@ -39,7 +36,7 @@ impl<'a> Verdicts<'a> {
         let status = resource.status.as_ref();
         Self {
             resource,
-            reported: status.and_then(|status| target_status(status, target)),
+            reported: status.and_then(|status| status.target(target)),
         }
     }
 

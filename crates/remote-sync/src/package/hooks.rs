@@ -3,7 +3,10 @@
 //!
 //! A hook for anything else, such as a deletion or a test, is never applied.
 
-use kuik_core::text::shorten;
+use kuik_core::{
+    api::sync::{ClusterRef, SyncStatus},
+    text::shorten,
+};
 use serde_json::Value;
 
 const HELM_HOOK: &str = "helm.sh/hook";
@@ -16,6 +19,16 @@ const WEIGHTS: [&str; 2] = ["argocd.argoproj.io/sync-wave", "helm.sh/hook-weight
 pub enum Occasion {
     Install,
     Upgrade,
+}
+
+impl Occasion {
+    /// Each new revision is an install until one has been applied to the target in full.
+    pub fn of_next_revision(status: &SyncStatus, target: &ClusterRef) -> Self {
+        match status.target(target) {
+            Some(reported) if reported.digest.is_some() => Self::Upgrade,
+            _ => Self::Install,
+        }
+    }
 }
 
 /// The parts of a release, in the order that they are applied.

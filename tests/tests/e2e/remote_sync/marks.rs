@@ -1,5 +1,7 @@
 //! The marks and the hooks that packages bring from Flux, Argo CD, Helm and kpt.
 
+use std::fs;
+
 use anyhow::Result;
 use kuik_tests::{
     api::text,
@@ -255,5 +257,35 @@ async fn hooks_run_in_their_order_on_their_occasion_and_for_nothing_else() -> Re
     world
         .says("app", &["Job odd", "\"pre-flight\" is not known"])
         .await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn after_an_install_that_is_stuck_diff_shows_the_hooks_that_are_then_applied() -> Result<()> {
+    let world = World::start().await?;
+    let stuck = [hook("prepare", "pre-install"), map("main", "1")];
+    world.publish("app", &stuck).await?;
+    world.sync("app", secrets(&["east"]), json!({})).await?;
+    world
+        .says("app", &["waits for a hook", "Job default/prepare"])
+        .await?;
+
+    let mended = [
+        annotated(map("on-install", "1"), "helm.sh/hook", "pre-install"),
+        annotated(map("on-upgrade", "1"), "helm.sh/hook", "pre-upgrade"),
+        map("main", "1"),
+    ];
+    let directory = world.sandbox.path("mended");
+    fs::create_dir(&directory)?;
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": mended});
+    fs::write(directory.join("all.json"), list.to_string())?;
+    let package_flag = format!("--package={}", directory.display());
+    let args = ["diff", "app", &package_flag];
+    let shown = world.api.output("kuik-remote-sync", &args).await?.stdout;
+    assert_mentions(&shown, &["+++ ConfigMap default/on-install"]);
+    assert!(!shown.contains("on-upgrade"), "{shown}");
+
+    world.roll_out("app", &mended).await?;
+    assert_eq!(maps(&world.east).await?, ["main", "on-install"]);
     Ok(())
 }

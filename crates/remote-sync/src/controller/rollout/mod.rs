@@ -21,7 +21,7 @@ use super::{
     dependencies::{self, Resources},
     desired_state::managed_targets,
     resolution::{Resolution, SpecVersion},
-    status::{Report, TargetReport, target_status},
+    status::{Report, TargetReport},
     target_state::TargetState,
     verdicts::{self, Verdicts},
     waves::{Gate, WaveProgress},
@@ -262,7 +262,8 @@ impl Rollout<'_> {
     }
 
     fn state_without_order(&self, target: &ClusterRef) -> TargetState {
-        target_status(self.status, target)
+        self.status
+            .target(target)
             .and_then(TargetState::reported)
             .unwrap_or_else(|| TargetState::Pending("there is no package to apply".into()))
     }
@@ -329,7 +330,8 @@ impl Rollout<'_> {
     }
 
     fn is_reported_to_have(&self, target: &ClusterRef, release: &Release) -> bool {
-        target_status(self.status, target)
+        self.status
+            .target(target)
             .is_some_and(|status| release.revision.is_reported_in(status))
     }
 
@@ -344,7 +346,7 @@ impl Rollout<'_> {
         {
             return Some(observed);
         }
-        let reported = target_status(self.status, target)?;
+        let reported = self.status.target(target)?;
         // The conditions are about the revision that is being tried, if there is one.
         let last_given = Verdicts::of(self.resource, target).last_given();
         let is_about_another = last_given.is_some_and(|given| given.revision != release.revision);

@@ -13,7 +13,6 @@ use crate::{
         preflight,
         resolution::{Resolution, SpecVersion, Timing},
         settings::RolloutSettings,
-        status::target_status,
         trial::{Terms, Trial},
         verdicts::Verdicts,
         work::Work,
@@ -66,11 +65,7 @@ impl Rollout<'_> {
         let spec = &self.resource.spec;
         let is_new = !self.is_reported_to_have(target, release);
         let is_rolled_out = is_new && direction == Direction::Forward;
-        let reported = target_status(self.status, target);
-        let occasion = match reported.and_then(|reported| reported.digest.as_ref()) {
-            None => Occasion::Install,
-            Some(_) => Occasion::Upgrade,
-        };
+        let occasion = Occasion::of_next_revision(self.status, target);
         let order = Order::Apply(ApplyOrder {
             release: release.clone(),
             options: context.options.clone(),
@@ -111,7 +106,10 @@ impl Rollout<'_> {
         if Verdicts::of(self.resource, target).is_last_good(&release.revision) {
             return None;
         }
-        let attempt = target_status(self.status, target).and_then(|status| status.attempt.as_ref());
+        let attempt = self
+            .status
+            .target(target)
+            .and_then(|status| status.attempt.as_ref());
         let attempt = attempt.filter(|attempt| {
             attempt.digest == release.revision.digest.as_str()
                 && attempt.values == release.revision.values
