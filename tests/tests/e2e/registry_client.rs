@@ -427,11 +427,11 @@ async fn a_body_that_drips_ends_at_a_deadline_and_marks_its_registry() -> Result
 #[tokio::test]
 async fn a_tag_list_that_keeps_arriving_may_take_longer_than_the_stall_timeout() -> Result<()> {
     let bench = Bench::start().await?;
-    let client = Client::new(Config {
+    let config = Config {
         stall_timeout: Duration::from_secs(2),
         ..bench.config()
-    })?;
-    let remote = client.remote(&format!("{}/app", bench.front.host).parse()?, Vec::new());
+    };
+    let remote = remote(&bench.front, config, &[])?;
     // The list comes in 30 parts of 40 kB, and takes 3 s.
     bench.front.when_asked_for("/tags/list", || {
         let parts = stream::repeat(r#""v1234","#.repeat(5000)).take(30);

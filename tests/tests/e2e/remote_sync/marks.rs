@@ -1,7 +1,5 @@
 //! The marks and the hooks that packages bring from Flux, Argo CD, Helm and kpt.
 
-use std::fs;
-
 use anyhow::Result;
 use kuik_tests::{
     api::text,
@@ -275,11 +273,7 @@ async fn after_an_install_that_is_stuck_diff_shows_the_hooks_that_are_then_appli
         annotated(map("on-upgrade", "1"), "helm.sh/hook", "pre-upgrade"),
         map("main", "1"),
     ];
-    let directory = world.sandbox.path("mended");
-    fs::create_dir(&directory)?;
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": mended});
-    fs::write(directory.join("all.json"), list.to_string())?;
-    let package_flag = format!("--package={}", directory.display());
+    let package_flag = format!("--package={}", world.write_package("mended", &mended)?);
     let args = ["diff", "app", &package_flag];
     let shown = world.api.output("kuik-remote-sync", &args).await?.stdout;
     assert_mentions(&shown, &["+++ ConfigMap default/on-install"]);

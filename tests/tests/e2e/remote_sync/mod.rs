@@ -16,6 +16,8 @@ mod values;
 mod waves;
 mod withdrawals;
 
+use std::fs;
+
 use anyhow::Result;
 use kuik_tests::{
     Local,
@@ -218,6 +220,15 @@ impl World {
         let mut world = Self::prepare().await?;
         world.controller.start().await?;
         Ok(world)
+    }
+
+    /// Writes objects as a package that is not published, and returns its directory.
+    fn write_package(&self, name: &str, objects: &[Value]) -> Result<String> {
+        let directory = self.sandbox.path(name);
+        fs::create_dir(&directory)?;
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        fs::write(directory.join("all.json"), list.to_string())?;
+        Ok(directory.display().to_string())
     }
 
     /// Pushes objects as `name:v1`, and gives the digest.

@@ -241,8 +241,6 @@ async fn diff_shows_a_change_without_making_it_or_telling_a_secret() -> Result<(
     );
     assert_mentions(diff(&[]).await?.stderr, &["Secret/east", "Secret/west"]);
 
-    let directory = world.sandbox.path("next");
-    fs::create_dir(&directory)?;
     let web = workload(
         "Deployment",
         "web",
@@ -255,11 +253,7 @@ async fn diff_shows_a_change_without_making_it_or_telling_a_secret() -> Result<(
         namespace("new"),
         with(web, "/metadata/namespace", "new"),
     ];
-    fs::write(
-        directory.join("all.json"),
-        json!({"apiVersion": "v1", "kind": "List", "items": next}).to_string(),
-    )?;
-    let directory = directory.display().to_string();
+    let directory = world.write_package("next", &next)?;
     let before = world.east.api.list("ConfigMap").await?;
     let changes = diff(&["--target=east", "--package", &directory]).await?;
     assert_eq!(changes.code, 1, "{}", changes.stderr);
