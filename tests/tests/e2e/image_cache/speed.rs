@@ -169,12 +169,10 @@ async fn every_layer_that_a_template_names_is_asked_for_at_once() -> Result<()> 
         .await?;
 
     // A blob that is held for 30 s is asked for again, so the names are counted.
-    let is_asked_for = |layer: &Bytes| !world.front.seen(Digest::of(layer).as_str()).is_empty();
-    eventually("every layer", async || {
-        Ok(content.layers.iter().all(is_asked_for))
-    })
-    .await?;
-    assert_eq!(world.front.seen("/blobs/").len(), content.blobs().len());
+    let blobs = content.blobs();
+    let is_asked_for = |blob: &Bytes| !world.front.seen(Digest::of(blob).as_str()).is_empty();
+    eventually("every blob", async || Ok(blobs.iter().all(is_asked_for))).await?;
+    assert_eq!(world.front.seen("/blobs/").len(), blobs.len());
     released.cancel();
     world.api.until_cached(&image).await.map(drop)
 }
